@@ -1,0 +1,73 @@
+// One block to or from a slab file.
+#include <sys/mman.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <vector>
+
+#include "core.h"
+
+namespace {
+
+int64_t padded(int64_t size) { return (size + PAGE_BYTES - 1) / PAGE_BYTES * PAGE_BYTES; }
+
+template <class Call>
+int64_t transfer(Call call, int fd, const Job& job) {
+    auto buffer = reinterpret_cast<char*>(job.address);
+    for (int64_t done = 0, size = padded(job.size); done < size;) {
+        ssize_t count = call(fd, buffer + done, size - done, job.offset + done);
+        if (count < 0 && errno == EINTR) continue;
+        if (count <= 0) return count ? int64_t(errno) : int64_t(SHORT);
+        done += count;
+    }
+    return DONE;
+}
+
+// Direct I/O answers EINVAL to an alignment that it dislikes, as after a partial transfer.
+template <class Call>
+int64_t transfer_fastest(Call call, const Job& job) {
+    int64_t status = job.direct_fd >= 0 ? transfer(call, job.direct_fd, job) : EINVAL;
+    return status == EINVAL ? transfer(call, job.fd, job) : status;
+}
+
+#ifdef __linux__
+constexpr int POPULATE_READ = 22;  // Linux 5.14. Older kernels refuse it, and the copy faults the pages in.
+
+bool is_cached(void* source, int64_t size) {
+    std::vector<unsigned char> pages(size / PAGE_BYTES);
+    return mincore(source, size, pages.data()) == 0 &&
+           std::all_of(pages.begin(), pages.end(), [](unsigned char page) { return page & 1; });
+}
+
+// The kernel does the copy, so a truncated or failing file gives an error where memcpy would raise SIGBUS.
+bool read_mapped(const Job& job) {
+    size_t size = padded(job.size);
+    iovec from{reinterpret_cast<void*>(job.mapping + job.offset), size};
+    iovec to{reinterpret_cast<void*>(job.address), size};
+    if (job.direct_fd >= 0 && !is_cached(from.iov_base, size)) return false;
+    madvise(from.iov_base, size, POPULATE_READ);
+    bool copied = process_vm_readv(getpid(), &to, 1, &from, 1, 0) == ssize_t(size);
+    madvise(from.iov_base, size, MADV_DONTNEED);  // Otherwise the pages count as this process's memory.
+    return copied;
+}
+#else
+bool read_mapped(const Job&) { return false; }
+#endif
+
+}  // namespace
+
+int64_t read_block(const Job& job) {
+    if (!job.mapping || !read_mapped(job))
+        if (int64_t status = transfer_fastest(pread, job)) return status;
+    return crc32c(job.seed, reinterpret_cast<char*>(job.address), job.size) == job.checksum ? DONE : MISMATCH;
+}
+
+int64_t write_block(Job& job) {
+    auto buffer = reinterpret_cast<char*>(job.address);
+    memset(buffer + job.size, 0, padded(job.size) - job.size);  // The padding held another conversation.
+    job.checksum = crc32c(job.seed, buffer, job.size);
+    return transfer_fastest(pwrite, job);
+}

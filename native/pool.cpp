@@ -1,0 +1,155 @@
+// Worker threads that run batches of jobs without the GIL, and the C interface that ctypes calls.
+// Each worker takes a block from disk to the engine's arrays, so while one copies the others read ahead.
+#include <pthread.h>
+#include <signal.h>
+
+#include <algorithm>
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "core.h"
+
+namespace {
+
+constexpr int MAX_THREADS = 64;
+
+struct Batch {
+    Job* jobs;
+    int64_t count;
+    const View* views;
+    bool background;
+    int64_t started = 0, in_disk = 0, copying = 0, finished = 0;
+    bool abandoned = false;
+    std::condition_variable changed;
+};
+
+struct Pool : std::enable_shared_from_this<Pool> {
+    std::mutex mutex;
+    std::condition_variable work;
+    std::deque<Batch*> foreground, background;
+    int threads = 0, background_limit = 0, background_running = 0, foreground_reading = 0;
+    bool closed = false;
+
+    // Threads are detached, so that one stuck in the kernel cannot hold up the exit.
+    void add_thread() {
+        sigset_t all, before;
+        sigfillset(&all);
+        pthread_sigmask(SIG_SETMASK, &all, &before);  // Signals belong to the engine's threads.
+        std::thread([self = shared_from_this()] { self->serve(); }).detach();
+        pthread_sigmask(SIG_SETMASK, &before, nullptr);
+        threads++;
+    }
+
+    // While a request reads, background work keeps one job going: enough not to starve.
+    std::deque<Batch*>* next_queue() {
+        if (!foreground.empty()) return &foreground;
+        bool allowed = background_running < (foreground_reading ? 1 : background_limit);
+        return allowed && !background.empty() ? &background : nullptr;
+    }
+
+    void serve() {
+        std::unique_lock lock(mutex);
+        while (!closed) {
+            auto queue = next_queue();
+            if (!queue) {
+                work.wait(lock);
+                continue;
+            }
+            Batch& batch = *queue->front();
+            Job& job = batch.jobs[batch.started++];
+            if (batch.started == batch.count) queue->pop_front();
+            if (next_queue()) work.notify_one();
+            run(batch, job, lock);
+            if (++batch.finished == batch.count || batch.abandoned) batch.changed.notify_all();
+        }
+    }
+
+    void run(Batch& batch, Job& job, std::unique_lock<std::mutex>& lock) {
+        int64_t status = DONE;
+        if (job.op == READ || job.op == WRITE) {
+            int& running = batch.background ? background_running : foreground_reading;
+            job.status = IN_FLIGHT, batch.in_disk++, running++;
+            lock.unlock();
+            status = job.op == READ ? read_block(job) : write_block(job);
+            lock.lock();
+            batch.in_disk--;
+            if (batch.abandoned) return;  // The arrays are the engine's again.
+            running--;
+        }
+        if (status == DONE && job.piece_count) {
+            batch.copying++;
+            lock.unlock();
+            copy_pieces(job, batch.views);
+            lock.lock();
+            batch.copying--;
+        }
+        job.status = status;
+    }
+};
+
+using Handle = std::shared_ptr<Pool>;
+
+}  // namespace
+
+#define API extern "C" __attribute__((visibility("default")))
+
+API Handle* pool_open(int threads, int background_limit) {
+    auto pool = std::make_shared<Pool>();
+    std::lock_guard lock(pool->mutex);
+    pool->background_limit = background_limit;
+    while (pool->threads < threads) pool->add_thread();
+    return new Handle(pool);
+}
+
+API void pool_close(Handle* handle) {
+    {
+        std::lock_guard lock((*handle)->mutex);
+        (*handle)->closed = true;
+        (*handle)->work.notify_all();
+    }
+    delete handle;
+}
+
+API Batch* batch_submit(Handle* handle, Job* jobs, int64_t count, const View* views, int background) {
+    Pool& pool = **handle;
+    auto batch = new Batch{jobs, count, views, bool(background)};
+    std::lock_guard lock(pool.mutex);
+    if (count) (background ? pool.background : pool.foreground).push_back(batch);
+    pool.work.notify_one();
+    return batch;
+}
+
+// Returns once the batch is done, or no job of it has finished for `timeout_s`. After that nothing touches
+// the views. The result counts the jobs still in the kernel: their table and buffers must be left to them.
+API int64_t batch_finish(Handle* handle, Batch* batch, double timeout_s) {
+    Pool& pool = **handle;
+    std::unique_lock lock(pool.mutex);
+    auto done = [&] { return batch->finished == batch->count; };
+    for (int64_t seen = -1; !done() && seen != batch->finished;) {
+        seen = batch->finished;
+        batch->changed.wait_for(lock, std::chrono::duration<double>(timeout_s), done);
+    }
+    if (!done()) {
+        auto& queue = batch->background ? pool.background : pool.foreground;
+        queue.erase(std::remove(queue.begin(), queue.end(), batch), queue.end());
+        batch->abandoned = true;
+        (batch->background ? pool.background_running : pool.foreground_reading) -= batch->in_disk;
+        for (int64_t i = 0; i < batch->in_disk && pool.threads < MAX_THREADS; i++) pool.add_thread();
+        batch->changed.wait(lock, [&] { return batch->copying == 0; });
+    }
+    int64_t stuck = batch->in_disk;
+    if (!stuck) delete batch;
+    return stuck;
+}
+
+// For copies so small that waking a worker would cost more.
+API void copy_now(Job* jobs, int64_t count, const View* views) {
+    for (int64_t i = 0; i < count; i++) {
+        copy_pieces(jobs[i], views);
+        jobs[i].status = DONE;
+    }
+}

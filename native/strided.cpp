@@ -1,0 +1,62 @@
+// Copies between a block and arrays with any strides.
+#include <algorithm>
+#include <cstring>
+
+#include "core.h"
+
+#if defined(__x86_64__)
+#include <emmintrin.h>
+#endif
+
+namespace {
+
+// Nobody reads these bytes soon. Storing past the cache saves the read that an ordinary store begins with.
+void copy_run(char* to, const char* from, int64_t size) {
+#if defined(__x86_64__)
+    if (size >= 256 && reinterpret_cast<uintptr_t>(to) % 16 == 0) {
+        for (; size >= 64; to += 64, from += 64, size -= 64)
+            for (int i = 0; i < 4; i++)
+                _mm_stream_si128(reinterpret_cast<__m128i*>(to) + i,
+                                 _mm_loadu_si128(reinterpret_cast<const __m128i*>(from) + i));
+    }
+#endif
+    if (size) memcpy(to, from, size);
+}
+
+void copy_range(const View& view, int64_t start, char* flat, int64_t size, bool gather) {
+    int64_t index[MAX_DIMS] = {};
+    int64_t run = view.address, skip = start % view.run_bytes, rest = start / view.run_bytes;
+    for (int dim = view.dims - 1; dim >= 0; dim--) {
+        index[dim] = rest % view.extents[dim];
+        rest /= view.extents[dim];
+        run += index[dim] * view.strides[dim];
+    }
+    while (size > 0) {
+        int64_t count = std::min(size, view.run_bytes - skip);
+        char* strided = reinterpret_cast<char*>(run + skip);
+        gather ? copy_run(flat, strided, count) : copy_run(strided, flat, count);
+        flat += count, size -= count, skip = 0;
+        for (int dim = view.dims - 1; dim >= 0; dim--) {
+            run += view.strides[dim];
+            if (++index[dim] < view.extents[dim]) break;
+            run -= view.extents[dim] * view.strides[dim];
+            index[dim] = 0;
+        }
+    }
+}
+
+}  // namespace
+
+void copy_pieces(const Job& job, const View* views) {
+    auto pieces = reinterpret_cast<const Piece*>(job.pieces);
+    for (int64_t i = 0; i < job.piece_count; i++) {
+        const Piece& piece = pieces[i];
+        if (!views[piece.view].address) continue;
+        int64_t start = piece.start + job.origin / piece.every * piece.row_bytes;
+        char* flat = reinterpret_cast<char*>(job.address + piece.offset);
+        copy_range(views[piece.view], start, flat, piece.size, job.op == GATHER);
+    }
+#if defined(__x86_64__)
+    _mm_sfence();
+#endif
+}

@@ -1,0 +1,33 @@
+"""A KV cache for LLM engines in three tiers: VRAM, pinned RAM and NVMe."""
+
+from .cache import TieredCache
+from .config import Config
+from .conversations.live import LiveSequence
+from .errors import ConfigError, StorageError, StrataError, UsageError
+from .identity import Identity, Media
+from .layout import Layout, Part
+from .results import Closed, Parked, Restored, Stats, TierStats, Usage
+from .slots import Request, Slot, Slots
+
+__all__ = [
+    "Closed",
+    "Config",
+    "ConfigError",
+    "Identity",
+    "Layout",
+    "LiveSequence",
+    "Media",
+    "Parked",
+    "Part",
+    "Request",
+    "Restored",
+    "Slot",
+    "Slots",
+    "Stats",
+    "StorageError",
+    "StrataError",
+    "TierStats",
+    "TieredCache",
+    "Usage",
+    "UsageError",
+]

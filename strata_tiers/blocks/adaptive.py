@@ -1,0 +1,5 @@
+from .policy import Lru
+
+
+class Adaptive(Lru):
+    pass

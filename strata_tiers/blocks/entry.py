@@ -1,0 +1,127 @@
+"""An entry: an immutable run of bytes in one or more blocks, with an optional parent."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterable, Iterator
+
+import xxhash
+
+from ..tiers.catalog import PLACE, ROW_OVERHEAD_BYTES, Record
+from ..tiers.views import memory_at
+
+# An entry that is of no use unless something follows it. As a leaf, it is evicted first.
+PARTIAL = 1
+# Exempt from thinning.
+KEPT = 2
+# Unlikely to be asked for again. Evicted first, unless it is.
+SPARE = 4
+
+
+def blocks_for(size: int, block_bytes: int) -> int:
+    return -(-size // block_bytes)
+
+
+def row_bytes_for(blocks: int, text_bytes: int) -> int:
+    return ROW_OVERHEAD_BYTES + text_bytes + blocks * PLACE.size
+
+
+class Entry:
+    """Private and mutable until it is `listed` in the forest. `kind`, `label` and `note` are the caller's.
+
+    A lease keeps an entry in the cache. A pin keeps its RAM blocks, and a hold is a pin that lasts.
+    """
+
+    __slots__ = (
+        "block_bytes", "blocks", "borrowed", "children", "cohort", "digest", "flags", "holds", "key", "kind", "label",
+        "leases", "listed", "lost", "note", "parent", "parked_at", "pins", "position", "ram", "rank", "record", "size",
+        "successor", "used_at", "verified",
+    )  # fmt: skip
+
+    def __init__(self, size: int, block_bytes: int) -> None:
+        self.size, self.block_bytes, self.blocks = size, block_bytes, blocks_for(size, block_bytes)
+        self.key = self.label = self.note = self.digest = b""
+        self.kind = self.position = self.flags = self.cohort = self.parked_at = self.used_at = 0
+        self.parent: Entry | None = None
+        self.children: dict[Entry, None] = {}
+        self.successor: Entry | None = None  # What replaces it, or will.
+        self.record: Record | None = None  # Its copy on disk.
+        self.ram: list[int] | None = None  # The addresses of its copy in RAM.
+        self.rank: tuple[int, ...] | None = None  # The policy's, while it is evictable.
+        self.leases = self.pins = self.holds = 0
+        self.listed = False
+        self.borrowed = False  # Its RAM is the engine's, lent until it is on disk.
+        self.lost = False  # A fault removed it before it reached the disk.
+        self.verified = False  # This process has read or written its copy on disk.
+
+    @classmethod
+    def from_record(cls, record: Record, block_bytes: int) -> Entry:
+        entry = cls(record.size, block_bytes)
+        entry.key, entry.label, entry.note, entry.digest = record.key, record.label, record.note, record.digest
+        entry.kind, entry.position, entry.flags, entry.cohort = (
+            record.kind,
+            record.position,
+            record.flags,
+            record.cohort,
+        )
+        entry.parked_at, entry.used_at, entry.record = record.parked_at, record.used_at, record
+        return entry
+
+    def to_record(self, places: bytes, sequence: int = 0) -> Record:
+        return Record(
+            sequence, self.key, self.parent.key if self.parent else b"", self.kind, self.position, self.label,
+            self.note, self.digest, self.size, places, self.flags, self.cohort, self.parked_at, self.used_at,
+        )  # fmt: skip
+
+    @property
+    def row_bytes(self) -> int:
+        return row_bytes_for(self.blocks, len(self.label) + len(self.note))
+
+    def lineage(self) -> Iterator[Entry]:
+        """Itself, then each ancestor."""
+        entry: Entry | None = self
+        while entry:
+            yield entry
+            entry = entry.parent
+
+    def replacement(self) -> Entry | None:
+        """The listed entry at the end of its line of successors."""
+        found, link = None, self.successor
+        while link:
+            found, link = link if link.listed else found, link.successor
+        return found
+
+    def subtree(self) -> list[Entry]:
+        """Itself and its descendants, parents first."""
+        entries = [self]
+        for entry in entries:
+            entries.extend(entry.children)
+        return entries
+
+    # The rest works on its bytes in RAM, and needs it pinned.
+
+    def slices(self, start: int, size: int) -> Iterator[tuple[int, int]]:
+        assert self.ram is not None
+        while size:
+            block, offset = divmod(start, self.block_bytes)
+            count = min(size, self.block_bytes - offset)
+            yield self.ram[block] + offset, count
+            start, size = start + count, size - count
+
+    def digest_of(self, ranges: Iterable[tuple[int, int]]) -> bytes:
+        digest = xxhash.xxh3_128()
+        for start, size in ranges:
+            for address, count in self.slices(start, size):
+                digest.update(memory_at(address, count).data)
+        return digest.digest()
+
+    def copy_from(self, source: Entry, source_start: int, start: int, size: int) -> None:
+        for address, count in source.slices(source_start, size):
+            for to, part in self.slices(start, count):
+                ctypes.memmove(to, address, part)
+                address += part
+            start += count
+
+    def clear(self) -> None:
+        for address, count in self.slices(0, self.size):
+            ctypes.memset(address, 0, count)

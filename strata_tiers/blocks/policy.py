@@ -1,0 +1,59 @@
+"""Which leaf to evict next. A policy does no I/O and never changes the forest."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from sortedcontainers import SortedDict
+
+from .entry import PARTIAL, SPARE, Entry
+
+WORTHLESS = -1
+
+
+class Lru:
+    """Least recently used first, and of one conversation the deepest first. The base of other policies.
+
+    The forest tracks an entry while it is a leaf with no lease, and tracks it anew when it changes.
+    """
+
+    def __init__(self) -> None:
+        self._queues: dict[int, Any] = {}
+        self._serial = itertools.count()
+
+    def track(self, entry: Entry) -> None:
+        queue = WORTHLESS if entry.flags & (PARTIAL | SPARE) else self._queue_of(entry)
+        entry.rank = (queue, entry.used_at, -entry.position, next(self._serial))
+        if queue not in self._queues:
+            self._queues[queue] = SortedDict()
+        self._queues[queue][entry.rank] = entry
+
+    def forget(self, entry: Entry) -> None:
+        if entry.rank:
+            del self._queues[entry.rank[0]][entry.rank]
+            entry.rank = None
+
+    def victim(self, now: int) -> Entry | None:
+        oldest = {name: queue.peekitem(0)[1] for name, queue in self._queues.items() if queue}
+        if WORTHLESS in oldest or not oldest:
+            return oldest.get(WORTHLESS)
+        return self._choose(list(oldest.values()), now)
+
+    def visit(self, trail: Callable[[], Sequence[int]], now: int) -> int:
+        """Note that a conversation was parked, and return its cohort. `trail` gives a hash of each of its prefixes."""
+        return 0
+
+    def dump(self, most_bytes: int) -> bytes | None:
+        """What it has learnt, for `load` after a restart."""
+        return None
+
+    def load(self, learnt: bytes) -> None:
+        pass
+
+    def _queue_of(self, entry: Entry) -> int:
+        return 0
+
+    def _choose(self, oldest: list[Entry], now: int) -> Entry:
+        return oldest[0]

@@ -1,0 +1,106 @@
+"""Who has which block of the RAM arena. Every method needs the manager's lock.
+
+A block is free, or its entry is pinned, or unsaved, or clean. Only clean entries leave for lack of room here.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+from ..tiers.ram import RamArena
+from .entry import Entry
+
+
+class RamPool:
+    def __init__(self, arena: RamArena, *, ring_blocks: int, retains: bool) -> None:
+        """`ring_blocks` are never held, so transfers can always go on. Unless it `retains`, it is only a ring."""
+        self.arena, self.ring_blocks, self.retains = arena, ring_blocks, retains
+        self.blocks, self.block_bytes = arena.blocks, arena.block_bytes
+        # A stack: the blocks just used are used again, and untouched ones cost no memory.
+        self.free = list(reversed(arena.addresses()))
+        self.clean: OrderedDict[Entry, None] = OrderedDict()
+        self.held: set[Entry] = set()
+        self.clean_blocks = self.pinned_blocks = self.held_blocks = self.retired_blocks = self.evictions = 0
+
+    @property
+    def lasting_blocks(self) -> int:
+        """How many blocks may be kept from transfers."""
+        return self.blocks - self.ring_blocks - self.retired_blocks if self.retains else 0
+
+    def new_entry(self, size: int, *, evict: bool = True) -> Entry | None:
+        """A private, pinned entry, if there is room."""
+        entry = Entry(size, self.block_bytes)
+        if entry.blocks > len(self.free) + (self.clean_blocks if evict else 0):
+            return None
+        while entry.blocks > len(self.free):
+            victim = next(iter(self.clean))
+            self.evictions += victim.blocks
+            self._release(victim)
+        entry.ram = [self.free.pop() for _ in range(entry.blocks)]
+        self.pin(entry)
+        return entry
+
+    def pin(self, entry: Entry) -> None:
+        self._unlist(entry)
+        self.pinned_blocks += entry.blocks * (not entry.pins and not entry.borrowed)
+        entry.pins += 1
+
+    def unpin(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            entry.pins -= 1
+            self.pinned_blocks -= entry.blocks * (not entry.pins and not entry.borrowed)
+            self.settle(entry)
+
+    def hold(self, entry: Entry) -> bool:
+        """Pin a resident entry for a live sequence, if that leaves the ring."""
+        if not entry.holds:
+            if self.held_blocks + entry.blocks > self.lasting_blocks:
+                return False
+            self.held_blocks += entry.blocks
+            self.held.add(entry)
+        entry.holds += 1
+        self.pin(entry)
+        return True
+
+    def unhold(self, entry: Entry) -> None:
+        entry.holds -= 1
+        if not entry.holds:
+            self.held_blocks -= entry.blocks
+            self.held.remove(entry)
+        self.unpin([entry])
+
+    def adopt(self, entry: Entry, copy: Entry) -> None:
+        """Move the pin from a private copy to its listed twin, and the blocks too if the twin has none."""
+        if entry.ram is None:
+            entry.ram, copy.ram = copy.ram, None
+        self.pin(entry)
+        self.unpin([copy])
+
+    def retire(self, copy: Entry) -> None:
+        """Give up the blocks of a private entry for good: a read that never returned may yet fill them."""
+        self.retired_blocks += copy.blocks
+        copy.ram = None
+        self.arena.never_free()
+        self.unpin([copy])
+
+    def settle(self, entry: Entry) -> None:
+        """File an entry anew after its pins, its record or its listing changed."""
+        if entry.ram is None or entry.pins or (entry.listed and not entry.record):
+            return
+        if not entry.listed or entry.borrowed or not self.retains:
+            self._release(entry)
+        elif entry not in self.clean and entry.blocks:
+            self.clean[entry] = None
+            self.clean_blocks += entry.blocks
+
+    def _unlist(self, entry: Entry) -> None:
+        if entry in self.clean:
+            del self.clean[entry]
+            self.clean_blocks -= entry.blocks
+
+    def _release(self, entry: Entry) -> None:
+        self._unlist(entry)
+        if entry.ram and not entry.borrowed:
+            self.free.extend(entry.ram)
+        entry.ram, entry.borrowed = None, False

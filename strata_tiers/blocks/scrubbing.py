@@ -1,0 +1,68 @@
+"""Reading entries from disk outside the RAM tier: to check them, and to move them out of slabs that must go."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ..errors import StorageError
+from ..tiers.catalog import PLACE, Record
+from ..tiers.jobs import IN_FLIGHT, NOT_RUN, Copier, Job, explain
+from ..tiers.ram import RamArena
+from ..tiers.store import Store
+from .entry import blocks_for
+
+_SCRATCH_BYTES = 16 << 20
+
+
+class Payload(NamedTuple):
+    key: bytes
+    size: int
+    addresses: Sequence[int]
+
+
+def write_out(
+    store: Store, copier: Copier, payloads: Sequence[Payload], slots: Iterator[int], timeout_s: float
+) -> list[bytes]:
+    """Write and sync, and return each payload's places. After any failure none of them may be trusted."""
+    chosen = [[next(slots) for _ in payload.addresses] for payload in payloads]
+    jobs = [job for payload, own in zip(payloads, chosen, strict=True) for job in store.write_jobs(*payload, own)]
+    statuses, checksums = copier.submit(jobs, {}, background=True).finish(timeout_s)
+    if any(statuses):
+        flat = (slot for own in chosen for slot in own)
+        store.slabs.retired.update(slot for slot, status in zip(flat, statuses, strict=True) if status == IN_FLIGHT)
+        raise StorageError(f"a write failed: {explain(next(filter(None, statuses)))}")
+    for file in dict.fromkeys(job.file for job in jobs if job.file):
+        store.disk.sync(file)
+    remaining = iter(checksums)
+    return [b"".join(PLACE.pack(slot, next(remaining)) for slot in own) for own in chosen]
+
+
+def read_through(
+    store: Store, copier: Copier, records: Sequence[Record], timeout_s: float
+) -> Iterator[list[tuple[Record, Payload | None]]]:
+    """Read a few records at a time. A damaged one has no payload; the others' last until the next step."""
+    block_bytes = store.header.block_bytes
+    sizes = [blocks_for(record.size, block_bytes) for record in records]
+    scratch = RamArena(max(1, *sizes, min(sum(sizes), _SCRATCH_BYTES // block_bytes)), block_bytes)
+    index = 0
+    while index < len(records):
+        free = list(scratch.addresses())
+        jobs: list[Job] = []
+        group: list[tuple[Record, Payload | None, int]] = []
+        while index < len(records) and sizes[index] <= len(free):
+            record, addresses = records[index], [free.pop() for _ in range(sizes[index])]
+            try:
+                group.append((record, Payload(record.key, record.size, addresses), len(jobs)))
+                jobs += store.read_jobs(record, addresses)
+            except FileNotFoundError:
+                group[-1] = (record, None, 0)
+            index += 1
+        statuses = copier.submit(jobs, {}).finish(timeout_s).statuses
+        if IN_FLIGHT in statuses or NOT_RUN in statuses:
+            scratch.never_free()
+            raise StorageError("a read timed out")
+        yield [
+            (record, payload if payload and not any(statuses[first : first + len(payload.addresses)]) else None)
+            for record, payload, first in group
+        ]

@@ -1,0 +1,187 @@
+"""TieredCache, the public face."""
+
+from __future__ import annotations
+
+import atexit
+import math
+import os
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from .blocks.manager import BlockManager
+from .config import Config
+from .conversations import checkpoints
+from .conversations.arguments import Named, require_rows, row_arrays, state_views, views_of
+from .conversations.context import Chain, Context
+from .conversations.geometry import Geometry
+from .conversations.live import LiveSequence
+from .conversations.parking import Parking
+from .conversations.prompt import Prompt, checked_media
+from .conversations.restoring import restore
+from .conversations.sources import ArraySource
+from .conversations.warming import Warming
+from .errors import StorageError, UsageError
+from .identity import Identity, Media
+from .layout import Layout, is_count
+from .results import Closed, Parked, Restored, Stats
+from .tiers.machine import Machine
+
+Salt = str | bytes | None
+
+
+def _window_bytes(geometry: Geometry, tokens: int) -> int:
+    """The VRAM for a window of tokens. A quarter of an arena is for fetching ahead, and two blocks for tables."""
+    tracks = [geometry.chunk, *([geometry.side(geometry.optional)] if geometry.optional else [])]
+    blocks = sum(math.ceil(tokens / rows.tokens) * rows.blocks for rows in tracks)
+    return math.ceil((blocks + 2) * 4 / 3) * geometry.block_bytes
+
+
+class TieredCache:
+    """Keeps one model's conversations in VRAM, RAM and on disk. Any thread may call it. See docs/api.md."""
+
+    def __init__(self, config: Config, identity: Identity, layout: Layout, *, _machine: Machine | None = None) -> None:
+        for value, kind in ((config, Config), (identity, Identity), (layout, Layout)):
+            if not isinstance(value, kind):
+                raise UsageError(f"{kind.__name__.lower()} must be a strata_tiers.{kind.__name__}, not {value!r:.80}")
+        machine, window = _machine or Machine(), config.resident_tokens
+        self._manager = BlockManager(
+            config,
+            machine,
+            entry_blocks=lambda block_bytes: Geometry(layout, block_bytes).largest_entry_blocks,
+            vram_bytes=None if window is None else lambda size: _window_bytes(Geometry(layout, size), window),
+        )
+        self._context = Context(self._manager, identity, layout)
+        self._geometry = self._context.geometry
+        self._pid, self._closing, self._accepting = os.getpid(), threading.RLock(), True
+        self._closed: Closed | None = None
+        warm = config.warm and machine.threads and self._manager.pool.retains and self._manager.forest.entries
+        self._warming = Warming(self._context) if warm else None
+        atexit.register(self.close)
+
+    @contextmanager
+    def _call(self) -> Iterator[None]:
+        self._check_process()
+        with self._manager.ledger.request():
+            if not self._accepting:
+                raise UsageError("the cache is closed")
+            yield
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise UsageError("this cache was opened before a fork: open a new one in the child process")
+
+    def restore(
+        self,
+        prompt: Any,
+        kv: Named,
+        state: Named | None = None,
+        *,
+        media: Iterable[Media] | None = None,
+        salt: Salt = None,
+    ) -> Restored:
+        """Fill the first rows of `kv`, and `state`, from the longest stored prefix that is shorter than the prompt."""
+        with self._call():
+            checked = Prompt(prompt, media, salt)
+            rows = row_arrays(self._geometry, kv, writing=True, complete=True)
+            return restore(self._context, checked, rows, state_views(self._geometry, state, writing=True))
+
+    def park(
+        self,
+        tokens: Any,
+        kv: Named,
+        state: Named | None = None,
+        *,
+        media: Iterable[Media] | None = None,
+        salt: Salt = None,
+        base: Restored | Parked | None = None,
+        keep: bool = False,
+    ) -> Parked:
+        """Keep the rows of `tokens`, and the state at their end. Returns when the arrays may be changed again.
+
+        `base` is an earlier result for these same arrays, and promises that its rows are unchanged.
+        `keep` exempts this state from thinning.
+        """
+        with self._call():
+            prompt = Prompt(tokens, media, salt)
+            rows = row_arrays(self._geometry, kv, writing=False, complete=True)
+            require_rows(rows, prompt.length)
+            views = state_views(self._geometry, state, writing=False)
+            chain = None if base is None else self._chain_of(base, "base")
+            parking = Parking(
+                self._context, prompt, views, [each for each in self._geometry.optional if each in rows], keep
+            )
+            return parking.run(ArraySource(self._manager, self._context.arrays(views_of(rows)), parking.tally), chain)
+
+    def _chain_of(self, result: Restored | Parked, name: str) -> Chain:
+        chain = getattr(result, "_chain", None)
+        if not isinstance(chain, Chain):
+            raise UsageError(f"{name} must be a result of restore or park, not a {type(result).__name__}")
+        if chain.space != self._context.space.digest:
+            raise UsageError(f"{name} comes from a cache with another identity or layout")
+        return chain
+
+    def open(
+        self, prompt: Any, state: Named | None = None, *, media: Iterable[Media] | None = None, salt: Salt = None
+    ) -> LiveSequence:
+        """Start a live sequence at the prompt's longest match, and fill `state`. Its rows stay in the tiers."""
+        with self._call():
+            checked = Prompt(prompt, media, salt)
+            return LiveSequence(self._context, checked, state_views(self._geometry, state, writing=True), self._call)
+
+    def next_checkpoint(
+        self, position: int, end: int, *, boundaries: Iterable[int] = (), media: Iterable[Media] | None = None
+    ) -> int:
+        """Where a prefill from `position` to `end` should next stop and park: a boundary, a periodic point or `end`."""
+        stops = list(boundaries)
+        if not all(map(is_count, (position, end, *stops))) or position > end:
+            raise UsageError(f"positions must be token counts, in order, not {position!r}, {end!r} and {stops!r:.80}")
+        every = self._manager.config.checkpoint_every
+        return checkpoints.next_checkpoint(position, end, every, stops, checked_media(media, end))
+
+    def drop(self, tokens: Any, *, media: Iterable[Media] | None = None, salt: Salt = None) -> int:
+        """Forget what is stored at the end of `tokens`, and all that was built on it. Returns the bytes dropped."""
+        manager = self._manager
+        with self._call():
+            prompt = Prompt(tokens, media, salt)
+            with manager.ledger.lookup():
+                entries = self._context.index.built_on(self._context.root(prompt), prompt)
+                size = sum(entry.size for entry in {link for top in entries for link in top.subtree()})
+                for entry in entries:
+                    manager.forest.remove(entry)
+            if manager.writer and entries:
+                with suppress(StorageError):  # The writer has logged it, and tries again.
+                    manager.writer.flush()
+            return size
+
+    def stats(self) -> Stats:
+        self._check_process()
+        if not self._accepting:
+            raise UsageError("the cache is closed")
+        return self._manager.stats(self._context.usage)
+
+    def close(self) -> Closed:
+        """Make everything parked durable, newest first and within `engine_close_s`, and report what was not."""
+        if os.getpid() != self._pid:
+            return Closed()  # It is the parent's to close.
+        manager, deadline_s, started = self._manager, self._manager.config.engine_close_s, time.monotonic()
+        with self._closing:
+            if self._closed is None:
+                with manager.lock:
+                    self._accepting = False
+                    manager.lock.wait_for(lambda: not manager.ledger.requests)
+                if self._warming:
+                    self._warming.stop()
+                for sequence in list(self._context.sequences):
+                    sequence.close()
+                self._closed = manager.close(deadline_s and max(0.0, started + deadline_s - time.monotonic()))
+                atexit.unregister(self.close)
+            return self._closed
+
+    def __enter__(self) -> TieredCache:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

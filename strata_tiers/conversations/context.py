@@ -1,0 +1,54 @@
+"""What restoring, parking and live sequences share."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ..blocks.entry import Entry
+from ..blocks.manager import BlockManager
+from ..blocks.vram_tier import Arrays
+from ..identity import Identity
+from ..layout import Layout
+from ..results import Usage
+from ..tiers.jobs import Views
+from .geometry import Geometry
+from .index import Index
+from .keys import Space
+from .prompt import Prompt
+
+
+class Chain(NamedTuple):
+    """What a `base` stands for: the caller's first `tokens` rows are the bytes of these entries."""
+
+    prompt: Prompt
+    tokens: int
+    space: bytes
+    last_chunk: Entry | None = None
+    sides: Sequence[Entry] = ()
+
+
+class Context:
+    def __init__(self, manager: BlockManager, identity: Identity, layout: Layout) -> None:
+        self.manager, self.config = manager, manager.config
+        self.geometry = Geometry(layout, manager.block_bytes)
+        self.space = Space(identity, self.config.identity_text, self.geometry.describe(), manager.block_bytes)
+        self.index = Index(manager.forest, self.geometry)
+        # Two long parks could each take half of the last tier and wait for the other.
+        self.parking = threading.Lock()
+        self.usage = Usage()
+        self.sequences: set[Any] = set()  # The open live sequences.
+
+    def root(self, prompt: Prompt) -> Entry | None:
+        return self.manager.forest.entries.get(self.space.root_key(prompt.salt))
+
+    def arrays(self, views: Views) -> Arrays:
+        return self.manager.vram.sort(views, self.geometry.stages)
+
+    def account(self, tally: Counter[str], **more: float) -> Usage:
+        usage = Usage(**tally, **more)  # type: ignore[arg-type]
+        with self.manager.lock:
+            self.usage += usage
+        return usage

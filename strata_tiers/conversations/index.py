@@ -1,0 +1,245 @@
+"""Finds a prompt's longest stored prefix, by comparing tokens along the forest. Needs the manager's lock."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from ..blocks.entry import PARTIAL, Entry
+from ..blocks.forest import Forest
+from ..results import Reason
+from ..tiers.directory import KEY_BYTES
+from .geometry import SIGNATURE_BYTES, Column, Geometry
+from .keys import CHUNK, SIDE, STATE
+from .prompt import TOKEN_BYTES, Prompt
+
+NO_KEY = bytes(KEY_BYTES)
+_MOST_COMPARED = 4
+
+
+@dataclass
+class Match:
+    """`chunks` hold the first `tokens` tokens; the last may hold more. `sides` hold `side_columns` likewise."""
+
+    tokens: int = 0
+    matched: int = 0
+    reason: Reason = "miss"
+    chunks: list[Entry] = field(default_factory=list)
+    state: list[Entry] = field(default_factory=list)
+    sides: list[Entry] = field(default_factory=list)
+    side_columns: Sequence[Column] = ()
+
+    @property
+    def ends(self) -> list[Entry]:
+        """A lease on these keeps all of it."""
+        return [*self.chunks[-1:], *self.state[-1:], *self.sides]
+
+
+def start_of(chunk: Entry) -> int:
+    return chunk.position - len(chunk.label) // TOKEN_BYTES
+
+
+def path_to(chunk: Entry | None) -> list[Entry]:
+    path = []
+    while chunk and chunk.kind == CHUNK:
+        path.append(chunk)
+        chunk = chunk.parent
+    path.reverse()
+    return path
+
+
+def states_on(chunk: Entry, up_to: int) -> Iterator[Entry]:
+    """The last entry of each complete state that a chunk carries, up to a position."""
+    for child in chunk.children:
+        if child.kind == STATE and child.position <= up_to:
+            yield from (link for link in child.subtree() if not link.flags & PARTIAL)
+
+
+def carriers(path: Sequence[Entry]) -> list[Entry]:
+    """The chunks that may carry a path's states and sides, with the tails that it is about to replace."""
+    found = list(path[-1:])
+    # Nearly every chunk has the next one as its only child.
+    for chunk in path:
+        if (parent := chunk.parent) and len(parent.children) > 1:
+            found += [parent, *(tail for tail in parent.children if tail.successor and tail.replacement() is chunk)]
+    return found
+
+
+def states_along(path: Sequence[Entry], up_to: int) -> list[Entry]:
+    return [state for chunk in carriers(path) for state in states_on(chunk, up_to)]
+
+
+def state_chain(last: Entry) -> list[Entry]:
+    chain = []
+    link: Entry | None = last
+    while link and link.kind == STATE:
+        chain.append(link)
+        link = link.parent
+    return chain[::-1]
+
+
+def _onwards(first: Entry, horizon: int) -> list[Entry]:
+    """A chunk, and those of its descendants that begin before a position."""
+    chunks = [first]
+    for chunk in chunks:
+        if chunk.position < horizon:
+            chunks.extend(child for child in chunk.children if child.kind == CHUNK)
+    return chunks
+
+
+def _newest(entries: Iterable[Entry]) -> Entry:
+    return max(entries, key=lambda entry: entry.parked_at)
+
+
+class Index:
+    def __init__(self, forest: Forest, geometry: Geometry) -> None:
+        self._forest, self._geometry, self._tokens = forest, geometry, geometry.chunk.tokens
+        self._optional = {column.signature(): column for column in geometry.optional}
+
+    def _levels(self, root: Entry, prompt: Prompt) -> list[list[Entry]]:
+        """Level n has the entries that hold the prompt's first n whole chunks. Equal tokens can have other bytes."""
+        ids, whole_bytes, has_media = prompt.ids, self._tokens * TOKEN_BYTES, bool(prompt.media)
+        levels, level, offset, note = [], [root], 0, b""
+        while level:
+            levels.append(level)
+            if has_media:
+                note = prompt.note(offset // TOKEN_BYTES, offset // TOKEN_BYTES + self._tokens)
+            parents, level = level, []
+            for parent in parents:
+                for child in parent.children:
+                    label = child.label  # Only chunks have one.
+                    if len(label) == whole_bytes and ids.startswith(label, offset) and child.note == note:
+                        level.append(child)
+            offset += whole_bytes
+        return levels
+
+    def _reaches(self, level: list[Entry], depth: int, prompt: Prompt) -> list[tuple[Entry, int]]:
+        """The chunks below a level that share at least a token with the prompt, and where each stops agreeing."""
+        start = depth * self._tokens
+        first = prompt.label(start, start + 1)
+        return [
+            (child, prompt.agreement(start, child.label, child.note))
+            for parent in level
+            for child in parent.children
+            if first and child.label.startswith(first)
+        ]
+
+    def match(self, root: Entry | None, prompt: Prompt, limit: int, *, need_state: bool) -> Match:
+        """The longest usable prefix of at most `limit` tokens."""
+        if not root:
+            return Match()
+        levels = self._levels(root, prompt)
+        last = self._reaches(levels[-1], len(levels) - 1, prompt)
+        matched = max((reach for _, reach in last), default=(len(levels) - 1) * self._tokens)
+        match = Match(matched=matched, reason=self._reason(levels[-1], last, matched, prompt))
+        limit = max(0, min(limit, matched))
+        if need_state:
+            self._deepest_state(levels, prompt, limit, match)
+            if match.tokens < limit:
+                match.reason = "no_state"
+        elif tokens := prompt.outside_images(limit, self._geometry.step):
+            depth = (tokens - 1) // self._tokens
+            reaches = last if depth == len(levels) - 1 else self._reaches(levels[depth], depth, prompt)
+            match.tokens, match.chunks = tokens, path_to(_newest(chunk for chunk, reach in reaches if reach >= tokens))
+        return match
+
+    def _reason(self, level: list[Entry], last: list[tuple[Entry, int]], matched: int, prompt: Prompt) -> Reason:
+        if matched and matched >= prompt.length - 1:
+            return "complete"
+        best = [chunk for chunk, reach in last if reach == matched]
+        if best and any(chunk.position > matched for chunk in best):
+            ours = prompt.label(matched, matched + 1)
+            same_token = any(chunk.label.startswith(ours, (matched - start_of(chunk)) * TOKEN_BYTES) for chunk in best)
+            return "media" if same_token or prompt.note(matched, matched + 1) else "diverged"
+        if not matched:
+            return "miss"
+        goes_on = not best and any(child.kind == CHUNK for parent in level for child in parent.children)
+        return "end" if not goes_on else "media" if prompt.note(matched, matched + 1) else "diverged"
+
+    def _deepest_state(self, levels: list[list[Entry]], prompt: Prompt, limit: int, match: Match) -> None:
+        for depth in range((limit - 1) // self._tokens, -1, -1):
+            # Comparing tokens costs more than seeing that a level has no state at all.
+            chunks = (chunk for parent in levels[depth] for chunk in parent.children)
+            if not any(child.kind == STATE for chunk in chunks for child in chunk.children):
+                continue
+            found = [
+                (state.position, state.parked_at, chunk, state)
+                for chunk, reach in self._reaches(levels[depth], depth, prompt)
+                for state in states_on(chunk, min(reach, limit))
+            ]
+            if found:
+                match.tokens, _, chunk, state = max(found, key=lambda item: item[:2])
+                match.chunks, match.state = path_to(chunk), state_chain(state)
+                return
+
+    def built_on(self, root: Entry | None, prompt: Prompt) -> list[Entry]:
+        """The entries whose removal takes all that is stored from the prompt's last token on.
+
+        That is the chunks that hold that token. Where such a chunk carries an earlier state, it stays for that
+        state's sake, and all else that hangs on it goes: without a state, its later rows are never offered.
+        """
+        depth = (prompt.length - 1) // self._tokens
+        levels = self._levels(root, prompt)[depth : depth + 1] if root and prompt.length else []
+        doomed = []
+        for chunk, reach in self._reaches(levels[0], depth, prompt) if levels else ():
+            if reach >= prompt.length and any(states_on(chunk, prompt.length - 1)):
+                doomed += [child for child in chunk.children if child.position >= prompt.length]
+            elif reach >= prompt.length:
+                doomed.append(chunk)
+        return doomed
+
+    def chunks_past(self, root: Entry, parent: Entry | None, prompt: Prompt, tokens: int) -> list[Entry]:
+        """Chunks that hold the prompt's tail, which ends at `tokens`, and go on past it: they may stand in for it."""
+        depth = tokens // self._tokens
+
+        def past(reaches: list[tuple[Entry, int]]) -> list[Entry]:
+            return [chunk for chunk, reach in reaches if reach >= tokens and chunk.position > tokens]
+
+        if parent and not past(self._reaches([parent], depth, prompt)):
+            return []
+        reaches = [
+            each for level in self._levels(root, prompt)[depth:][:1] for each in self._reaches(level, depth, prompt)
+        ]
+        reaches.sort(key=lambda each: -each[0].parked_at)
+        # Standing in makes a chunk the most recently parked for its whole length. Where states do not decide
+        # between equally long matches, only the chunk that is already the most recent may do that.
+        return past(reaches)[:_MOST_COMPARED] if self._geometry.per_state else past(reaches[:1])
+
+    @staticmethod
+    def sides_past(chunk: Entry, tokens: int, horizon: int, signatures: bytes) -> list[Entry]:
+        sides = [
+            child
+            for carrier in _onwards(chunk, horizon)
+            for child in carrier.children
+            if child.kind == SIDE and tokens < child.position <= horizon and child.note[KEY_BYTES:] == signatures
+        ]
+        return sorted(sides, key=lambda side: -side.parked_at)[:_MOST_COMPARED]
+
+    def add_sides(self, match: Match) -> None:
+        """Find the optional rows that reach furthest into a match. A side hangs on the chunk in which it ends."""
+        if not self._optional or not match.chunks:
+            return
+        # A side that covers the end of the match may hang some chunks further on.
+        horizon = match.tokens + max(self._geometry.side([column]).tokens for column in self._geometry.optional)
+        chunks = (*carriers(match.chunks), *_onwards(match.chunks[-1], horizon))
+        sides = [child for chunk in chunks for child in chunk.children if child.kind == SIDE]
+        sides.sort(key=lambda side: (min(side.position, match.tokens), side.parked_at), reverse=True)
+        for side in sides:
+            if (columns := self.side_columns(side)) and (chain := self._side_chain(side)):
+                tokens = self._geometry.side(columns).tokens
+                match.sides, match.side_columns = chain[: -(-match.tokens // tokens)], columns
+                return
+
+    def side_columns(self, side: Entry) -> list[Column]:
+        """Its parts, if this layout has them all."""
+        signatures = [side.note[at : at + SIGNATURE_BYTES] for at in range(KEY_BYTES, len(side.note), SIGNATURE_BYTES)]
+        return [self._optional[each] for each in signatures] if self._optional.keys() >= set(signatures) else []
+
+    def _side_chain(self, last: Entry) -> list[Entry]:
+        """Each side names the one before it, so the rows are all of one conversation."""
+        chain = [last]
+        while (key := chain[-1].note[:KEY_BYTES]) != NO_KEY:
+            if key not in self._forest.entries:
+                return []
+            chain.append(self._forest.entries[key])
+        return chain[::-1]

@@ -1,0 +1,121 @@
+"""A prompt's tokens, images and salt, checked and in the form that entries store them."""
+
+from __future__ import annotations
+
+import hashlib
+import struct
+import sys
+from bisect import bisect_left
+from collections.abc import Iterable, Sized
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from .. import limits
+from ..errors import UsageError
+from ..identity import Media
+
+TOKEN_BYTES = 4
+_IMAGE = struct.Struct("<II32s")  # Its start, its length, and the SHA-256 of its digest.
+
+
+def integer_bytes(values: Any, name: str) -> bytes:
+    """A list, or an array on any device, as little-endian 32-bit numbers."""
+    if not isinstance(values, Sized) or isinstance(values, str | bytes) or getattr(values, "ndim", 1) != 1:
+        kind = f"an array of shape {tuple(values.shape)}" if hasattr(values, "shape") else f"a {type(values).__name__}"
+        raise UsageError(f"{name} must be a list or a one-dimensional array of integers, not {kind}")
+    if len(values) > limits.MAX_TOKENS:
+        raise UsageError(f"{len(values)} {name} are past the limit of {limits.MAX_TOKENS}")
+    if not len(values):
+        return b""
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    try:
+        if torch and isinstance(values, torch.Tensor):
+            values = values.detach().cpu().numpy()
+        array = np.asarray(cupy.asnumpy(values) if cupy and isinstance(values, cupy.ndarray) else values)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"{name} must be integers: {error}") from None
+    if array.ndim != 1 or array.dtype.kind not in "iu":
+        raise UsageError(f"{name} must be a flat run of integers, not {array.dtype} of shape {array.shape}")
+    if not 0 <= int(np.bitwise_or.reduce(array)) <= limits.MAX_TOKEN_ID:
+        raise UsageError(f"{name} must be from 0 to {limits.MAX_TOKEN_ID}, not {array.min()} to {array.max()}")
+    return array.astype("<u4", copy=False).tobytes()
+
+
+def checked_media(media: Iterable[Media] | None, length: int) -> list[Media]:
+    if media is None:
+        return []
+    if not isinstance(media, Iterable):
+        raise UsageError(f"media must be a list of Media, not a {type(media).__name__}")
+    items = list(media)
+    if not all(isinstance(item, Media) for item in items):
+        raise UsageError("media must be a list of Media")
+    if len(items) > limits.MAX_MEDIA:
+        raise UsageError(f"{len(items)} media are past the limit of {limits.MAX_MEDIA}")
+    items.sort(key=lambda item: item.start)
+    for before, after in pairwise(items):
+        if before.start + before.length > after.start:
+            raise UsageError(f"the media at tokens {before.start} and {after.start} overlap")
+    if items and (end := items[-1].start + items[-1].length) > length:
+        raise UsageError(f"the media at token {items[-1].start} ends at {end}, past the {length} tokens given")
+    return items
+
+
+def equal_tokens(ids: bytes, start: int, other: bytes) -> int:
+    """How many tokens of `other` agree with `ids` from token `start` on."""
+    offset = start * TOKEN_BYTES
+    count = max(0, min(len(other), len(ids) - offset)) // TOKEN_BYTES
+    if not count or ids.startswith(other, offset):
+        return count
+    differs = np.frombuffer(ids, "<u4", count, offset) != np.frombuffer(other, "<u4", count)
+    first = int(differs.argmax())
+    return first if differs[first] else count
+
+
+def first_other_image(ours: bytes, theirs: bytes) -> int | None:
+    """The start of the first image that two notes do not share."""
+    if ours == theirs:
+        return None
+    return min(start for start, _, _ in set(_IMAGE.iter_unpack(ours)) ^ set(_IMAGE.iter_unpack(theirs)))
+
+
+class Prompt:
+    def __init__(self, tokens: Any, media: Iterable[Media] | None = None, salt: str | bytes | None = None) -> None:
+        if not isinstance(salt, str | bytes | None):
+            raise UsageError(f"salt must be text or bytes, not a {type(salt).__name__}")
+        self.salt = salt.encode("utf-8", "surrogatepass") if isinstance(salt, str) else salt or b""
+        self.ids = integer_bytes(tokens, "tokens")
+        self.length = len(self.ids) // TOKEN_BYTES
+        self.media = checked_media(media, self.length)
+        self._starts = [item.start for item in self.media]
+        self._images = [
+            _IMAGE.pack(item.start, item.length, hashlib.sha256(item.digest).digest()) for item in self.media
+        ]
+
+    def label(self, start: int, end: int) -> bytes:
+        return self.ids[start * TOKEN_BYTES : end * TOKEN_BYTES]
+
+    def note(self, start: int, end: int) -> bytes:
+        """The images that begin in a range of tokens."""
+        if not self._starts:
+            return b""
+        return b"".join(self._images[bisect_left(self._starts, start) : bisect_left(self._starts, end)])
+
+    def agreement(self, start: int, label: bytes, note: bytes) -> int:
+        """The position up to which stored tokens and images, which begin at `start`, are this prompt's."""
+        end = start + equal_tokens(self.ids, start, label)
+        image = first_other_image(self.note(start, end), note)
+        return end if image is None else min(end, image)
+
+    def shared_with(self, other: Prompt) -> int:
+        return self.agreement(0, other.ids, other.note(0, other.length)) if self.salt == other.salt else 0
+
+    def outside_images(self, position: int, step: int = 1) -> int:
+        """The nearest multiple of `step` at or before a position that is not inside an image."""
+        while True:
+            position -= position % step
+            index = bisect_left(self._starts, position) - 1
+            if index < 0 or position >= self.media[index].start + self.media[index].length:
+                return position
+            position = self.media[index].start

@@ -1,0 +1,154 @@
+"""Restoring: match, lease, promote. If an entry fails on the way, match again and fetch only what differs."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from ..blocks.entry import Entry
+from ..blocks.ledger import Lease
+from ..blocks.mover import Move, Tally
+from ..blocks.vram_tier import Arrays
+from ..errors import UsageError
+from ..results import Reason, Restored
+from ..tiers.jobs import Pattern, Piece, Views
+from ..tiers.views import Described
+from .arguments import require_rows, views_of
+from .context import Chain, Context
+from .geometry import Column, Rows
+from .index import Match, states_along
+from .keys import CHUNK, SIDE, STATE
+from .prompt import Prompt
+
+_MOST_TIMEOUTS = 2
+
+
+def row_moves(entries: Sequence[Entry], rows: Rows, tokens: int) -> Iterator[Move]:
+    whole = rows.patterns(rows.tokens, rows.tokens)
+    for index, entry in enumerate(entries):
+        origin = index * rows.tokens
+        stored, wanted = entry.position - origin, min(entry.position, tokens) - origin
+        yield Move(entry, whole if wanted == rows.tokens else rows.patterns(stored, wanted), origin)
+
+
+class Resumption:
+    """One restore, or the opening of one live sequence, which has no `kv` and keeps the entries in RAM instead."""
+
+    def __init__(self, context: Context, prompt: Prompt, kv: Mapping[Column, Described] | None, state: Views) -> None:
+        self._context, self._manager, self._geometry = context, context.manager, context.geometry
+        self._prompt, self._kv, self._state = prompt, kv, state
+        self._started = time.perf_counter()
+        self._arrays = context.arrays({**views_of(kv or {}), **state})
+        self._filled: dict[tuple[int, int], Move] = {}
+        self.tally: Tally = Counter()
+
+    def run(self, lease: Lease, while_pinned: Callable[[list[Move]], None] | None = None) -> Match:
+        limit, timeouts, state_touched, with_sides = self._prompt.length - 1, 0, False, True
+        fault: Reason | None = None
+        longest = -1
+        while True:
+            match = self._match(lease, limit, with_sides)
+            longest = max(longest, match.tokens)
+            if self._kv is not None:
+                require_rows(self._kv, match.tokens)
+            moves = {place: move for place, move in self._moves(match) if self._filled.get(place) != move}
+            for place in moves:
+                self._filled.pop(place, None)
+            state_touched |= bool(match.state)
+            promotion = self._manager.mover.promote(moves.values(), self._arrays, self.tally, while_pinned=while_pinned)
+            done = {move.entry for move in promotion.done}
+            self._filled |= {place: move for place, move in moves.items() if move.entry in done}
+            if not promotion.dropped and not promotion.late:
+                break
+            fault = "timeout" if promotion.late else "damaged"
+            timeouts += bool(promotion.late)
+            for entry, _, origin in promotion.late:
+                with_sides &= entry.kind != SIDE
+                limit = min(limit, {CHUNK: origin, STATE: entry.position - 1, SIDE: limit}[entry.kind])
+            limit = 0 if timeouts > _MOST_TIMEOUTS else limit
+        if fault and match.tokens < longest:
+            match.reason = fault
+        if state_touched and not match.state:
+            self._clear([(column, 0, column.row_bytes) for column in self._geometry.per_state.values()])
+        self._touch(match)
+        return match
+
+    def _match(self, lease: Lease, limit: int, with_sides: bool) -> Match:
+        context = self._context
+        with self._manager.ledger.lookup():
+            match = context.index.match(context.root(self._prompt), self._prompt, limit, need_state=bool(self._state))
+            if with_sides and (self._kv is None or any(column.part.optional for column in self._kv)):
+                context.index.add_sides(match)
+            lease.move_to(match.ends)
+        return match
+
+    def _moves(self, match: Match) -> Iterator[tuple[tuple[int, int], Move]]:
+        """Each move, under the place in the arrays that it fills."""
+        geometry = self._geometry
+        for kind, entries in ((CHUNK, match.chunks), (SIDE, match.sides)):
+            if entries:
+                rows = geometry.chunk if kind == CHUNK else geometry.side(match.side_columns)
+                for index, move in enumerate(row_moves(entries, rows, match.tokens)):
+                    yield (kind, index), move if self._kv is not None else Move(move.entry, (), move.origin)
+        for index, entry in enumerate(match.state):
+            yield (STATE, index), Move(entry, geometry.state_patterns[index : index + 1])
+        # A side chain with other parts, or other spans, overwrote places that these numbers do not name.
+        self._filled = {place: move for place, move in self._filled.items() if place[0] != SIDE}
+
+    def _touch(self, match: Match) -> None:
+        with self._manager.lock:
+            stamp = self._manager.ledger.now()
+            for entry in (*match.ends, *states_along(match.chunks, match.tokens)):
+                self._manager.forest.touch(entry, stamp)
+
+    def missing(self, match: Match) -> dict[Column, int]:
+        """The optional parts that stop short of the match, each with the first token that it lacks."""
+        covered = min(match.sides[-1].position, match.tokens) if match.sides else 0
+        wanted = [column for column in self._geometry.optional if self._kv is None or column in self._kv]
+        reach = {column: covered if column in match.side_columns else 0 for column in wanted}
+        return {column: tokens for column, tokens in reach.items() if column.size(tokens) < column.size(match.tokens)}
+
+    def result(self, match: Match, missing: Mapping[Column, int]) -> Restored:
+        if self._kv is not None:
+            self._clear([(column, column.size(first), column.size(match.tokens)) for column, first in missing.items()])
+        context = self._context
+        last = match.chunks[-1] if match.chunks else None
+        return Restored(
+            tokens=match.tokens,
+            matched=match.matched,
+            reason=match.reason,
+            missing={column.name: first for column, first in missing.items()},
+            usage=context.account(
+                self.tally, tokens_restored=match.tokens, restore_s=time.perf_counter() - self._started
+            ),
+            _chain=Chain(self._prompt, match.tokens, context.space.digest, last, match.sides),
+        )
+
+    def _clear(self, ranges: Sequence[tuple[Column, int, int]]) -> None:
+        if ranges:
+            clear(self._context, self._arrays, ranges)
+
+
+def clear(context: Context, arrays: Arrays, ranges: Sequence[tuple[Column, int, int]]) -> None:
+    """Zero byte ranges of the arrays, on whichever device, by scattering one block of zeros over them."""
+    manager, block_bytes = context.manager, context.manager.block_bytes
+    if not (taken := manager.new_entries([block_bytes])):
+        raise UsageError("the RAM tier has no block left with which to clear the rows that were not restored")
+    try:
+        taken[0].clear()
+        pieces = (
+            Piece(column.view, 0, min(block_bytes, end - at), at)
+            for column, start, end in ranges
+            for at in range(start, end, block_bytes)
+        )
+        manager.mover.promote([Move(taken[0], [Pattern(pieces)])], arrays)
+    finally:
+        manager.unpin(taken)
+
+
+def restore(context: Context, prompt: Prompt, kv: Mapping[Column, Described], state: Views) -> Restored:
+    resumption = Resumption(context, prompt, kv, state)
+    with context.manager.lease() as lease:
+        match = resumption.run(lease)
+    return resumption.result(match, resumption.missing(match))

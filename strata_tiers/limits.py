@@ -1,0 +1,12 @@
+"""Limits, each far above real use. A call past one is refused before any work is done."""
+
+MAX_TOKENS = 1 << 24
+MAX_TOKEN_ID = (1 << 32) - 1
+MAX_MEDIA = 1 << 16
+MAX_PARTS = 4096
+MAX_TOKEN_BYTES = 1 << 26
+MAX_STATE_BYTES = 1 << 36
+MAX_ROW_RATE = 1 << 12
+MAX_BLOCK_BYTES = 1 << 30
+MAX_TIER_BYTES = 1 << 50
+MAX_CONFIG_BYTES = 1 << 20

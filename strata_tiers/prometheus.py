@@ -1,0 +1,48 @@
+"""A collector for prometheus_client. Needs the `prometheus` extra."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from .cache import TieredCache
+from .errors import UsageError
+
+__all__ = ["CacheCollector"]
+
+
+class CacheCollector(Collector):
+    """Register it with `REGISTRY.register(CacheCollector(cache))`. A closed cache reports nothing."""
+
+    def __init__(self, cache: TieredCache) -> None:
+        self._cache = cache
+
+    def collect(self) -> Iterator[Metric]:
+        try:
+            stats = self._cache.stats()
+        except UsageError:
+            return
+        usage = stats.usage
+        capacity = GaugeMetricFamily("strata_tier_capacity_bytes", "Size of a tier", labels=["tier"])
+        used = GaugeMetricFamily("strata_tier_used_bytes", "Bytes in use in a tier", labels=["tier"])
+        hits = CounterMetricFamily("strata_tier_hit_blocks", "Blocks served by a tier", labels=["tier"])
+        evictions = CounterMetricFamily("strata_tier_evicted_blocks", "Blocks evicted from a tier", labels=["tier"])
+        served = CounterMetricFamily("strata_tier_read_bytes", "Bytes served by a tier", labels=["tier"])
+        refusals = CounterMetricFamily("strata_tier_refusals", "Refusals by a tier", labels=["tier", "reason"])
+        for name, tier in (("vram", stats.vram), ("ram", stats.ram), ("disk", stats.disk)):
+            capacity.add_metric([name], tier.capacity_bytes)
+            used.add_metric([name], tier.used_bytes)
+            hits.add_metric([name], tier.hits)
+            evictions.add_metric([name], tier.evictions)
+            served.add_metric([name], getattr(usage, f"{name}_bytes"))
+            for reason, count in tier.refusals.items():
+                refusals.add_metric([name, reason], count)
+        yield from (capacity, used, hits, evictions, served, refusals)
+        yield GaugeMetricFamily("strata_unsaved_bytes", "Parked bytes that are not on disk yet", stats.unsaved_bytes)
+        yield CounterMetricFamily("strata_disk_written_bytes", "Payload written to disk", stats.disk_written_bytes)
+        yield CounterMetricFamily("strata_restored_tokens", "Tokens that were not read again", usage.tokens_restored)
+        yield CounterMetricFamily("strata_pcie_bytes", "Bytes moved between RAM and VRAM", usage.pcie_bytes)
+        yield CounterMetricFamily("strata_restore_seconds", "Time in restore and open", usage.restore_s)
+        yield CounterMetricFamily("strata_commit_seconds", "Time in park", usage.commit_s)

@@ -1,0 +1,83 @@
+"""What the public calls report."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Literal
+
+Reason = Literal["complete", "end", "diverged", "media", "no_state", "miss", "damaged", "timeout"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    """What some calls cost. Add them up to get a request's or an engine's total."""
+
+    tokens_restored: int = 0
+    vram_bytes: int = 0
+    ram_bytes: int = 0
+    disk_bytes: int = 0
+    written_bytes: int = 0
+    pcie_bytes: int = 0
+    restore_s: float = 0.0
+    commit_s: float = 0.0
+
+    def __add__(self, other: Usage) -> Usage:
+        return Usage(**{item.name: getattr(self, item.name) + getattr(other, item.name) for item in fields(self)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Restored:
+    """The first `tokens` rows are filled. The prompt agreed with a stored conversation for `matched` tokens."""
+
+    tokens: int
+    matched: int
+    reason: Reason
+    missing: Mapping[str, int]
+    usage: Usage
+    _chain: object = field(repr=False, compare=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parked:
+    """The first `tokens` tokens can be restored."""
+
+    tokens: int
+    usage: Usage
+    _chain: object = field(repr=False, compare=False)
+    _wait: Callable[[], None] = field(repr=False, compare=False)
+
+    def wait(self) -> None:
+        """Return once this would survive a power cut. Raises StorageError if the disk cannot take it."""
+        self._wait()
+
+
+@dataclass(frozen=True, kw_only=True)
+class TierStats:
+    """One tier. Hits and evictions count blocks; refusals count events, by reason."""
+
+    capacity_bytes: int = 0
+    used_bytes: int = 0
+    hits: int = 0
+    evictions: int = 0
+    refusals: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """The tiers now, and this cache's work since it was opened."""
+
+    vram: TierStats
+    ram: TierStats
+    disk: TierStats
+    unsaved_bytes: int
+    disk_written_bytes: int
+    usage: Usage
+
+
+@dataclass(frozen=True, kw_only=True)
+class Closed:
+    """What `close` could not make durable."""
+
+    unsaved_conversations: int = 0
+    unsaved_bytes: int = 0

@@ -1,0 +1,1 @@
+"""The tier-stress suite: `strata-tiers stress`."""

@@ -1,0 +1,91 @@
+"""Where a synthetic engine keeps its arrays: in host memory, or on CUDA devices."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+
+from ..layout import Layout
+from .synthetic import Arrays
+
+
+def cuda_devices() -> list[str]:
+    """The names of the usable CUDA devices."""
+    try:
+        from cupy.cuda import runtime
+    except ImportError:
+        return []
+    try:
+        return [runtime.getDeviceProperties(index)["name"].decode() for index in range(runtime.getDeviceCount())]
+    except RuntimeError:  # No driver, or no device.
+        return []
+
+
+class HostArrays:
+    @contextmanager
+    def streams(self) -> Iterator[None]:
+        yield
+
+    def put(self, arrays: Arrays) -> dict[str, Any]:
+        return arrays
+
+    def get(self, arrays: Mapping[str, Any]) -> Arrays:
+        return dict(arrays)
+
+
+class CudaArrays:
+    """Uses none of cupy's own kernels, and leaves each copy queued on the engine's stream, as a slow kernel would be."""
+
+    def __init__(self, layout: Layout) -> None:
+        import cupy
+
+        self._cupy = cupy
+        parts = {**layout.per_token, **layout.per_state}
+        self._device_of = {name: part.stage or 0 for name, part in parts.items()}
+
+    @contextmanager
+    def streams(self) -> Iterator[None]:
+        """Give this thread a stream of its own on each device, as an engine has."""
+        cuda = self._cupy.cuda
+
+        def switch_back(own: Any, previous: Any) -> None:
+            with cuda.Device(own.device_id):
+                own.synchronize()
+                previous.use()
+
+        with ExitStack() as stack:
+            for device in set(self._device_of.values()):
+                with cuda.Device(device):
+                    own = cuda.Stream(non_blocking=True)
+                    stack.callback(switch_back, own, cuda.get_current_stream())
+                    own.use()
+            yield
+
+    def put(self, arrays: Arrays) -> dict[str, Any]:
+        cuda, placed = self._cupy.cuda, {}
+        for name, array in arrays.items():
+            with cuda.Device(self._device_of[name]):
+                source = array if array.flags.c_contiguous else array.copy()
+                target = placed[name] = self._cupy.empty(source.shape, source.dtype)
+                stream = cuda.get_current_stream().ptr
+                if source.nbytes:
+                    cuda.runtime.memcpyAsync(
+                        target.data.ptr, source.ctypes.data, source.nbytes, cuda.runtime.memcpyHostToDevice, stream
+                    )
+        return placed
+
+    def get(self, arrays: Mapping[str, Any]) -> Arrays:
+        cuda, fetched = self._cupy.cuda, {}
+        for name, array in arrays.items():
+            with array.device:
+                target = fetched[name] = np.empty(array.shape, array.dtype)
+                stream = cuda.get_current_stream()
+                if array.nbytes:
+                    cuda.runtime.memcpyAsync(
+                        target.ctypes.data, array.data.ptr, array.nbytes, cuda.runtime.memcpyDeviceToHost, stream.ptr
+                    )
+                stream.synchronize()
+        return fetched

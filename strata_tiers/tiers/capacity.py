@@ -1,0 +1,54 @@
+"""What "auto" means on this machine."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+DEFAULT_QUOTA_BYTES = 30 << 30
+_MOST_AUTO_VRAM_BYTES = 1 << 30
+_LEAST_DISK_MARGIN_BYTES = 1 << 30
+
+# A cgroup's files of limit and use, and the line of memory.stat that counts reclaimable page cache.
+_CGROUP_FILES = {
+    "": ("", "memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
+
+
+def _cgroup_room(root: Path, membership: Path) -> Iterator[int]:
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controller, group = line.split(":", 2)
+        if controller not in _CGROUP_FILES:
+            continue
+        mount, limit, used, reclaimable = _CGROUP_FILES[controller]
+        relative = Path(group.lstrip("/"))
+        for folder in (root / mount / ancestor for ancestor in (relative, *relative.parents)):
+            with suppress(OSError, ValueError):  # This level is not mounted, or its limit is "max".
+                room = int((folder / limit).read_text()) - int((folder / used).read_text())
+                stat = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
+                yield room + int(stat.get(reclaimable, 0))
+
+
+def free_ram_bytes(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
+    """Free RAM, within the container's limit: psutil sees only the host's."""
+    return max(0, min([psutil.virtual_memory().available, *_cgroup_room(root, membership)]))
+
+
+def auto_ram_bytes(leave_free_bytes: int) -> int:
+    """Half of what is spare, because the engine has yet to grow too."""
+    return max(0, free_ram_bytes() - leave_free_bytes) // 2
+
+
+def auto_vram_bytes(free_bytes: int) -> int:
+    return min(free_bytes // 16, _MOST_AUTO_VRAM_BYTES)
+
+
+def auto_quota_bytes(directory: Path) -> int:
+    free = shutil.disk_usage(next(path for path in (directory, *directory.parents) if path.exists())).free
+    margin = max(free // 10, min(_LEAST_DISK_MARGIN_BYTES, free // 2))
+    return min(DEFAULT_QUOTA_BYTES, free - margin)

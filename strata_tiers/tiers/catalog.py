@@ -1,0 +1,229 @@
+"""The SQLite catalog: which entries exist, and where their blocks are. docs/format.md describes the format."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import sqlite3
+import struct
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import xxhash
+
+from ..errors import ConfigError
+from .disk import Disk
+
+FORMAT_VERSION = 1
+
+_SCHEMA = (
+    "CREATE TABLE meta (name TEXT PRIMARY KEY, value BLOB, seal INTEGER)",
+    "CREATE TABLE entries (sequence INTEGER PRIMARY KEY, key BLOB, parent BLOB, kind INTEGER, position INTEGER,"
+    " label BLOB, note BLOB, digest BLOB, size INTEGER, places BLOB, flags INTEGER, cohort INTEGER,"
+    " parked_at INTEGER, used_at INTEGER, seal INTEGER)",
+)
+_NUMBERS = struct.Struct("<14q")
+PLACE = struct.Struct("<QI")  # A block's slot and checksum.
+ROW_OVERHEAD_BYTES = 160
+
+
+class DamagedCatalog(sqlite3.DatabaseError):
+    pass
+
+
+def is_damage(error: sqlite3.Error) -> bool:
+    """Whether the file itself is bad, as against a full or failing disk, which may recover."""
+    code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
+    return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT)
+
+
+class Record(NamedTuple):
+    """A row. Each rewrite gets a higher sequence number, which is how other processes find what changed."""
+
+    sequence: int
+    key: bytes
+    parent: bytes
+    kind: int
+    position: int
+    label: bytes
+    note: bytes
+    digest: bytes
+    size: int
+    places: bytes
+    flags: int
+    cohort: int
+    parked_at: int
+    used_at: int
+
+    @property
+    def slots(self) -> list[int]:
+        return [slot for slot, _ in PLACE.iter_unpack(self.places)]
+
+    @property
+    def row_bytes(self) -> int:
+        return ROW_OVERHEAD_BYTES + len(self.label) + len(self.note) + len(self.places)
+
+    def seal(self) -> int:
+        """SQLite has no checksums, and one flipped bit in a label would match the wrong prompt."""
+        sequence, key, parent, kind, position, label, note, digest, size, places, *rest = self
+        blobs = (key, parent, label, note, digest, places)
+        return _seal(_NUMBERS.pack(sequence, kind, position, size, *rest, *map(len, blobs)) + b"".join(blobs))
+
+
+def _seal(data: bytes) -> int:
+    return xxhash.xxh3_64_intdigest(data) >> 1
+
+
+@dataclass(frozen=True)
+class Header:
+    """`epoch` changes when the catalog starts afresh, and `removals` with each commit that removes an entry."""
+
+    block_bytes: int
+    quota_bytes: int
+    epoch: str
+    slabs: dict[int, int] = field(default_factory=dict)
+    next_slab: int = 1
+    sequence: int = 0
+    removals: int = 0
+
+
+def page_bytes(block_bytes: int) -> int:
+    return 4096 if block_bytes >= 1 << 20 else 1024
+
+
+class Catalog:
+    def __init__(self, path: Path, *, read_only: bool = False) -> None:
+        if not read_only and not path.exists():
+            path.touch(0o600)  # SQLite would let everyone read it. The journal inherits this mode.
+        uri = f"{path.absolute().as_uri()}?mode={'ro' if read_only else 'rw'}"
+        self._db = sqlite3.connect(uri, uri=True, isolation_level=None, check_same_thread=False, timeout=30)
+        self._db.text_factory = bytes
+        self.inode = path.stat().st_ino
+
+    def close(self) -> None:
+        self._db.close()
+
+    def _run(self, statement: str, *values: Any) -> list[Any]:
+        try:
+            return self._db.execute(statement, values).fetchall()
+        except (UnicodeDecodeError, MemoryError) as error:  # What garbage in the schema, or in a length, raises.
+            raise DamagedCatalog(repr(error)) from error
+
+    def prepare_for_writing(self) -> None:
+        # A rollback journal, not WAL: it needs no shared memory, works on network file systems, and leaves no
+        # old rows behind. WAL is also reported to corrupt under concurrent checkpoints up to SQLite 3.51.2.
+        for pragma in ("journal_mode=TRUNCATE", "synchronous=FULL", "fullfsync=ON", "secure_delete=ON"):
+            self._run(f"PRAGMA {pragma}")
+
+    def is_empty(self) -> bool:
+        return not self._run("SELECT 1 FROM sqlite_master")
+
+    def create(self, header: Header, disk: Disk) -> None:
+        self._run(f"PRAGMA page_size={page_bytes(header.block_bytes)}")
+        self._run("PRAGMA auto_vacuum=FULL")
+        self.prepare_for_writing()
+        with self._transaction(disk):
+            for statement in _SCHEMA:
+                self._run(statement)
+            self._put_meta("version", str(FORMAT_VERSION).encode())
+            self._put_meta("header", json.dumps(vars(header)).encode())
+
+    def check_structure(self) -> None:
+        if (verdict := self._run("PRAGMA quick_check(1)")) != [(b"ok",)]:
+            raise DamagedCatalog(f"quick_check says {verdict[0][0][:80]!r}")
+
+    def change_count(self) -> int:
+        """A number that moves when another connection commits."""
+        return self._run("PRAGMA data_version")[0][0]
+
+    def meta(self, name: str) -> bytes | None:
+        for value, seal in self._run("SELECT value, seal FROM meta WHERE name = ?", name):
+            if isinstance(value, bytes) and seal == _seal(name.encode() + value):
+                return value
+        return None
+
+    def _put_meta(self, name: str, value: bytes) -> None:
+        self._run("INSERT OR REPLACE INTO meta VALUES (?, ?, ?)", name, value, _seal(name.encode() + value))
+
+    def header(self) -> Header:
+        version, header = self.meta("version"), self.meta("header")
+        if version and version.isdigit() and int(version) > FORMAT_VERSION:
+            raise ConfigError(
+                f"the cache directory has format version {int(version)}, and this release reads up to "
+                f"{FORMAT_VERSION}: upgrade strata_tiers, or choose another directory"
+            )
+        if version is None or header is None:
+            raise DamagedCatalog("its header fails its checksum")
+        values = json.loads(header)
+        return Header(**values | {"slabs": {int(slab): blocks for slab, blocks in values["slabs"].items()}})
+
+    def records(self, after: int = 0) -> tuple[list[Record], list[int]]:
+        """The intact rows past a sequence number, and the sequence numbers of the broken ones."""
+        intact, broken = [], []
+        for *values, seal in self._run("SELECT * FROM entries WHERE sequence > ?", after or -(1 << 63)):
+            try:
+                record = Record(*values)
+                if record.seal() == seal:
+                    intact.append(record)
+                    continue
+            except (TypeError, struct.error):
+                pass  # A column of the wrong type is one more way to be broken.
+            broken.append(values[0])
+        return intact, broken
+
+    def sequences(self) -> set[int]:
+        return {sequence for (sequence,) in self._run("SELECT sequence FROM entries")}
+
+    def commit(
+        self, disk: Disk, header: Header, delete: Iterable[int], insert: Iterable[Record], learnt: bytes | None
+    ) -> None:
+        with self._transaction(disk):
+            self._db.executemany("DELETE FROM entries WHERE sequence = ?", ((sequence,) for sequence in delete))
+            self._db.executemany(f"INSERT INTO entries VALUES (?{',?' * 14})", ((*row, row.seal()) for row in insert))
+            self._put_meta("header", json.dumps(vars(header)).encode())
+            if learnt is not None:
+                self._put_meta("policy", learnt)
+
+    @contextmanager
+    def _transaction(self, disk: Disk) -> Iterator[None]:
+        self._run("BEGIN IMMEDIATE")
+        try:
+            yield
+            disk.commit(self._db)
+        finally:
+            if self._db.in_transaction:
+                self._run("ROLLBACK")
+
+
+def read_header(path: Path) -> Header | None:
+    """The header, if it can be read without changing a file. Raises ConfigError for a newer format."""
+    try:
+        with closing(Catalog(path, read_only=True)) as catalog:
+            return catalog.header()
+    except (sqlite3.Error, OSError):
+        return None
+
+
+def read_snapshot(path: Path) -> tuple[Header, list[Record], int]:
+    """The header, the intact rows and the number of broken ones, without changing a file."""
+
+    def read(catalog: Catalog) -> tuple[Header, list[Record], int]:
+        with closing(catalog):
+            catalog._run("BEGIN")
+            header, (intact, broken) = catalog.header(), catalog.records()
+            return header, intact, len(broken)
+
+    try:
+        return read(Catalog(path, read_only=True))
+    except sqlite3.Error as error:
+        if is_damage(error):
+            raise
+    # A killed writer left a journal, and rolling it back is a write. So that happens in a copy.
+    with tempfile.TemporaryDirectory() as scratch:
+        for source in path.parent.glob(path.name + "*"):
+            shutil.copy(source, scratch)
+        return read(Catalog(Path(scratch, path.name)))

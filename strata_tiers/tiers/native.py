@@ -1,0 +1,128 @@
+"""The copier in native/, through ctypes."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+from array import array
+from collections.abc import Sequence
+from importlib.machinery import EXTENSION_SUFFIXES
+from pathlib import Path
+from typing import Any
+
+from .jobs import BACKGROUND_THREADS, NOT_RUN, READ, THREADS, Job, Outcome, Views
+from .views import VIEW_WORDS
+
+_PACKAGE = Path(__file__).parent.parent
+# A wheel has the folder inside the package, and a checkout has it beside.
+NATIVE_DIRECTORY = _PACKAGE / "native" if (_PACKAGE / "native").is_dir() else _PACKAGE.parent / "native"
+
+_JOB_WORDS, _CHECKSUM_WORD, _STATUS_WORD = 13, 8, 12
+_INLINE_BYTES = 256 << 10
+
+# Tables and files of jobs that the kernel never gave back.
+_stuck: list[object] = []
+
+
+class _Core:
+    def __init__(self, path: Path) -> None:
+        pointer, count = ctypes.c_void_p, ctypes.c_int64
+        # Winning the GIL back from a busy thread takes 5 ms, so calls that return at once keep it.
+        quick, blocking = ctypes.PyDLL(str(path)), ctypes.CDLL(str(path))
+        self.open = _declare(quick.pool_open, pointer, ctypes.c_int, ctypes.c_int)
+        self.close = _declare(quick.pool_close, None, pointer)
+        self.submit = _declare(quick.batch_submit, pointer, pointer, pointer, count, pointer, ctypes.c_int)
+        self.copy_now = _declare(quick.copy_now, None, pointer, count, pointer)
+        self.finish = _declare(blocking.batch_finish, count, pointer, pointer, ctypes.c_double)
+
+
+def _declare(function: Any, result: Any, *arguments: Any) -> Any:
+    function.restype, function.argtypes = result, arguments
+    return function
+
+
+@functools.cache
+def load_core() -> _Core | str:
+    """The native core, or the reason why there is none."""
+    choice = os.environ.get("STRATA_TIERS_NATIVE", "")
+    if choice == "0":
+        return "STRATA_TIERS_NATIVE=0 turns it off"
+    built = (NATIVE_DIRECTORY / f"core{suffix}" for suffix in EXTENSION_SUFFIXES)
+    path = Path(choice) if os.sep in choice else next((path for path in built if path.exists()), None)
+    if path is None:
+        return "it was not built: that needs Linux or macOS and a C++17 compiler at install time"
+    try:
+        return _Core(path)
+    except OSError as error:
+        return f"it does not load: {error}"
+
+
+def _address(table: array[int]) -> int:
+    return table.buffer_info()[0]
+
+
+class _Pool:
+    """The worker threads. They end with the last reference, which each batch holds."""
+
+    def __init__(self, core: _Core) -> None:
+        self.core, self.handle, self._pid = core, core.open(THREADS, BACKGROUND_THREADS), os.getpid()
+
+    @property
+    def is_ours(self) -> bool:
+        return os.getpid() == self._pid  # A forked child has none of the threads.
+
+    def __del__(self) -> None:
+        if self.is_ours:
+            self.core.close(self.handle)
+
+
+class _Batch:
+    def __init__(self, pool: _Pool, jobs: Sequence[Job], views: Views, background: bool) -> None:
+        self._pool, self._jobs = pool, jobs
+        words: list[int] = []
+        view_count = 0
+        for op, address, size, pattern, origin, file, offset, seed, checksum in jobs:
+            descriptors = (file.fd, file.direct_fd, file.mapping) if file else (-1, -1, 0)
+            pieces = len(pattern.pieces) if views else 0
+            words += (op, address, size, *descriptors, offset, seed, checksum)
+            words += (_address(pattern.table), pieces, origin, NOT_RUN)
+        if views:
+            patterns = {job.pattern for job in jobs}
+            view_count = 1 + max((piece.view for pattern in patterns for piece in pattern.pieces), default=0)
+        self._table, self._views = array("q", words), array("q", bytes(8 * VIEW_WORDS * view_count))
+        for index, view in views.items():
+            if index < view_count:
+                self._views[index * VIEW_WORDS : (index + 1) * VIEW_WORDS] = array("q", view.words())
+
+        self._handle = None
+        if all(job.op < READ for job in jobs) and sum(job.pattern.size for job in jobs) <= _INLINE_BYTES:
+            pool.core.copy_now(_address(self._table), len(jobs), _address(self._views))
+        else:
+            self._handle = pool.core.submit(
+                pool.handle, _address(self._table), len(jobs), _address(self._views), background
+            )
+
+    def finish(self, timeout_s: float) -> Outcome:
+        handle, self._handle = self._handle, None
+        if handle and self._pool.core.finish(self._pool.handle, handle, timeout_s):
+            _stuck.append(self)
+        return Outcome(self._table[_STATUS_WORD::_JOB_WORDS], self._table[_CHECKSUM_WORD::_JOB_WORDS])
+
+    def __del__(self) -> None:
+        # An interrupt can drop a batch unfinished. The workers must let go of its tables before they are freed.
+        if getattr(self, "_handle", None) and self._pool.is_ours:
+            self.finish(0.0)
+
+
+class NativeCopier:
+    def __init__(self, core: _Core) -> None:
+        self._pool: _Pool | None = _Pool(core)
+
+    def submit(self, jobs: Sequence[Job], views: Views, *, background: bool = False) -> _Batch:
+        if (pool := self._pool) is None:
+            raise OSError("the cache is closed")
+        return _Batch(pool, jobs, views, background)
+
+    def close(self) -> None:
+        self._pool = None

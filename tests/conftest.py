@@ -1,0 +1,33 @@
+import pytest
+
+from strata_tiers.blocks import invariants
+
+from .support.engine import Engine
+
+
+@pytest.fixture(autouse=True)
+def private_digest_memo(tmp_path_factory, monkeypatch):
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path_factory.getbasetemp() / "memo")
+
+
+@pytest.fixture
+def directory(tmp_path):
+    return tmp_path / "kv"
+
+
+@pytest.fixture
+def start(directory):
+    """Opens engines on the test's directory. Each that is still open at the end has its invariants checked."""
+    engines = []
+
+    def start(*arguments, **settings):
+        engines.append(Engine(settings.pop("directory", directory), *arguments, **settings))
+        return engines[-1]
+
+    yield start
+    for engine in engines:
+        try:
+            if engine.cache._accepting and engine.check_at_end:
+                invariants.check(engine.manager, idle=False)
+        finally:
+            engine.close()

@@ -1,0 +1,86 @@
+"""Finds every call in the product that waits for an event, skips each in turn, and expects wrong bytes or a crash."""
+
+import ast
+import faulthandler
+import os
+import sys
+from pathlib import Path
+
+import strata_tiers
+from tests.support import cuda
+
+PACKAGE = Path(strata_tiers.__file__).parent
+FILES = ("tiers/cuda.py", "tiers/vram.py", "blocks/mover.py", "blocks/streamer.py", "blocks/vram_tier.py")
+WAITS = {
+    "wait",
+    "synchronize",
+    "wait_for",
+    "_wait_for",
+    "_after_writes",
+    "_finish_writes",
+    "_finish_reads",
+    "_next_in_ring",
+}
+
+
+def waiting_lines():
+    for name in FILES:
+        for node in ast.walk(ast.parse((PACKAGE / name).read_text())):
+            called = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+            if called.rpartition(".")[2] in WAITS and "lock" not in called:
+                yield str(PACKAGE / name), node.lineno
+
+
+def skip_waits_under(site):
+    from strata_tiers.tiers.cuda import CudaDevice
+
+    def unless_under_site(original):
+        def wait(*arguments):
+            frame = sys._getframe(1)
+            while frame and (frame.f_code.co_filename, frame.f_lineno) != site:
+                frame = frame.f_back
+            if not frame:
+                original(*arguments)
+
+        return wait
+
+    CudaDevice.wait, CudaDevice.synchronize = map(unless_under_site, (CudaDevice.wait, CudaDevice.synchronize))
+
+
+def run_scenarios(standin):
+    from strata_tiers.stress import ordering
+    from tests.cuda.wait_scenarios import SCENARIOS
+
+    for schedule, seed in [(cuda.LAZY, 0), (cuda.RANDOM, 1), (cuda.RANDOM, 2)]:
+        standin.standin_schedule(schedule, seed)
+        for scenario in ordering.SCENARIOS:
+            scenario(lambda: None)
+        for scenario in SCENARIOS:
+            scenario(standin)
+
+
+def passes_without(site, standin):
+    if not (child := os.fork()):
+        code = 1
+        try:
+            faulthandler.disable()
+            skip_waits_under(site)
+            run_scenarios(standin)
+            code = 0
+        finally:
+            os._exit(code)
+    return os.waitpid(child, 0)[1] == 0
+
+
+def main():
+    standin = cuda.install()
+    run_scenarios(standin)  # They pass as they are. This also compiles the kernels once for all the children.
+    assert passes_without(None, standin)
+    sites = sorted(set(waiting_lines()))
+    unneeded = [site for site in sites if passes_without(site, standin)]
+    assert len(sites) > 15 and not unneeded, f"no scenario needs the waits at {unneeded}"
+    print(f"every wait is needed: {len(sites)} sites")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,47 @@
+"""Points the real cupy wheel at the stand-in runtime, in this process alone."""
+
+import ctypes
+import hashlib
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from strata_tiers.tiers.native import NATIVE_DIRECTORY
+
+HERE = Path(__file__).parent
+BUILD = HERE.parents[2] / "build" / "cuda-standin"
+LAZY, RANDOM = 0, 1
+
+
+def _compiled(source, *flags):
+    inputs = b"".join(path.read_bytes() for path in (source, HERE / "twin_abi.h", NATIVE_DIRECTORY / "kernels.cu"))
+    library = BUILD / f"{source.stem}-{hashlib.sha256(inputs).hexdigest()[:12]}.so"
+    if not library.exists():
+        BUILD.mkdir(parents=True, exist_ok=True)
+        scratch = library.with_suffix(f".{os.getpid()}")
+        subprocess.run(["g++", "-std=c++20", "-O2", "-shared", "-fPIC", *flags, "-o", scratch, source], check=True)
+        scratch.replace(library)
+    return library
+
+
+def install():
+    """Call before cupy is imported. Returns the library, which has the `standin_*` controls."""
+    assert "cupy" not in sys.modules
+    os.environ["CUPY_CACHE_IN_MEMORY"] = "1"
+    # With this soname, cupy's own dlopen of the driver finds the stand-in.
+    runtime = ctypes.CDLL(str(_compiled(HERE / "runtime.cpp", "-Wl,-soname,libcuda.so.1", "-Wl,-Bsymbolic")))
+    twins = _compiled(HERE / "twins.cpp", f"-I{NATIVE_DIRECTORY}", "-fsanitize=alignment", "-fno-sanitize-recover")
+    assert runtime.standin_load_twins(bytes(twins)) == 0
+
+    # cupy 14.3 takes its function pointers from the Cython capsules of cuda-bindings.
+    from cuda.bindings import cydriver, cyruntime
+
+    signature = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)
+    set_pointer = signature(("PyCapsule_SetPointer", ctypes.pythonapi))
+    for module in (cyruntime, cydriver):
+        for name, capsule in module.__pyx_capi__.items():
+            if re.match(r"cu(da)?[A-Z]", name):
+                set_pointer(capsule, ctypes.cast(getattr(runtime, name, runtime.standin_unsupported), ctypes.c_void_p))
+    return runtime

@@ -1,0 +1,361 @@
+// A stand-in for the CUDA runtime, and the few driver calls that cupy makes, with two devices.
+//
+// Queued work runs as late as the stream rules allow (LAZY), or at random moments (RANDOM), so a missing wait gives
+// wrong bytes. Device memory faults when the host touches it. Kernels run as their CPU twins (twin.h).
+// It shows the order of operations. It says nothing of speed.
+#include <dlfcn.h>
+#include <sys/mman.h>
+
+#include <cstdint>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "twin_abi.h"
+
+namespace {
+
+using Address = uintptr_t;
+using Handle = uintptr_t;
+
+enum Error {
+    OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_DEVICE = 101, INVALID_IMAGE = 200, INVALID_HANDLE = 400,
+    NOT_FOUND = 500, NOT_READY = 600, ALREADY_REGISTERED = 712, NOT_REGISTERED = 713, UNSUPPORTED = 801,
+};
+enum Schedule { LAZY, RANDOM };
+enum Memory { PAGEABLE, PINNED, DEVICE, OVERRUN };
+constexpr int DEVICES = 2, NON_BLOCKING = 1, COPY_DEFAULT = 4;
+constexpr size_t DEVICE_BYTES = size_t(24) << 30, PAGE = 4096;
+
+struct Stream;
+
+// The moment at which a stream has run its first `count` operations.
+struct Moment {
+    Stream* stream = nullptr;
+    size_t count = 0;
+    bool passed() const;
+};
+
+struct Operation {
+    std::vector<Moment> after;
+    std::function<void()> work;
+    size_t age;
+};
+
+struct Stream {
+    int device;
+    unsigned flags = 0;
+    size_t done = 0;
+    std::deque<Operation> queue;
+    Moment end() { return {this, done + queue.size()}; }
+};
+
+bool Moment::passed() const { return !stream || stream->done >= count; }
+
+struct Event { int device; Moment moment; };
+struct Region { size_t size; Memory kind; int device; bool owned; };
+
+struct World {
+    std::recursive_mutex mutex;
+    std::map<Address, Region> regions;
+    std::vector<Stream*> streams{new Stream{0}, new Stream{1}};  // Each device's default stream comes first.
+    std::map<Handle, Stream*> stream_handles;
+    std::map<Handle, Event> events;
+    std::mt19937 random;
+    Schedule schedule = LAZY;
+    Handle next_handle = 16;
+    size_t used[DEVICES] = {}, clock = 0;
+    int registrations_left = -1;
+    void* twins = nullptr;
+}& world = *new World;  // Never destroyed: cupy calls in while the process exits.
+
+thread_local int current_device = 0;
+thread_local int last_error = OK;
+
+int fail(Error error) { return last_error = error; }
+size_t whole_pages(size_t size) { return (size + PAGE - 1) / PAGE * PAGE; }
+
+Region region_of(Address address, size_t size) {
+    auto next = world.regions.upper_bound(address);
+    if (next == world.regions.begin()) return {0, PAGEABLE};
+    auto [start, region] = *--next;
+    if (address >= start + region.size) return {0, PAGEABLE};
+    if (address + size > start + region.size) region.kind = OVERRUN;
+    return region;
+}
+
+Stream* stream_of(Handle handle) {
+    if (handle <= 1) return world.streams[current_device];
+    auto found = world.stream_handles.find(handle);
+    return found == world.stream_handles.end() ? nullptr : found->second;
+}
+
+// Work on one device sees that device's memory alone.
+void set_access(int device, int protection) {
+    for (auto& [start, region] : world.regions)
+        if (region.kind == DEVICE && region.device == device) mprotect((void*)start, whole_pages(region.size), protection);
+}
+
+using Goals = std::map<Stream*, size_t>;
+
+void add_goal(Goals& goals, Moment moment) {
+    if (moment.passed()) return;
+    size_t from = std::max(goals[moment.stream], moment.stream->done);
+    goals[moment.stream] = std::max(from, moment.count);
+    for (size_t i = from; i < moment.count; i++)
+        for (Moment earlier : moment.stream->queue[i - moment.stream->done].after) add_goal(goals, earlier);
+}
+
+// Runs what a moment needs and no more, newest first: the legal order that is least like the program's.
+void run_until(Moment moment) {
+    Goals goals;
+    add_goal(goals, moment);
+    for (;;) {
+        Stream* chosen = nullptr;
+        for (auto [stream, count] : goals) {
+            if (stream->done >= count) continue;
+            Operation& next = stream->queue.front();
+            bool ready = true;
+            for (Moment earlier : next.after) ready &= earlier.passed();
+            if (ready && (!chosen || (world.schedule == RANDOM ? world.random() % 2 : next.age > chosen->queue.front().age)))
+                chosen = stream;
+        }
+        if (!chosen) return;
+        if (auto& work = chosen->queue.front().work) {
+            set_access(chosen->device, PROT_READ | PROT_WRITE);
+            work();
+            set_access(chosen->device, PROT_NONE);
+        }
+        chosen->queue.pop_front();
+        chosen->done++;
+    }
+}
+
+void run_everything() {
+    for (Stream* stream : world.streams) run_until(stream->end());
+}
+
+int enqueue(Stream* stream, std::function<void()> work, std::vector<Moment> after = {}) {
+    Stream* null = world.streams[stream->device];  // It orders with every blocking stream of its device.
+    for (Stream* other : world.streams)
+        if (other != stream && other->device == stream->device && !other->queue.empty() &&
+            (stream == null || other == null) && !((stream->flags | other->flags) & NON_BLOCKING))
+            after.push_back(other->end());
+    stream->queue.push_back({after, work, work ? ++world.clock : SIZE_MAX});
+    while (world.schedule == RANDOM && world.random() % 3 == 0) {
+        Stream* lucky = world.streams[world.random() % world.streams.size()];
+        if (!lucky->queue.empty()) run_until({lucky, lucky->done + 1});
+    }
+    return OK;
+}
+
+int allocate(Address* result, size_t size, Memory kind) {
+    if (!size) return *result = 0, OK;
+    size_t length = whole_pages(size);  // A guard page follows.
+    char* start = (char*)mmap(nullptr, length + PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (start == MAP_FAILED) return fail(OUT_OF_MEMORY);
+    mprotect(start, length, PROT_READ | PROT_WRITE);
+    if (size <= 64 << 20) memset(start, 0xCD, size);
+    if (kind == DEVICE) {
+        mprotect(start, length, PROT_NONE);
+        world.used[current_device] += size;
+    }
+    world.regions[*result = Address(start)] = {size, kind, current_device, true};
+    return OK;
+}
+
+// Nothing is run first. A real driver happens to wait here, but does not promise it for every call.
+int release(Address address, Memory kind, bool owned) {
+    auto found = world.regions.find(address);
+    if (found == world.regions.end() || found->second.kind != kind || found->second.owned != owned)
+        return owned ? (address ? fail(INVALID_VALUE) : OK) : fail(NOT_REGISTERED);
+    if (kind == DEVICE) world.used[found->second.device] -= found->second.size;
+    if (owned) munmap((void*)address, whole_pages(found->second.size) + PAGE);
+    world.regions.erase(found);
+    return OK;
+}
+
+}  // namespace
+
+#define API extern "C" __attribute__((visibility("default")))
+#define LOCKED std::lock_guard lock(world.mutex)
+#define WITH_STREAM(handle) Stream* stream = stream_of(handle); if (!stream) return fail(INVALID_HANDLE)
+#define WITH_EVENT(handle) if (!world.events.count(handle)) return fail(INVALID_HANDLE); Event& event = world.events[handle]
+
+// Controls for the tests.
+
+API void standin_schedule(int schedule, int seed) {
+    LOCKED;
+    run_everything();
+    world.schedule = Schedule(schedule);
+    world.random.seed(seed);
+}
+API void standin_refuse_pinning_after(int count) { world.registrations_left = count; }
+API int standin_load_twins(const char* path) { return !(world.twins = dlopen(path, RTLD_NOW)); }
+API int standin_peek_error() { return last_error; }
+API int standin_unsupported() { return UNSUPPORTED; }
+
+// Devices and errors.
+
+API const char* cudaGetErrorName(int error) {
+    static const std::map<int, const char*> names{
+        {INVALID_VALUE, "cudaErrorInvalidValue"}, {OUT_OF_MEMORY, "cudaErrorMemoryAllocation"},
+        {INVALID_DEVICE, "cudaErrorInvalidDevice"}, {INVALID_HANDLE, "cudaErrorInvalidResourceHandle"},
+        {NOT_FOUND, "no CPU twin"}, {UNSUPPORTED, "not in the stand-in"},
+    };
+    return names.count(error) ? names.at(error) : "cudaErrorUnknown";
+}
+API const char* cudaGetErrorString(int) { return "(stand-in)"; }
+API int cudaGetLastError() { int error = last_error; last_error = OK; return error; }
+API int cudaDriverGetVersion(int* version) { return *version = 12090, OK; }
+API int cudaRuntimeGetVersion(int* version) { return *version = 12090, OK; }
+API int cudaGetDeviceCount(int* count) { return *count = DEVICES, OK; }
+API int cudaGetDevice(int* device) { return *device = current_device, OK; }
+API int cudaSetDevice(int device) { return device < 0 || device >= DEVICES ? fail(INVALID_DEVICE) : (current_device = device, OK); }
+API int cudaDeviceGetAttribute(int* value, int attribute, int) {
+    // Threads per block, warp size, multiprocessors, copy engines, unified addressing, and sm_86: an RTX 3090.
+    static const std::map<int, int> values{{1, 1024}, {10, 32}, {16, 82}, {40, 2}, {41, 1}, {75, 8}, {76, 6}};
+    return *value = values.count(attribute) ? values.at(attribute) : 0, OK;
+}
+API int cudaGetDeviceProperties(char* name, int) { return strcpy(name, "CUDA stand-in"), OK; }
+API int cudaGetDeviceProperties_v2(char* name, int device) { return cudaGetDeviceProperties(name, device); }
+API int cudaDeviceSynchronize() { LOCKED; run_everything(); return OK; }
+
+// Memory.
+
+API int cudaMemGetInfo(size_t* free, size_t* total) {
+    LOCKED;
+    *free = DEVICE_BYTES - world.used[current_device], *total = DEVICE_BYTES;
+    return OK;
+}
+API int cudaMalloc(Address* result, size_t size) {
+    LOCKED;
+    return world.used[current_device] + size > DEVICE_BYTES ? fail(OUT_OF_MEMORY) : allocate(result, size, DEVICE);
+}
+API int cudaFree(Address address) { LOCKED; return release(address, DEVICE, true); }
+API int cudaHostAlloc(Address* result, size_t size, unsigned) { LOCKED; return allocate(result, size, PINNED); }
+API int cudaFreeHost(Address address) { LOCKED; return release(address, PINNED, true); }
+API int cudaHostRegister(Address address, size_t size, unsigned) {
+    LOCKED;
+    if (!address || !size) return fail(INVALID_VALUE);
+    if (world.registrations_left >= 0 && !world.registrations_left--) return fail(OUT_OF_MEMORY);
+    for (auto& [start, region] : world.regions)
+        if (address < start + region.size && start < address + size) return fail(ALREADY_REGISTERED);
+    world.regions[address] = {size, PINNED, current_device, false};
+    return OK;
+}
+API int cudaHostUnregister(Address address) { LOCKED; return release(address, PINNED, false); }
+
+struct PointerAttributes { int type, device; Address device_pointer, host_pointer; };
+API int cudaPointerGetAttributes(PointerAttributes* result, Address address) {
+    LOCKED;
+    Region region = region_of(address, 1);
+    *result = {region.kind, region.kind ? region.device : -2, region.kind ? address : 0, region.kind == DEVICE ? 0 : address};
+    return OK;
+}
+
+API int cudaMemcpyAsync(Address to, Address from, size_t size, int direction, Handle handle) {
+    LOCKED;
+    WITH_STREAM(handle);
+    if (!size) return OK;
+    Memory target = region_of(to, size).kind, source = region_of(from, size).kind;
+    if (target == OVERRUN || source == OVERRUN || (direction != COPY_DEFAULT && direction != (source == DEVICE) * 2 + (target == DEVICE)))
+        return fail(INVALID_VALUE);
+    std::string staged = source == PAGEABLE ? std::string((char*)from, size) : "";  // Read before the call returns.
+    enqueue(stream, [=] { memcpy((void*)to, source == PAGEABLE ? staged.data() : (char*)from, size); });
+    if (target == PAGEABLE || (target != DEVICE && source != DEVICE)) run_until(stream->end());
+    return OK;
+}
+API int cudaMemcpy(Address to, Address from, size_t size, int direction) {
+    LOCKED;
+    int result = cudaMemcpyAsync(to, from, size, direction, 0);
+    if (region_of(to, size).kind != DEVICE || region_of(from, size).kind == PINNED) run_until(stream_of(0)->end());
+    return result;
+}
+API int cudaMemsetAsync(Address address, int value, size_t size, Handle handle) {
+    LOCKED;
+    WITH_STREAM(handle);
+    if (region_of(address, size).kind != DEVICE) return fail(INVALID_VALUE);
+    return enqueue(stream, [=] { memset((void*)address, value, size); });
+}
+
+// Streams and events.
+
+API int cudaStreamCreateWithPriority(Handle* handle, unsigned flags, int) {
+    LOCKED;
+    world.streams.push_back(world.stream_handles[*handle = world.next_handle += 16] = new Stream{current_device, flags});
+    return OK;
+}
+API int cudaStreamCreateWithFlags(Handle* handle, unsigned flags) { return cudaStreamCreateWithPriority(handle, flags, 0); }
+API int cudaStreamCreate(Handle* handle) { return cudaStreamCreateWithPriority(handle, 0, 0); }
+API int cudaStreamDestroy(Handle handle) {
+    LOCKED;
+    WITH_STREAM(handle);
+    if (stream->queue.empty()) std::erase(world.streams, stream);  // The object stays, for events that name it.
+    world.stream_handles.erase(handle);
+    return OK;
+}
+API int cudaStreamGetFlags(Handle handle, unsigned* flags) { LOCKED; WITH_STREAM(handle); return *flags = stream->flags, OK; }
+API int cudaStreamIsCapturing(Handle, int* capturing) { return *capturing = 0, OK; }
+API int cudaStreamSynchronize(Handle handle) {
+    LOCKED;
+    WITH_STREAM(handle);
+    enqueue(stream, nullptr);
+    run_until(stream->end());
+    return OK;
+}
+API int cudaStreamWaitEvent(Handle handle, Handle event_handle, unsigned) {
+    LOCKED;
+    WITH_STREAM(handle);
+    WITH_EVENT(event_handle);
+    return enqueue(stream, nullptr, {event.moment});
+}
+API int cudaEventCreateWithFlags(Handle* handle, unsigned) {
+    LOCKED;
+    world.events[*handle = world.next_handle += 16] = {current_device, {}};
+    return OK;
+}
+API int cudaEventDestroy(Handle handle) { LOCKED; return world.events.erase(handle) ? OK : fail(INVALID_HANDLE); }
+API int cudaEventRecord(Handle event_handle, Handle handle) {
+    LOCKED;
+    WITH_STREAM(handle);
+    WITH_EVENT(event_handle);
+    if (event.device != stream->device) return fail(INVALID_HANDLE);
+    enqueue(stream, nullptr);
+    event.moment = stream->end();
+    return OK;
+}
+// Asking runs nothing, so code that only polls never sees its work done.
+API int cudaEventQuery(Handle handle) { LOCKED; WITH_EVENT(handle); return event.moment.passed() ? OK : NOT_READY; }
+API int cudaEventSynchronize(Handle handle) { LOCKED; WITH_EVENT(handle); run_until(event.moment); return OK; }
+
+// The driver takes NVRTC's real cubin, and runs the kernel's twin.
+
+API int cuGetErrorName(int error, const char** text) { return *text = cudaGetErrorName(error), OK; }
+API int cuGetErrorString(int error, const char** text) { return *text = cudaGetErrorString(error), OK; }
+API int cuCtxGetCurrent(Handle* context) { return *context = 8 + current_device, OK; }
+API int cuModuleLoadData(Handle* module, const char* image) { return *module = 8, memcmp(image, "\177ELF", 4) ? INVALID_IMAGE : OK; }
+API int cuModuleUnload(Handle) { return OK; }
+API int cuModuleGetFunction(void** function, Handle, const char* name) {
+    return (*function = dlsym(world.twins, (std::string("twin_") + name).c_str())) ? OK : NOT_FOUND;
+}
+API int cuLaunchKernel(Twin* twin, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x, unsigned block_y,
+                       unsigned block_z, unsigned, Handle handle, char** parameters, void**) {
+    LOCKED;
+    WITH_STREAM(handle);
+    if (stream->device != current_device) return INVALID_HANDLE;
+    if (!grid_x || !grid_y || grid_x >> 31 || grid_y > 65535 || !block_x || block_x > 1024 || grid_z * block_y * block_z != 1)
+        return INVALID_VALUE;
+    std::vector<std::string> arguments;
+    for (int i = 0; i < twin->argument_count; i++) arguments.emplace_back(parameters[i], twin->argument_sizes[i]);
+    return enqueue(stream, [=]() mutable {
+        std::vector<void*> pointers;
+        for (auto& argument : arguments) pointers.push_back(argument.data());
+        twin->run(grid_x, grid_y, block_x, pointers.data());
+    });
+}

@@ -1,0 +1,29 @@
+"""Runs tests/cuda on the stand-in runtime, and shows that those tests miss no wait."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux" or not importlib.util.find_spec("cupy"), reason="the stand-in needs Linux and cupy"
+)
+
+
+def on_standin(*arguments):
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    result = subprocess.run(
+        [sys.executable, *arguments], env=environment | {"STRATA_TEST_CUDA": "standin"}, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-3000:]
+    return result.stdout
+
+
+def test_the_cuda_path():
+    assert " passed" in on_standin("-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/cuda")
+
+
+def test_removing_any_one_wait_fails_a_scenario():
+    assert "every wait is needed" in on_standin("-m", "tests.cuda.remove_each_wait")
