@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import math
-import os
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -55,7 +54,7 @@ class TieredCache:
         )
         self._context = Context(self._manager, identity, layout)
         self._geometry = self._context.geometry
-        self._pid, self._closing, self._accepting = os.getpid(), threading.RLock(), True
+        self._closing, self._accepting = threading.RLock(), True
         self._closed: Closed | None = None
         warm = config.warm and machine.threads and self._manager.pool.retains and self._manager.forest.entries
         self._warming = Warming(self._context) if warm else None
@@ -63,15 +62,11 @@ class TieredCache:
 
     @contextmanager
     def _call(self) -> Iterator[None]:
-        self._check_process()
+        self._manager.check_process()
         with self._manager.ledger.request():
             if not self._accepting:
                 raise UsageError("the cache is closed")
             yield
-
-    def _check_process(self) -> None:
-        if os.getpid() != self._pid:
-            raise UsageError("this cache was opened before a fork: open a new one in the child process")
 
     def restore(
         self,
@@ -157,14 +152,14 @@ class TieredCache:
             return size
 
     def stats(self) -> Stats:
-        self._check_process()
+        self._manager.check_process()
         if not self._accepting:
             raise UsageError("the cache is closed")
         return self._manager.stats(self._context.usage)
 
     def close(self) -> Closed:
         """Make everything parked durable, newest first and within `engine_close_s`, and report what was not."""
-        if os.getpid() != self._pid:
+        if self._manager.is_forked:
             return Closed()  # It is the parent's to close.
         manager, deadline_s, started = self._manager, self._manager.config.engine_close_s, time.monotonic()
         with self._closing:

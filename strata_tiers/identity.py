@@ -8,7 +8,7 @@ import logging
 import os
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,7 @@ class Identity:
 
     model: str
     _settings_json: str
+    _name: str = field(default="", compare=False, repr=False)  # For `ls`. It is no part of any key.
 
     def __init__(self, model: str, **settings: Any) -> None:
         if not isinstance(model, str) or not model:
@@ -50,6 +51,10 @@ class Identity:
     def settings(self) -> dict[str, Any]:
         return json.loads(self._settings_json)
 
+    def _named(self, name: str) -> Identity:
+        object.__setattr__(self, "_name", name)
+        return self
+
     @classmethod
     def from_files(cls, paths: Iterable[str | os.PathLike[str]], **settings: Any) -> Identity:
         """Identify weights by their full content. An unchanged file is hashed once, not at each start."""
@@ -58,12 +63,13 @@ class Identity:
         if "model" in settings:
             raise UsageError("from_files derives `model` from the files; give the setting another name")
         try:
-            digests = sorted(_file_digest(Path(path).expanduser()) for path in paths)
+            files = [Path(path).expanduser() for path in paths]
+            digests = sorted(map(_file_digest, files))
         except (OSError, TypeError) as error:
             raise UsageError(f"cannot read the weights: {error}") from error
         if not digests:
             raise UsageError("from_files needs at least one file")
-        return cls(hashlib.sha256("".join(digests).encode()).hexdigest(), **settings)
+        return cls(hashlib.sha256("".join(digests).encode()).hexdigest(), **settings)._named(files[0].name)
 
 
 @dataclass(frozen=True)

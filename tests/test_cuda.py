@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-pytestmark = pytest.mark.skipif(
+pytestmark = needs_standin = pytest.mark.skipif(
     sys.platform != "linux" or not importlib.util.find_spec("cupy"), reason="the stand-in needs Linux and cupy"
 )
 

@@ -115,7 +115,7 @@ class DiskSpace:
 
         free, damaged = iter(slots), []
         places: dict[bytes, bytes] = {}
-        for group in read_through(store, self._copier, movers, self._timeout_s):
+        for group in read_through(store.slabs, self._copier, movers, self._timeout_s):
             payloads = [payload for _, payload in group if payload]
             written = write_out(store, self._copier, payloads, free, self._timeout_s)
             places.update(zip((payload.key for payload in payloads), written, strict=True))

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ..config import Config
 from ..config.sizes import format_size
-from ..errors import ConfigError, StorageError
+from ..errors import ConfigError, StorageError, UsageError
 from ..results import Closed, Stats, TierStats, Usage
 from ..tiers import capacity
 from ..tiers.catalog import read_header
@@ -62,7 +63,7 @@ class BlockManager:
         vram_bytes: Callable[[int], int] | None = None,
     ) -> None:
         """Given the directory's block size, `entry_blocks` is the largest entry, and `vram_bytes` what "auto" means."""
-        self.config = config
+        self.config, self._pid = config, os.getpid()
         self.store: Store | None = None
         self._broken: OSError | None = None
         if config.directory is not None and config.disk != 0:
@@ -111,6 +112,14 @@ class BlockManager:
                         mirror.set_quota(self.config.disk)
             except OSError as error:
                 self.ledger.refuse("disk", "catalog", f"cannot use the catalog in {store.path}: {error}")
+
+    @property
+    def is_forked(self) -> bool:
+        return os.getpid() != self._pid
+
+    def check_process(self) -> None:
+        if self.is_forked:
+            raise UsageError("this cache was opened before a fork: open a new one in the child process")
 
     def lease(self, *, writing: bool = False) -> Lease:
         return Lease(self.ledger, writing)
@@ -162,7 +171,7 @@ class BlockManager:
         if not records or not self.store:
             return
         try:
-            for group in read_through(self.store, self.copier, list(records), self.config.io_timeout_s):
+            for group in read_through(self.store.slabs, self.copier, list(records), self.config.io_timeout_s):
                 for record, payload in group:
                     records[record].verified = True
                     if not payload:
@@ -171,6 +180,7 @@ class BlockManager:
             self.ledger.refuse("disk", "unreadable", f"cannot check blocks on disk: {error}")
 
     def wait(self, ends: Sequence[Entry]) -> None:
+        self.check_process()
         if self._broken:
             raise StorageError(f"cannot save to {self.config.directory}: {self._broken}")
         if self.writer:

@@ -14,6 +14,26 @@ from .entry import KEPT, SPARE, Entry
 from .forest import Forest
 
 
+def plant(forest: Forest, records: Iterable[Record], block_bytes: int) -> list[Entry]:
+    """Add records to a forest, parents first. Those that have no parent are marked for removal."""
+    children: defaultdict[bytes, list[Record]] = defaultdict(list)
+    for record in records:
+        children[record.parent].append(record)
+    added = []
+    ready = [key for key in children if not key or (key in forest.entries and forest.entries[key].record)]
+    while ready:
+        parent_key = ready.pop()
+        for record in children.pop(parent_key, ()):
+            added.append(Entry.from_record(record, block_bytes))
+            # Leased for now, so that the policy does not sort each link of a chain only to drop it again.
+            added[-1].leases = 1
+            forest.add(added[-1], forest.entries.get(parent_key))
+            ready.append(record.key)
+    forest.lease(added, -1)
+    forest.removed.update(record.key for orphans in children.values() for record in orphans)
+    return added
+
+
 class Mirror:
     def __init__(self, store: Store, forest: Forest, lock: threading.Condition, on_saved: Callable[[Entry], None]):
         self._store, self._forest, self._lock, self._on_saved = store, forest, lock, on_saved
@@ -33,7 +53,9 @@ class Mirror:
         known = [record for record in present if record.key in forest.entries]
         for record in known:
             self._update(forest.entries[record.key], record)
-        added = self._add(record for record in present if record.key not in forest.entries)
+        added = plant(
+            forest, (each for each in present if each.key not in forest.entries), self._store.header.block_bytes
+        )
         for record in known:
             entry, parent = forest.entries[record.key], forest.entries.get(record.parent)
             if parent and parent is not entry.parent:
@@ -58,25 +80,6 @@ class Mirror:
         if not was_changed and entry.record:
             forest.changed.discard(entry)
         self._saved(entry, record)
-
-    def _add(self, records: Iterable[Record]) -> list[Entry]:
-        forest = self._forest
-        children: defaultdict[bytes, list[Record]] = defaultdict(list)
-        for record in records:
-            children[record.parent].append(record)
-        added = []
-        ready = [key for key in children if not key or (key in forest.entries and forest.entries[key].record)]
-        while ready:
-            parent_key = ready.pop()
-            for record in children.pop(parent_key, ()):
-                added.append(Entry.from_record(record, self._store.header.block_bytes))
-                # Leased for now, so that the policy does not sort each link of a chain only to drop it again.
-                added[-1].leases = 1
-                forest.add(added[-1], forest.entries.get(parent_key))
-                ready.append(record.key)
-        forest.lease(added, -1)
-        forest.removed.update(record.key for orphans in children.values() for record in orphans)
-        return added
 
     def _saved(self, entry: Entry, record: Record) -> None:
         entry.record = record

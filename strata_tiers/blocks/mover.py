@@ -205,7 +205,7 @@ class Mover:
             try:
                 if not (entry.listed and entry.record and self._ledger.store):
                     raise FileNotFoundError("it is no longer in the cache")
-                jobs += self._ledger.store.read_jobs(entry.record, copy.ram or (), patterns, origin)
+                jobs += self._ledger.store.slabs.read_jobs(entry.record, copy.ram or (), patterns, origin)
                 claims.append(claim)
             except OSError as error:
                 with self._ledger.lock:

@@ -1,4 +1,4 @@
-"""Reading entries from disk outside the RAM tier: to check them, and to move them out of slabs that must go."""
+"""Reading entries from disk outside the RAM tier: to check them, to move them, and to wipe what lies between them."""
 
 from __future__ import annotations
 
@@ -7,9 +7,13 @@ from typing import NamedTuple
 
 from ..errors import StorageError
 from ..tiers.catalog import PLACE, Record
+from ..tiers.disk import padded
 from ..tiers.jobs import IN_FLIGHT, NOT_RUN, Copier, Job, explain
+from ..tiers.portable import transfer
 from ..tiers.ram import RamArena
+from ..tiers.slabs import Slabs
 from ..tiers.store import Store
+from ..tiers.views import memory_at
 from .entry import blocks_for
 
 _SCRATCH_BYTES = 16 << 20
@@ -26,7 +30,7 @@ def write_out(
 ) -> list[bytes]:
     """Write and sync, and return each payload's places. After any failure none of them may be trusted."""
     chosen = [[next(slots) for _ in payload.addresses] for payload in payloads]
-    jobs = [job for payload, own in zip(payloads, chosen, strict=True) for job in store.write_jobs(*payload, own)]
+    jobs = [job for payload, own in zip(payloads, chosen, strict=True) for job in store.slabs.write_jobs(*payload, own)]
     statuses, checksums = copier.submit(jobs, {}, background=True).finish(timeout_s)
     if any(statuses):
         flat = (slot for own in chosen for slot in own)
@@ -39,10 +43,10 @@ def write_out(
 
 
 def read_through(
-    store: Store, copier: Copier, records: Sequence[Record], timeout_s: float
+    slabs: Slabs, copier: Copier, records: Sequence[Record], timeout_s: float
 ) -> Iterator[list[tuple[Record, Payload | None]]]:
     """Read a few records at a time. A damaged one has no payload; the others' last until the next step."""
-    block_bytes = store.header.block_bytes
+    block_bytes = slabs.block_bytes
     sizes = [blocks_for(record.size, block_bytes) for record in records]
     scratch = RamArena(max(1, *sizes, min(sum(sizes), _SCRATCH_BYTES // block_bytes)), block_bytes)
     index = 0
@@ -54,7 +58,7 @@ def read_through(
             record, addresses = records[index], [free.pop() for _ in range(sizes[index])]
             try:
                 group.append((record, Payload(record.key, record.size, addresses), len(jobs)))
-                jobs += store.read_jobs(record, addresses)
+                jobs += slabs.read_jobs(record, addresses)
             except FileNotFoundError:
                 group[-1] = (record, None, 0)
             index += 1
@@ -66,3 +70,23 @@ def read_through(
             (record, payload if payload and not any(statuses[first : first + len(payload.addresses)]) else None)
             for record, payload, first in group
         ]
+
+
+def wipe_unused(store: Store) -> None:
+    """Zero the free slots, and the unused end of each last block. Both still hold what was there before."""
+    block_bytes = store.header.block_bytes
+    unused = [(slot, 0) for slot in store.slabs.free_slots()]
+    unused += [
+        (record.slots[-1], padded(rest)) for record in store.records.values() if (rest := record.size % block_bytes)
+    ]
+    scratch, touched = RamArena(1, block_bytes), set()
+    for slot, start in unused:
+        file, offset = store.slabs.locate(slot)
+        buffer = memory_at(scratch.address, block_bytes)[start:]
+        if transfer(store.disk.read, file, offset + start, buffer) or buffer.any():
+            buffer[:] = 0
+            if status := transfer(store.disk.write, file, offset + start, buffer):
+                raise StorageError(f"cannot wipe {file.path}: {explain(status)}")
+            touched.add(file)
+    for file in touched:
+        store.disk.sync(file)

@@ -9,6 +9,7 @@ from ..identity import Identity, canonical_json
 
 ROOT, CHUNK, STATE, SIDE, OPAQUE = range(5)
 
+LONGEST_NAME_BYTES = 160
 _DOMAIN = b"strata_tiers key 1"
 
 
@@ -26,11 +27,7 @@ class Space:
     def __init__(self, identity: Identity, text: str, layout: object, block_bytes: int) -> None:
         whole = canonical_json({"model": identity.model, "settings": identity.settings, "text": text, "layout": layout})
         self.digest = derive(ROOT, whole.encode())
-        name = identity.settings.get("name")
-        # What `ls` shows. It is no part of any key.
-        self._label = canonical_json(
-            {"model": identity.model[:96], "name": name[:96] if isinstance(name, str) else None}
-        )
+        self._label = (identity._name or identity.model).encode(errors="replace")[-LONGEST_NAME_BYTES:]
         self._block_bytes = block_bytes
 
     def root_key(self, salt: bytes) -> bytes:
@@ -39,5 +36,5 @@ class Space:
     def new_root(self, salt: bytes) -> Entry:
         root = Entry(0, self._block_bytes)
         root.key, root.kind, root.flags, root.ram = self.root_key(salt), ROOT, PARTIAL, []
-        root.label, root.note = self._label.encode(), self.digest
+        root.label, root.note = self._label, self.digest
         return root

@@ -244,6 +244,8 @@ class LiveSequence:
 
     def close(self) -> None:
         """Give back the sequence's blocks. Rows that were not parked are gone."""
+        if self._manager.is_forked:
+            return
         with self._lock:
             if not self._closed:
                 self._closed = True

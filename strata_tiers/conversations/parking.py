@@ -19,11 +19,11 @@ from . import checkpoints
 from .context import Chain, Context
 from .geometry import Column, Rows
 from .index import NO_KEY, carriers, path_to, start_of, states_along
-from .keys import CHUNK, SIDE, STATE, derive
+from .keys import CHUNK, LONGEST_NAME_BYTES, SIDE, STATE, derive
 from .prompt import TOKEN_BYTES, Prompt
 from .sources import ArraySource, Source, Wanted, Windows
 
-_ROOT_ROW_BYTES = row_bytes_for(0, 320)
+_ROOT_ROW_BYTES = row_bytes_for(0, LONGEST_NAME_BYTES + KEY_BYTES)
 
 
 def _number(value: int) -> bytes:

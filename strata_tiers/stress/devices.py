@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..layout import Layout
 from .synthetic import Arrays
@@ -29,8 +30,14 @@ class HostArrays:
     def streams(self) -> Iterator[None]:
         yield
 
+    def empty(self, name: str, shape: tuple[int, ...], dtype: Any) -> Any:
+        return np.empty(shape, dtype)
+
     def put(self, arrays: Arrays) -> dict[str, Any]:
         return arrays
+
+    def fill(self, target: Any, source: NDArray[Any]) -> None:
+        target[...] = source
 
     def get(self, arrays: Mapping[str, Any]) -> Arrays:
         return dict(arrays)
@@ -64,17 +71,23 @@ class CudaArrays:
                     own.use()
             yield
 
+    def empty(self, name: str, shape: tuple[int, ...], dtype: Any) -> Any:
+        with self._cupy.cuda.Device(self._device_of[name]):
+            return self._cupy.empty(shape, dtype)
+
+    def fill(self, target: Any, source: NDArray[Any]) -> None:
+        runtime, source = self._cupy.cuda.runtime, np.ascontiguousarray(source)
+        with target.device:
+            stream = self._cupy.cuda.get_current_stream().ptr
+            if source.nbytes:
+                runtime.memcpyAsync(
+                    target.data.ptr, source.ctypes.data, source.nbytes, runtime.memcpyHostToDevice, stream
+                )
+
     def put(self, arrays: Arrays) -> dict[str, Any]:
-        cuda, placed = self._cupy.cuda, {}
+        placed = {name: self.empty(name, array.shape, array.dtype) for name, array in arrays.items()}
         for name, array in arrays.items():
-            with cuda.Device(self._device_of[name]):
-                source = array if array.flags.c_contiguous else array.copy()
-                target = placed[name] = self._cupy.empty(source.shape, source.dtype)
-                stream = cuda.get_current_stream().ptr
-                if source.nbytes:
-                    cuda.runtime.memcpyAsync(
-                        target.data.ptr, source.ctypes.data, source.nbytes, cuda.runtime.memcpyHostToDevice, stream
-                    )
+            self.fill(placed[name], array)
         return placed
 
     def get(self, arrays: Mapping[str, Any]) -> Arrays:

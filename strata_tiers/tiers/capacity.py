@@ -48,7 +48,11 @@ def auto_vram_bytes(free_bytes: int) -> int:
     return min(free_bytes // 16, _MOST_AUTO_VRAM_BYTES)
 
 
-def auto_quota_bytes(directory: Path) -> int:
+def spare_disk_bytes(directory: Path) -> int:
     free = shutil.disk_usage(next(path for path in (directory, *directory.parents) if path.exists())).free
     margin = max(free // 10, min(_LEAST_DISK_MARGIN_BYTES, free // 2))
-    return min(DEFAULT_QUOTA_BYTES, free - margin)
+    return free - margin
+
+
+def auto_quota_bytes(directory: Path) -> int:
+    return min(DEFAULT_QUOTA_BYTES, spare_disk_bytes(directory))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import errno
-import itertools
+import functools
 import queue
 import threading
 from collections.abc import Callable, Sequence
@@ -26,6 +26,8 @@ from .jobs import (
     Views,
 )
 from .views import Bytes, memory_at
+
+_MOST_THREADS = 64
 
 
 def copy_range(strided: Bytes, start: int, flat: Bytes, *, gather: bool) -> None:
@@ -62,8 +64,8 @@ def transfer(call: Callable[[SlabFile, int, Bytes], int], file: SlabFile, offset
 
 
 class _Batch:
-    def __init__(self, disk: Disk, jobs: Sequence[Job], views: Views) -> None:
-        self._disk, self._jobs = disk, jobs
+    def __init__(self, disk: Disk, jobs: Sequence[Job], views: Views, workers: _Workers | None) -> None:
+        self._disk, self._jobs, self._workers = disk, jobs, workers
         self._arrays = {index: view.as_numpy() for index, view in views.items()}
         self._statuses, self._checksums = [NOT_RUN] * len(jobs), [job.checksum for job in jobs]
         self._changed = threading.Condition()
@@ -116,39 +118,52 @@ class _Batch:
             finally:
                 self._abandoned = True
                 self._changed.wait_for(lambda: not self._copying)
+            if self._workers:
+                self._workers.add(self._statuses.count(IN_FLIGHT))
             return Outcome(list(self._statuses), self._checksums)
+
+
+class _Workers:
+    """Daemon threads, which unlike an executor's cannot hold up the exit when a read hangs."""
+
+    def __init__(self, count: int) -> None:
+        self.tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._count = 0
+        self.add(count)
+
+    def add(self, count: int) -> None:
+        for _ in range(min(count, _MOST_THREADS - self._count)):
+            self._count += 1
+            threading.Thread(target=self._serve, name="strata-copier", daemon=True).start()
+
+    def _serve(self) -> None:
+        while task := self.tasks.get():
+            task()
+            del task  # It refers to slab files, which must close when the cache lets go of them.
+
+    def close(self) -> None:
+        for _ in range(self._count):
+            self.tasks.put(None)
 
 
 class PortableCopier:
     """Runs jobs on Python threads, or with `threads=0` inside `submit`, which makes a test repeatable."""
 
     def __init__(self, disk: Disk, threads: int = BACKGROUND_THREADS) -> None:
-        self._disk, self._threads = disk, threads
-        self._queue: queue.PriorityQueue[tuple[bool, int, _Batch | None, int]] = queue.PriorityQueue()
-        self._order = itertools.count()
-        for _ in range(threads):
-            # Daemons, unlike an executor's threads, cannot hold up the exit when a read hangs.
-            threading.Thread(target=self._serve, name="strata-copier", daemon=True).start()
+        self._disk = disk
+        # Background jobs have fewer threads, and their own, so that no read queues behind a write.
+        self._workers = {False: _Workers(threads), True: _Workers(threads // 2)} if threads else {}
 
     def submit(self, jobs: Sequence[Job], views: Views, *, background: bool = False) -> _Batch:
-        batch = _Batch(self._disk, jobs, views)
+        workers = self._workers.get(background)
+        batch = _Batch(self._disk, jobs, views, workers)
         for index in range(len(jobs)):
-            if self._threads:
-                self._queue.put((background, next(self._order), batch, index))
+            if workers:
+                workers.tasks.put(functools.partial(batch.run, index))
             else:
                 batch.run(index)
         return batch
 
-    def _serve(self) -> None:
-        while self._run_next():
-            pass
-
-    def _run_next(self) -> bool:
-        _, _, batch, index = self._queue.get()
-        if batch:
-            batch.run(index)
-        return batch is not None
-
     def close(self) -> None:
-        for _ in range(self._threads):
-            self._queue.put((True, next(self._order), None, 0))
+        for workers in self._workers.values():
+            workers.close()

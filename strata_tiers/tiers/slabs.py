@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+import google_crc32c
+
+from .catalog import PLACE, Record
 from .directory import slab_path
 from .disk import SlabFile
+from .jobs import NO_PIECES, READ, WRITE, Job, Pattern
 
 _INDEX_BITS = 32
 
@@ -17,7 +21,7 @@ def split(slot: int) -> tuple[int, int]:
 
 class Slabs:
     def __init__(self, directory: Path, block_bytes: int, disk_io: str) -> None:
-        self._directory, self._block_bytes, self._disk_io = directory, block_bytes, disk_io
+        self._directory, self.block_bytes, self._disk_io = directory, block_bytes, disk_io
         self._taken: dict[int, bytearray] = {}
         self._files: dict[int, SlabFile] = {}
         # Slots of writes that were given up on. They may still land, so nothing else goes there.
@@ -77,11 +81,33 @@ class Slabs:
     def locate(self, slot: int) -> tuple[SlabFile, int]:
         slab, index = split(slot)
         if (file := self._files.get(slab)) is None:
-            file = self._files[slab] = SlabFile(slab_path(self._directory, slab), self._disk_io, self._block_bytes)
-        offset = index * self._block_bytes
-        if offset + self._block_bytes > file.size:
+            file = self._files[slab] = SlabFile(slab_path(self._directory, slab), self._disk_io, self.block_bytes)
+        offset = index * self.block_bytes
+        if offset + self.block_bytes > file.size:
             raise FileNotFoundError(f"{file.path.name} is truncated")
         return file, offset
+
+    def read_jobs(
+        self, record: Record, addresses: Sequence[int], patterns: Sequence[Pattern] = (), origin: int = 0
+    ) -> list[Job]:
+        jobs = []
+        for index, (slot, checksum) in enumerate(PLACE.iter_unpack(record.places)):
+            pattern = patterns[index] if patterns else NO_PIECES
+            size, seed = self._block(record.key, record.size, index)
+            jobs.append(Job(READ, addresses[index], size, pattern, origin, *self.locate(slot), seed, checksum))
+        return jobs
+
+    def write_jobs(self, key: bytes, size: int, addresses: Sequence[int], slots: Sequence[int]) -> list[Job]:
+        jobs = []
+        for index, (address, slot) in enumerate(zip(addresses, slots, strict=True)):
+            used, seed = self._block(key, size, index)
+            jobs.append(Job(WRITE, address, used, NO_PIECES, 0, *self.locate(slot), seed))
+        return jobs
+
+    def _block(self, key: bytes, size: int, index: int) -> tuple[int, int]:
+        """A block's used bytes, and its checksum's seed, which ties it to its entry and its place there."""
+        block_bytes = self.block_bytes
+        return min(block_bytes, size - index * block_bytes), google_crc32c.value(key + index.to_bytes(4, "little"))
 
     def real_sizes(self) -> dict[int, int]:
         """The blocks that each file really has. A write to a deleted or replaced file would be lost unnoticed."""
@@ -89,7 +115,7 @@ class Slabs:
         for slab in self._taken:
             try:
                 status = slab_path(self._directory, slab).stat()
-                sizes[slab], found = status.st_size // self._block_bytes, (status.st_ino, status.st_size)
+                sizes[slab], found = status.st_size // self.block_bytes, (status.st_ino, status.st_size)
             except FileNotFoundError:
                 sizes[slab], found = 0, None
             if (file := self._files.get(slab)) and (file.inode, file.size) != found:

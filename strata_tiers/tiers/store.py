@@ -16,13 +16,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-import google_crc32c
-
 from ..errors import StorageError
 from . import directory as files
-from .catalog import PLACE, Catalog, Header, Record, is_damage
+from .catalog import Catalog, Header, Record, is_damage
 from .disk import Disk
-from .jobs import NO_PIECES, READ, WRITE, Job, Pattern
 from .quota import Quota
 from .slabs import Slabs, split
 
@@ -252,27 +249,3 @@ class Store:
             self._changed.update(lost)
             self.losses += 1
             self.remove_strays()
-
-    # Jobs for a copier.
-
-    def read_jobs(
-        self, record: Record, addresses: Sequence[int], patterns: Sequence[Pattern] = (), origin: int = 0
-    ) -> list[Job]:
-        jobs = []
-        for index, (slot, checksum) in enumerate(PLACE.iter_unpack(record.places)):
-            pattern = patterns[index] if patterns else NO_PIECES
-            size, seed = self._block(record.key, record.size, index)
-            jobs.append(Job(READ, addresses[index], size, pattern, origin, *self.slabs.locate(slot), seed, checksum))
-        return jobs
-
-    def write_jobs(self, key: bytes, size: int, addresses: Sequence[int], slots: Sequence[int]) -> list[Job]:
-        jobs = []
-        for index, (address, slot) in enumerate(zip(addresses, slots, strict=True)):
-            used, seed = self._block(key, size, index)
-            jobs.append(Job(WRITE, address, used, NO_PIECES, 0, *self.slabs.locate(slot), seed))
-        return jobs
-
-    def _block(self, key: bytes, size: int, index: int) -> tuple[int, int]:
-        """A block's used bytes, and its checksum's seed, which ties it to its entry and its place there."""
-        block_bytes = self.header.block_bytes
-        return min(block_bytes, size - index * block_bytes), google_crc32c.value(key + index.to_bytes(4, "little"))

@@ -1,0 +1,44 @@
+"""The `strata-tiers` command."""
+
+from __future__ import annotations
+
+import json
+import logging
+import sys
+from collections.abc import Sequence
+
+import click
+
+from ..errors import StrataError
+from .chat import chat
+from .directory import ls, prune, rm, stats, verify
+from .doctor import doctor
+from .replay import replay
+from .stress import stress
+
+_INTERRUPTED = 130
+
+
+@click.group(
+    commands=[chat, ls, stats, doctor, verify, prune, rm, replay, stress],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(package_name="strata-tiers")
+def commands() -> None:
+    """A KV cache for LLM engines in three tiers: VRAM, pinned RAM and NVMe."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    logging.basicConfig(format="%(name)s: %(message)s")
+    try:
+        return commands.main(arguments, "strata-tiers", standalone_mode=False) or 0
+    except click.ClickException as error:
+        error.show()
+        message, code = error.format_message(), error.exit_code
+    except (StrataError, OSError, click.Abort) as error:
+        message, code = ("interrupted", _INTERRUPTED) if isinstance(error, click.Abort) else (str(error), 1)
+        print(f"Error: {message}", file=sys.stderr)
+    if "--json" in arguments:
+        print(json.dumps({"error": message}))
+    return code

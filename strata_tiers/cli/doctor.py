@@ -1,0 +1,104 @@
+"""`doctor`: what this machine gets, and why."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+import click
+
+from ..config import Config
+from ..config.sizes import format_size
+from ..stress.devices import cuda_devices
+from ..tiers import capacity
+from ..tiers.catalog import read_header
+from ..tiers.directory import CATALOG, check_usable
+from ..tiers.native import load_core
+from .common import PATH, Report, print_table, reporting
+
+_SET = "set in the config"
+
+
+def _vram(config: Config) -> Report:
+    if not importlib.util.find_spec("cupy"):
+        return {"bytes": 0, "why": "cupy is not installed; with a GPU, install the cu12 or cu13 extra"}
+    if not (devices := cuda_devices()):
+        return {"bytes": 0, "why": "cupy finds no CUDA device or driver"}
+    from ..tiers.cuda import free_bytes
+
+    where = f"on each device in use, of: {', '.join(devices)}"
+    if isinstance(config.vram, int):
+        return {"bytes": config.vram, "why": f"{_SET}; {where}"}
+    why = "a sixteenth of the free VRAM, up to 1 GiB"
+    if config.resident_tokens is not None:
+        why += f", but an engine gets what its {config.resident_tokens} resident tokens need"
+    return {"bytes": capacity.auto_vram_bytes(free_bytes(0)), "why": f"{why}; {where}"}
+
+
+def _ram(config: Config) -> Report:
+    if isinstance(config.ram, int):
+        return {"bytes": config.ram, "why": _SET}
+    free, margin = capacity.free_ram_bytes(), int(config.ram_min_free)
+    why = f"half of what remains of {format_size(free)} free, within any container limit, after leaving {format_size(margin)}"
+    return {"bytes": capacity.auto_ram_bytes(margin), "why": why}
+
+
+def _disk(config: Config, directory: Path) -> Report:
+    if isinstance(config.disk, int):
+        return {"bytes": config.disk, "why": _SET}
+    if header := read_header(directory / CATALOG):
+        return {"bytes": header.quota_bytes, "why": f"the quota that {directory} already has"}
+    where = directory if config.directory else f"{directory}; but with no cache directory given, nothing is saved"
+    return {"bytes": capacity.auto_quota_bytes(directory), "why": f"30 GiB, or what safely fits in {where}"}
+
+
+def _direct_io_refusal(directory: Path) -> str | None:
+    if sys.platform != "linux":
+        return "direct I/O is used on Linux only"
+    folder = next(path for path in (directory, *directory.parents) if path.exists())
+    try:
+        os.close(os.open(folder, os.O_TMPFILE | os.O_RDWR | os.O_DIRECT, 0o600))  # A file with no name.
+    except OSError as error:
+        return f"a direct-I/O file in {folder} was refused ({error.strerror})"
+    return None
+
+
+def _disk_io(config: Config, directory: Path, native: bool) -> Report:
+    if config.disk_io == "mapped":
+        return {"mode": "mapped", "why": _SET}
+    if refusal := _direct_io_refusal(directory):
+        return {"mode": "mapped" if config.disk_io == "auto" else "buffered", "why": refusal}
+    if config.disk_io == "auto" and native:
+        return {"mode": "auto", "why": "direct I/O works here; blocks in the page cache are read through the mapping"}
+    return {"mode": "direct", "why": "direct I/O works here"}
+
+
+@click.command()
+@click.argument("directory", type=PATH, required=False)
+@click.option("--cache-dir", type=PATH, help="The cache directory, if not given as the argument. It need not exist.")
+@click.option("--config", "config_path", type=PATH, help="A config file, ours or an engine's.")
+@reporting
+def doctor(directory: Path | None, cache_dir: Path | None, config_path: Path | None) -> Report:
+    """Show the tiers, the I/O mode and the native path that this machine gets, and why."""
+    config = Config.load(config_path) if config_path else Config()
+    config = dataclasses.replace(config, directory=directory or cache_dir or config.directory)
+    path = Path(config.directory or ".").absolute()
+    if config.directory:
+        check_usable(path)
+    core = load_core()
+    native = not isinstance(core, str)
+    report: Report = {
+        "vram": _vram(config),
+        "ram": _ram(config),
+        "disk": _disk(config, path),
+        "disk_io": _disk_io(config, path, native),
+        "native": {"mode": "native", "why": "the C++ core is built and loads"}
+        if native
+        else {"mode": "portable", "why": f"no native core: {core}"},
+    }
+    print_table([(name, each.get("mode") or format_size(each["bytes"]), each["why"]) for name, each in report.items()])
+    settings = dataclasses.asdict(config) | {"directory": config.directory and str(config.directory)}
+    return report | {"config": settings}

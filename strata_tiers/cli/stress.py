@@ -1,0 +1,95 @@
+"""`stress`: the tier-stress suite, and its report."""
+
+from __future__ import annotations
+
+import platform
+import secrets
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+import click
+import psutil
+from tqdm import tqdm
+
+from ..config.sizes import format_size
+from ..stress.devices import cuda_devices
+from ..stress.plan import PROFILES, make_plan
+from ..stress.supervisor import Run
+from ..tiers.native import load_core
+from .common import Report, print_table, reporting
+
+_EVENTS = (
+    "parked",
+    "restored",
+    "streamed",
+    "branched",
+    "cancelled",
+    "acknowledged",
+    "recovered",
+    "killed",
+    "evicted_blocks",
+)
+
+
+@click.command()
+@click.option("--profile", type=click.Choice([*PROFILES, "auto"]), default="auto", show_default=True)
+@click.option("--seconds", type=click.FloatRange(1), help="How long to churn. Default: 300 at full size, else 20.")
+@click.option("--processes", type=click.IntRange(1, 64), default=2, show_default=True)
+@click.option(
+    "--tokens", type=click.IntRange(1024, 1 << 20), help="The longest conversation. Default: 262144, if it fits."
+)
+@click.option("--full-size", is_flag=True, help="Use the real layout even without a GPU.")
+@click.option("--seed", type=click.IntRange(0), help="Default: a new one.")
+@click.option(
+    "--cache-dir", type=click.Path(file_okay=False, path_type=Path), default=".",
+    help="A folder on the disk to test. The run makes a directory of its own in it, and removes that.",
+)  # fmt: skip
+@reporting
+def stress(
+    profile: str,
+    seconds: float | None,
+    processes: int,
+    tokens: int | None,
+    full_size: bool,
+    seed: int | None,
+    cache_dir: Path,
+) -> Report:
+    """Park, branch, stream, cancel, evict, kill and restart at once, and check every restored byte."""
+    seed = secrets.randbelow(10**6) if seed is None else seed
+    cache_dir.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="stress-", dir=cache_dir.absolute()) as scratch:
+        plan = make_plan(Path(scratch), profile, processes, tokens, full_size)
+        seconds = seconds or (300 if plan.shrink == 1 else 20)
+        with tqdm(desc="stress", total=seconds, bar_format="{l_bar}{bar}| {elapsed}", leave=False, disable=None) as bar:
+            run = Run(plan, seed, bar.update)
+            run.all(seconds)
+    memory = format_size(psutil.virtual_memory().total)
+    report: Report = {
+        "result": "fail" if run.failures else "pass",
+        "profile": profile,
+        "seed": seed,
+        "seconds": seconds,
+        "processes": processes,
+        "stages": plan.stages,
+        "tokens": plan.tokens,
+        "note": plan.note,
+        "gpus": cuda_devices(),
+        "host": f"{platform.platform()}, {psutil.cpu_count()} CPUs, {memory}, Python {platform.python_version()}",
+        "version": f"{version('strata-tiers')}, {'portable' if isinstance(load_core(), str) else 'native'} path",
+        "ordering_scenarios": run.counts["ordering"],
+        **{event: run.counts[event] for event in _EVENTS},
+        "checked_bytes": run.counts["checked_bytes"],
+        "park_to_durable_gb_s": round(run.speeds.get("timed", 0) / 1e9, 2),
+        "restore_after_restart_gb_s": round(run.speeds.get("recovered", 0) / 1e9, 2),
+    }
+    print_table(
+        [
+            (name.replace("_", " "), ", ".join(value) or "none" if name == "gpus" else value)
+            for name, value in report.items()
+            if value != ""
+        ]
+    )
+    for failure in run.failures:
+        print(f"\nFAILED: {failure}")
+    return report | {"failures": run.failures, "exit_code": int(bool(run.failures))}

@@ -1,0 +1,71 @@
+"""A transformers cache whose attention KV lives in the tiers, so that a context may be larger than VRAM."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from transformers import cache_utils
+
+from ...conversations.live import LiveSequence
+from .codec import Codec
+from .layers import LayerCodec, by_token, with_length
+
+
+class _Streamed(cache_utils.DynamicLayer):
+    """Keeps no rows itself. Only the layer that is being computed has its whole KV on the device."""
+
+    def attach(self, sequence: LiveSequence, codec: LayerCodec) -> None:
+        self._sequence, self._names, self._length = sequence, (codec.key_name, codec.value_name), sequence.tokens
+        self.keys = self.values = None
+        self.is_initialized = True
+
+    def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
+        new = (key_states, value_states)
+        self._sequence.append(dict(zip(self._names, map(by_token, new), strict=True)))
+        self._length += key_states.shape[2]
+        whole = tuple(with_length(states, 2, self._length) for states in new)
+        self._sequence.read(dict(zip(self._names, map(by_token, whole), strict=True)))
+        return whole
+
+    def get_seq_length(self) -> int:
+        return self._length
+
+    def crop(self, tokens_to_remove: int) -> None:
+        self._length -= abs(tokens_to_remove)
+        self._sequence.truncate(self._length)
+
+
+class _StreamedCompressed(_Streamed, cache_utils.DynamicCompressedLayer):
+    """The indexer reads all its rows at each step, so those stay with the model."""
+
+    is_croppable = False
+
+
+class StreamingCache(cache_utils.Cache):
+    """Made by `CachedModel.restore(..., stream=True)`. Recurrent and sliding layers are the stock ones."""
+
+    def __init__(self, sequence: LiveSequence, codec: Codec, layers: Sequence[Any]) -> None:
+        self._sequence, self._codec, self._stored_tokens = sequence, codec, sequence.tokens
+        streamed = []
+        for layer_codec, layer in zip(codec.layers, layers, strict=True):
+            if layer_codec.has_rows:
+                stock, layer = layer, _StreamedCompressed() if hasattr(layer, "compressed_states") else _Streamed()
+                vars(layer).update(vars(stock))
+                layer.attach(sequence, layer_codec)
+                if sequence.tokens:
+                    layer_codec.make_compressed_room(layer, sequence.tokens)
+            streamed.append(layer)
+        super().__init__(layers=streamed)
+        if sequence.tokens:
+            sequence.read(codec.unstreamed_rows(streamed, sequence.tokens))
+
+    def _catch_up(self, tokens: int) -> None:
+        """Append the rows that the model keeps for itself, as a park needs every part."""
+        parts, start = self._codec.layout.per_token, self._stored_tokens
+        rows = self._codec.unstreamed_rows(self.layers, tokens)
+        self._sequence.append(
+            {name: own[start // parts[name].every : tokens // parts[name].every] for name, own in rows.items()}
+        )
+        self._stored_tokens = max(start, tokens)

@@ -1,0 +1,108 @@
+"""A synthetic engine: its own arrays, on the GPU if there is one, and a check of every byte that it gets back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import Layout, Parked, Restored, TieredCache
+from . import synthetic
+from .devices import CudaArrays, HostArrays
+from .synthetic import Hashes
+
+Tokens = NDArray[np.int64]
+_SLICE_TOKENS = 8192
+
+
+class WrongBytes(AssertionError):
+    pass
+
+
+def _slices(start: int, end: int) -> Iterator[tuple[int, int]]:
+    return ((at, min(at + _SLICE_TOKENS, end)) for at in range(start, end, _SLICE_TOKENS))
+
+
+class Engine:
+    def __init__(self, cache: TieredCache, layout: Layout, arrays: HostArrays | CudaArrays, most_tokens: int) -> None:
+        self._cache, self._layout, self._arrays = cache, layout, arrays
+        self.kv = {
+            name: arrays.empty(name, (most_tokens // part.every, *part.shape), part.dtype)
+            for name, part in layout.per_token.items()
+        }
+        self.state = {name: arrays.empty(name, part.shape, part.dtype) for name, part in layout.per_state.items()}
+        self.checked_bytes = 0
+
+    def _own_rows(self, start: int, end: int) -> dict[str, Any]:
+        parts = self._layout.per_token
+        return {name: rows[start // parts[name].every : end // parts[name].every] for name, rows in self.kv.items()}
+
+    def _expect(self, found: dict[str, Any], expected: synthetic.Arrays, where: str) -> None:
+        for name, array in self._arrays.get(found).items():
+            if not synthetic.same_bytes(array, expected[name]):
+                raise WrongBytes(f"wrong bytes in {name}, {where}")
+            self.checked_bytes += array.nbytes
+
+    def _compute_state(self, hashes: Hashes, position: int) -> None:
+        for name, array in synthetic.state(self._layout, hashes, position).items():
+            self._arrays.fill(self.state[name], array)
+
+    def compute(self, tokens: Tokens, start: int) -> None:
+        hashes = synthetic.prefix_hashes(tokens)
+        for low, high in _slices(start, len(tokens)):
+            own = self._own_rows(low, high)
+            for name, rows in synthetic.rows(self._layout, hashes, low, high).items():
+                self._arrays.fill(own[name], rows)
+        self._compute_state(hashes, len(tokens))
+
+    def _expect_state(self, hashes: Hashes, position: int) -> None:
+        if position:
+            self._expect(self.state, synthetic.state(self._layout, hashes, position), f"the state at {position}")
+
+    def restore(self, prompt: Tokens) -> Restored:
+        # Other bytes first, so that a copy that never happened cannot pass for one that did.
+        for name, part in self._layout.per_token.items():
+            for low, high in _slices(0, len(prompt)):
+                own = self._own_rows(low, high)[name]
+                self._arrays.fill(own, np.ones(own.shape, part.dtype))
+        self._compute_state(np.zeros(1, np.uint64), 1)
+        restored, hashes = self._cache.restore(prompt, self.kv, self.state), synthetic.prefix_hashes(prompt)
+        for low, high in _slices(0, restored.tokens):
+            expected = synthetic.rows(self._layout, hashes, low, high)
+            for name, first in restored.missing.items():
+                expected[name][max(0, first - low) :] = 0
+            self._expect(self._own_rows(low, high), expected, f"tokens {low} to {high} of {restored.tokens}")
+        self._expect_state(hashes, restored.tokens)
+        return restored
+
+    def park(self, tokens: Tokens, restored: Restored, *, keep: bool) -> Parked:
+        self.compute(tokens, min([restored.tokens, *restored.missing.values()]))
+        return self._cache.park(tokens, self.kv, self.state, base=restored, keep=keep)
+
+    def stream(
+        self, tokens: Tokens, most_new: int, rng: np.random.Generator, *, cancel: bool, keep: bool
+    ) -> Parked | None:
+        """Go on with a conversation as a live sequence, with a rejected draft and both kinds of read."""
+        layout, hashes = self._layout, synthetic.prefix_hashes(tokens)
+        with self._cache.open(tokens, self.state) as sequence:
+            self._expect_state(hashes, sequence.tokens)
+            start = min([sequence.tokens, *sequence.restored.missing.values()])
+            if len(tokens) - start > most_new:
+                return None
+            sequence.truncate(start)
+            sequence.append(
+                self._arrays.put(synthetic.rows(layout, hashes + np.uint64(1), start, min(start + 5, len(tokens))))
+            )
+            sequence.truncate(start)
+            for low, high in _slices(start, len(tokens)):
+                sequence.append(self._arrays.put(synthetic.rows(layout, hashes, low, high)))
+            for name in rng.permutation(list(layout.per_token))[:3].tolist():
+                expected = synthetic.part_rows(layout, name, hashes)
+                for rows in (slice(None), rng.integers(0, len(expected), min(len(expected), 64))):
+                    out = {name: self.kv[name][: len(expected[rows])]}
+                    sequence.read(out, rows)
+                    self._expect(out, {name: expected[rows]}, "read from a live sequence")
+            self._compute_state(hashes, len(tokens))
+            return None if cancel else sequence.park(tokens, self.state, keep=keep)

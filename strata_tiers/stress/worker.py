@@ -1,0 +1,156 @@
+"""One process of a stress run. It takes its orders from stdin, stops when that closes, and reports on stdout."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import sys
+import threading
+import time
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from typing import Any
+
+import numpy as np
+
+from .. import Identity, Parked, TieredCache
+from ..blocks import invariants
+from ..tiers.machine import Machine
+from .devices import CudaArrays, HostArrays
+from .engine import Engine, Tokens
+from .plan import Plan
+
+_SHARED_TOKENS = 200
+_printing = threading.Lock()
+
+
+def report(event: str, **details: Any) -> None:
+    with _printing:
+        print(json.dumps({"event": event, **details}), flush=True)
+
+
+def conversation(seed: int, length: int, branch_at: int = 0) -> Tokens:
+    """All begin with one system prompt. A branch leaves its conversation at `branch_at`."""
+    tokens = np.random.default_rng(seed).integers(1, 150_000, length)
+    tokens[:_SHARED_TOKENS] = np.arange(_SHARED_TOKENS)[:length]
+    tokens[branch_at or length :] += 1
+    return tokens
+
+
+class Client:
+    """One thread's conversations. With a roomy quota it says what `wait` acknowledged, and drops what it is done with."""
+
+    def __init__(self, cache: TieredCache, plan: Plan, most_tokens: int, roomy: bool) -> None:
+        self._cache, self._most_tokens, self._roomy = cache, most_tokens, roomy
+        self.arrays = CudaArrays(plan.layout) if plan.cuda else HostArrays()
+        self._engine = Engine(cache, plan.layout, self.arrays, most_tokens)
+
+    def check(self, seed: int, length: int, branch_at: int) -> None:
+        found = self._engine.restore(np.append(conversation(seed, length, branch_at), 0)[: self._most_tokens])
+        if found.tokens != length:
+            raise AssertionError(
+                f"an acknowledged park of {length} tokens came back as {found.tokens} ({found.reason})"
+            )
+        report("recovered", bytes=found.usage.disk_bytes, seconds=found.usage.restore_s)
+
+    def drop(self, seed: int) -> None:
+        report("dropping", seed=seed)
+        self._cache.drop(conversation(seed, _SHARED_TOKENS + 1))
+        report("dropped", seed=seed)
+
+    def park_longest(self, seed: int) -> None:
+        tokens = conversation(seed, self._most_tokens - 1)
+        report("began", seed=seed)
+        parked = self._engine.park(tokens, self._engine.restore(tokens), keep=True)
+        started = time.perf_counter()
+        parked.wait()
+        report("timed", bytes=parked.usage.written_bytes, seconds=parked.usage.commit_s + time.perf_counter() - started)
+        report("acknowledged", seed=seed, length=len(tokens), branch_at=0)
+
+    def _turn(self, tokens: Tokens, rng: np.random.Generator, keep: bool) -> Parked | None:
+        way = rng.choice(["park", "stream", "cancel"], p=[0.6, 0.3, 0.1])
+        if way != "park":
+            parked = self._engine.stream(tokens, self._most_tokens // 16, rng, cancel=way == "cancel", keep=keep)
+            report("cancelled" if parked is None else "streamed")
+            if parked or way == "cancel":
+                return parked
+        restored = self._engine.restore(tokens)
+        report("restored" if restored.tokens else "missed")
+        if restored.reason in ("damaged", "timeout"):
+            raise AssertionError(f"a restore on a healthy disk stopped with the reason {restored.reason!r}")
+        parked = self._engine.park(tokens, restored, keep=keep)
+        report("parked")
+        return parked
+
+    def converse(self, rng: np.random.Generator, stop: threading.Event) -> None:
+        seed, step = int(rng.integers(1 << 62)), max(2, self._most_tokens // 64)
+        length = max(_SHARED_TOKENS + 2, int((self._most_tokens - 6 * step) * 2 ** -rng.uniform(0, 4)))
+        report("began", seed=seed)
+        lengths = (length + np.cumsum(rng.integers(1, step, 5))).tolist()
+        turns = [*((each, 0) for each in lengths), (lengths[3], lengths[1] + 1)]
+        promised = rng.choice(len(turns), 2, replace=False)
+        for index, (length, branch_at) in enumerate(turns):
+            if stop.is_set():
+                break
+            parked = self._turn(conversation(seed, length, branch_at), rng, keep=index in promised)
+            report("branched" if branch_at else "turn", checked_bytes=self._engine.checked_bytes)
+            self._engine.checked_bytes = 0
+            report("evictions", blocks=self._cache.stats().disk.evictions)
+            if parked and index in promised:
+                parked.wait()
+                if self._roomy:
+                    report("acknowledged", seed=seed, length=length, branch_at=branch_at)
+        if self._roomy and not stop.is_set():
+            self.drop(seed)
+
+
+def run(orders: dict[str, Any], stop: threading.Event) -> None:
+    plan, roomy = Plan(**orders["plan"]), orders["roomy"]
+    machine = Machine(host_vram=not plan.cuda)
+    with TieredCache(plan.config(roomy=roomy), Identity("stress"), plan.layout, _machine=machine) as cache:
+
+        def serve(thread: int) -> None:
+            client = Client(cache, plan, max(plan.tokens // 8, 512) if thread else plan.tokens, roomy)
+            rng = np.random.default_rng([orders["seed"], thread])
+            with client.arrays.streams():
+                for seed, parks in orders["inherited"] if not thread else ():
+                    for length, branch_at in parks:
+                        client.check(seed, length, branch_at)
+                    client.drop(seed)
+                if orders["longest"] and not thread:
+                    client.park_longest(orders["seed"])
+                while not stop.is_set():
+                    client.converse(rng, stop)
+
+        with ThreadPoolExecutor(2) as pool:
+            clients = [pool.submit(serve, thread) for thread in range(2)]
+            if wait(clients, return_when=FIRST_EXCEPTION).not_done:
+                stop.set()
+            for client in clients:
+                client.result()
+        if cache._warming:
+            cache._warming.stop()
+        invariants.check(cache._manager)
+        if refusals := cache.stats().disk.refusals:
+            raise AssertionError(f"the disk tier refused work: {refusals}")
+        if unsaved := cache.close().unsaved_bytes:
+            raise AssertionError(f"close left {unsaved} bytes unsaved")
+
+
+def main() -> None:
+    logging.basicConfig()
+    orders, stop = json.loads(sys.stdin.readline()), threading.Event()
+
+    def stop_at_end_of_input() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        stop.set()
+
+    if orders["churn"]:
+        threading.Thread(target=stop_at_end_of_input, daemon=True).start()
+    else:
+        stop.set()
+    run(orders, stop)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,127 @@
+"""The native core against the portable path."""
+
+import os
+import random
+import subprocess
+import sys
+
+import google_crc32c
+import numpy as np
+import pytest
+
+from strata_tiers.tiers import jobs
+from strata_tiers.tiers.disk import Disk, SlabFile
+from strata_tiers.tiers.jobs import Job, Pattern, Piece
+from strata_tiers.tiers.machine import Machine
+from strata_tiers.tiers.native import NativeCopier, load_core
+from strata_tiers.tiers.portable import PortableCopier
+from strata_tiers.tiers.ram import RamArena
+from strata_tiers.tiers.views import describe, memory_at
+
+from .support.engine import EVERYTHING, tokens
+
+pytestmark = pytest.mark.skipif(isinstance(load_core(), str), reason="no native core")
+SIZE = 128 << 10
+
+
+@pytest.fixture(params=["native", "portable"])
+def copier(request):
+    copier = NativeCopier(load_core()) if request.param == "native" else PortableCopier(Disk())
+    yield copier
+    copier.close()
+
+
+def strided(rng):
+    shape = [rng.randint(1, 6) for _ in range(rng.randint(0, 3))] + [rng.choice([1, 7, 80, 300])]
+    array = (
+        np.random.default_rng(rng.randrange(99))
+        .integers(0, 99, [2 * extent for extent in shape])
+        .astype(rng.choice("bhq"))
+    )
+    view = array[tuple(slice(None, None, rng.choice([1, 1, 2, -1])) for _ in shape)][tuple(map(slice, shape))]
+    return view.transpose(rng.sample(range(len(shape)), len(shape))) if rng.random() < 0.5 else view
+
+
+def test_strided_copies_are_numpys(copier):
+    rng, arena = random.Random(0), RamArena(1, 1 << 20)
+    block = memory_at(arena.address, arena.size)
+    for _ in range(300):
+        view = strided(rng)
+        flat = np.frombuffer(view.tobytes(), np.uint8).copy()
+        start, offset = rng.randrange(len(flat)), rng.choice([0, 16, rng.randrange(64)])
+        size = rng.randint(1, len(flat) - start)
+        pattern = Pattern([Piece(2, offset, size, start - 10, 5, 4), Piece(1, 0, 9, 0)])  # View 1 is not given.
+        for op in (jobs.GATHER, jobs.SCATTER):
+            outcome = copier.submit([Job(op, arena.address, 0, pattern, origin=9)], {2: describe(view).view}).finish(60)
+            assert list(outcome.statuses) == [jobs.DONE]
+            assert view.tobytes() == flat.tobytes()
+            assert np.array_equal(block[offset : offset + size], flat[start : start + size])
+            block[offset : offset + size] += 1
+            flat[start : start + size] += 1
+
+
+@pytest.mark.parametrize("disk_io", ["mapped", "direct", "auto"])
+def test_blocks_are_written_padded_and_read_checked(copier, tmp_path, disk_io):
+    sizes = [1, 7, 4096, 3 * 8192 - 1, 3 * 8192, 3 * 8192 + 9, SIZE]
+    arena, path = RamArena(len(sizes), SIZE), tmp_path / "slab"
+    memory = memory_at(arena.address, arena.size).reshape(-1, SIZE)
+    memory[:] = data = np.random.default_rng(0).integers(1, 256, memory.shape, np.uint8)
+    Disk().create(path, arena.size)
+    file = SlabFile(path, disk_io, SIZE)
+    writes = [
+        Job(jobs.WRITE, arena.addresses()[i], size, file=file, offset=i * SIZE, seed=2**32 - 1 - i)
+        for i, size in enumerate(sizes)
+    ]
+    statuses, checksums = copier.submit(writes, {}, background=True).finish(60)
+    assert not any(statuses)
+    assert list(checksums) == [
+        google_crc32c.extend(job.seed, row[: job.size]) for job, row in zip(writes, data, strict=True)
+    ]
+    assert path.read_bytes() == b"".join(
+        row[:size].tobytes().ljust(SIZE, b"\0") for row, size in zip(data, sizes, strict=True)
+    )
+
+    reads = [job._replace(op=jobs.READ, checksum=checksum) for job, checksum in zip(writes, checksums, strict=True)]
+    reads[1] = reads[1]._replace(seed=0)
+    os.truncate(path, arena.size - SIZE)
+    memory[:] = 0
+    assert list(copier.submit(reads, {}).finish(60).statuses) == [0, jobs.MISMATCH, 0, 0, 0, 0, jobs.SHORT]
+    assert all(np.array_equal(memory[i, :size], data[i, :size]) for i, size in enumerate(sizes[:-1]))
+
+
+def test_a_batch_that_is_given_up_never_touches_the_arrays_again(copier, tmp_path):
+    out = np.zeros((2000, SIZE // 16), np.uint8)
+    (tmp_path / "slab").write_bytes(b"x" * SIZE)
+    read = Job(
+        jobs.READ, 0, SIZE, file=SlabFile(tmp_path / "slab", "direct", SIZE), checksum=google_crc32c.value(b"x" * SIZE)
+    )
+    arena = RamArena(len(out), SIZE)
+    arena.never_free()
+    pattern = Pattern([Piece(0, 0, out.shape[1], 0, out.shape[1])])
+    reads = [
+        read._replace(address=address, pattern=pattern, origin=row) for row, address in enumerate(arena.addresses())
+    ]
+    statuses = np.array(copier.submit(reads, {0: describe(out).view}).finish(0).statuses)
+    copier.submit([read._replace(address=arena.addresses()[-1])], {}).finish(60)
+    assert jobs.NOT_RUN in statuses
+    assert np.array_equal(out.any(1), statuses == jobs.DONE)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_each_path_reads_what_the_other_wrote(start, order):
+    writer, reader = [Machine(), Machine(copier=PortableCopier)][::order]
+    start(EVERYTHING, machine=writer).park(tokens(90)).wait()
+    assert start(EVERYTHING, machine=reader).reach(tokens(90)) == 90
+
+
+def test_the_core_imports_nothing_heavy_and_says_when_it_is_portable():
+    code = (
+        "import sys, strata_tiers as s, strata_tiers.cli;"
+        "s.TieredCache(s.Config(), s.Identity('m'), s.Layout({'k': ((1,), 'int8')})).close();"
+        "assert not {'torch', 'cupy', 'transformers', 'matplotlib'} & set(sys.modules)"
+    )
+    result = subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | {"STRATA_TIERS_NATIVE": "0"}, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    assert "using the portable path" in result.stderr

@@ -1,0 +1,62 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from .test_cuda import needs_standin
+
+ROOT = Path(__file__).parent.parent
+
+
+def stress(tmp_path, *arguments, site=None):
+    environment = os.environ | ({"PYTHONPATH": os.pathsep.join(map(str, (site, ROOT)))} if site else {})
+    command = [
+        sys.executable,
+        "-m",
+        "strata_tiers",
+        "stress",
+        "--json",
+        "--seed",
+        "1",
+        "--cache-dir",
+        tmp_path / "disk",
+    ]
+    result = subprocess.run([*command, "--seconds", "2", *arguments], env=environment, capture_output=True, text=True)
+    report = json.loads(result.stdout)
+    assert result.returncode == (report["result"] == "fail")
+    assert not list((tmp_path / "disk").iterdir())
+    return report
+
+
+def assert_passed(report):
+    assert (report["result"], report["failures"], report["seed"]) == ("pass", [], 1)
+    assert all(report[event] for event in ("restored", "streamed", "branched", "killed", "recovered", "evicted_blocks"))
+
+
+def test_it_passes_scaled_down(tmp_path):
+    report = stress(tmp_path, "--tokens", "4096")
+    assert_passed(report)
+    assert "scaled down" in report["note"]
+
+
+@needs_standin
+@pytest.mark.parametrize(("profile", "stages"), [("rtx3090", 1), ("rtx3080x2", 2)])
+def test_each_profile_passes_on_the_standin(tmp_path, profile, stages):
+    report = stress(tmp_path, "--profile", profile, "--tokens", "1024", site=ROOT / "tests/support/cuda/site")
+    assert_passed(report)
+    assert (report["stages"], report["ordering_scenarios"]) == (stages, 8)
+    assert "no figure here is a GPU's" in report["note"]
+
+
+@pytest.mark.parametrize(("fault", "message"), [
+    ("from strata_tiers.tiers.jobs import Piece; Piece.start_at = lambda self, origin: self.start", "wrong bytes"),
+    ("from strata_tiers.blocks.mirror import Mirror; Mirror.pull = lambda self: None", "acknowledged park"),
+])  # fmt: skip
+def test_it_fails_on_a_broken_cache(tmp_path, fault, message):
+    (tmp_path / "sitecustomize.py").write_text(fault)
+    report = stress(tmp_path, "--tokens", "4096", site=tmp_path)
+    assert report["result"] == "fail"
+    assert message in report["failures"][0]
