@@ -1,4 +1,5 @@
 // One block to or from a slab file.
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -47,10 +48,13 @@ bool read_mapped(const Job& job) {
     size_t size = padded(job.size);
     iovec from{reinterpret_cast<void*>(job.mapping + job.offset), size};
     iovec to{reinterpret_cast<void*>(job.address), size};
-    if (job.direct_fd >= 0 && !is_cached(from.iov_base, size)) return false;
+    bool cached = is_cached(from.iov_base, size);
+    if (!cached && job.direct_fd >= 0) return false;
     madvise(from.iov_base, size, POPULATE_READ);
     bool copied = process_vm_readv(getpid(), &to, 1, &from, 1, 0) == ssize_t(size);
     madvise(from.iov_base, size, MADV_DONTNEED);  // Otherwise the pages count as this process's memory.
+    // The RAM tier has the block now. Giving these pages back also lets the next read reuse them.
+    if (!cached) posix_fadvise(job.fd, job.offset, size, POSIX_FADV_DONTNEED);
     return copied;
 }
 #else

@@ -14,10 +14,18 @@ namespace {
 void copy_run(char* to, const char* from, int64_t size) {
 #if defined(__x86_64__)
     if (size >= 256 && reinterpret_cast<uintptr_t>(to) % 16 == 0) {
-        for (; size >= 64; to += 64, from += 64, size -= 64)
-            for (int i = 0; i < 4; i++)
-                _mm_stream_si128(reinterpret_cast<__m128i*>(to) + i,
-                                 _mm_loadu_si128(reinterpret_cast<const __m128i*>(from) + i));
+        auto stream = [&](int count) {
+            __m128i words[4];  // All loads first: one that follows a store to the same page offset stalls.
+            for (int i = 0; i < count; i++) words[i] = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from) + i);
+            for (int i = 0; i < count; i++) _mm_stream_si128(reinterpret_cast<__m128i*>(to) + i, words[i]);
+            to += 16 * count, from += 16 * count, size -= 16 * count;
+        };
+        while (reinterpret_cast<uintptr_t>(to) % 64) stream(1);
+        while (size >= 64) {
+            _mm_prefetch(reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(from) + 1024), _MM_HINT_T0);
+            stream(4);
+        }
+        while (size >= 16) stream(1);
     }
 #endif
     if (size) memcpy(to, from, size);

@@ -1,6 +1,9 @@
+import json
+
 import pytest
 
 from strata_tiers.blocks import invariants
+from strata_tiers.cli import main
 
 from .support.engine import Engine
 
@@ -31,3 +34,14 @@ def start(directory):
                 invariants.check(engine.manager, idle=False)
         finally:
             engine.close()
+
+
+@pytest.fixture
+def run(capsys):
+    """Runs a subcommand, and returns its one JSON object."""
+
+    def run(*arguments, code=0):
+        assert main([*map(str, arguments), "--json"]) == code
+        return json.loads(capsys.readouterr().out)
+
+    return run

@@ -41,7 +41,7 @@ def test_a_state_moves_when_its_tail_is_replaced(start):
 
 @pytest.mark.parametrize("durable", [False, True])
 def test_thinning_keeps_six_with_older_ones_further_apart(start, durable):
-    engine, ids, points = start(HYBRID), tokens(1230), range(30, 1231, 30)
+    engine, ids, points = start(HYBRID, save="shutdown"), tokens(1230), range(30, 1231, 30)
     parked = engine.park(ids[:30], keep=True)
     for point in points[1:]:
         parked = engine.park(ids[:point], base=parked)

@@ -1,6 +1,5 @@
 """The commands that need no model."""
 
-import json
 import os
 import time
 
@@ -16,15 +15,6 @@ from .support.engine import ATTENTION, BLOCK, CHUNK, HYBRID, tokens
 from .test_damage import contents, flip, place
 
 DAY_NS = 86_400 * 10**9
-
-
-@pytest.fixture
-def run(capsys):
-    def run(*arguments, code=0):
-        assert main([*map(str, arguments), "--json"]) == code
-        return json.loads(capsys.readouterr().out)
-
-    return run
 
 
 @pytest.fixture

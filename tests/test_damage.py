@@ -16,7 +16,7 @@ from strata_tiers import ConfigError, StorageError
 from strata_tiers.conversations.keys import CHUNK as CHUNK_KIND
 from strata_tiers.conversations.keys import STATE
 from strata_tiers.tiers import portable
-from strata_tiers.tiers.catalog import Catalog, Record
+from strata_tiers.tiers.catalog import Catalog
 from strata_tiers.tiers.directory import CATALOG, SET_ASIDE, slab_path
 from strata_tiers.tiers.machine import Machine
 from strata_tiers.tiers.slabs import split
@@ -181,12 +181,13 @@ def test_the_whole_directory_may_vanish(start, directory):
     assert directory.stat().st_mode & 0o077 == 0
 
 
+CHANGES = ["sequence = ?", "record = ?", "record = record || ?", "record = substr(record, 1, length(?))"]
 SQL_VALUES = st.none() | st.integers(-(2**63), 2**63 - 1) | st.floats() | st.text(max_size=9) | st.binary(max_size=40)
 
 
 @settings(max_examples=60, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
-@given(row=st.integers(0, 30), column=st.sampled_from([*Record._fields, "seal"]), value=SQL_VALUES)
-def test_garbage_in_a_catalog_row(tmp_path_factory, row, column, value):
+@given(row=st.integers(0, 30), change=st.sampled_from(CHANGES), value=SQL_VALUES)
+def test_garbage_in_a_catalog_row(tmp_path_factory, row, change, value):
     directory = tmp_path_factory.mktemp("garbage")
     with Engine(directory, HYBRID) as engine:
         engine.park(IDS[:40])
@@ -197,7 +198,7 @@ def test_garbage_in_a_catalog_row(tmp_path_factory, row, column, value):
         contextlib.suppress(sqlite3.IntegrityError),
     ):
         rows = [sequence for (sequence,) in catalog.execute("SELECT sequence FROM entries")]
-        catalog.execute(f"UPDATE entries SET {column} = ? WHERE sequence = ?", (value, rows[row % len(rows)]))
+        catalog.execute(f"UPDATE entries SET {change} WHERE sequence = ?", (value, rows[row % len(rows)]))
     with Engine(directory, HYBRID) as engine:
         assert engine.reach(IDS) in (0, 40, len(IDS))
         engine.park(IDS).wait()

@@ -143,3 +143,14 @@ def test_the_reference_model_at_its_real_sizes(start):
         expected = synthetic.part_rows(layout, "indexer1", engine.hashes(ids))
         sequence.read({"indexer1": (out := np.zeros_like(expected))})
     assert synthetic.same_bytes(out, expected)
+
+
+def test_requests_do_not_wait_for_a_commit(start):
+    engine = start(machine=Machine(disk := GatedDisk(), PortableCopier))
+    engine.park(tokens(50)).wait()
+    disk.hold("commit")
+    engine.park(tokens(50, 1))
+    assert disk.reached.wait(30)
+    assert engine.park(tokens(50, 2)).tokens == engine.reach(tokens(50)) == 50
+    assert not engine.stats().disk.refusals
+    disk.release()

@@ -47,7 +47,7 @@ class Entry:
         self.successor: Entry | None = None  # What replaces it, or will.
         self.record: Record | None = None  # Its copy on disk.
         self.ram: list[int] | None = None  # The addresses of its copy in RAM.
-        self.rank: tuple[int, ...] | None = None  # The policy's, while it is evictable.
+        self.rank: tuple[int, int, int, int, Entry] | None = None  # The policy's, while it is evictable.
         self.leases = self.pins = self.holds = 0
         self.listed = False
         self.borrowed = False  # Its RAM is the engine's, lent until it is on disk.

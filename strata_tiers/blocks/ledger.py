@@ -30,14 +30,14 @@ class Lease:
 
     def __init__(self, ledger: Ledger, writing: bool) -> None:
         self._ledger, self.writing = ledger, writing
-        self.entries: list[Entry] = []
+        self.entries: set[Entry] = set()
 
-    def move_to(self, entries: Iterable[Entry | None]) -> None:
+    def move_to(self, entries: Iterable[Entry]) -> None:
         ledger = self._ledger
         with ledger.lock:
-            previous, self.entries = self.entries, [entry for entry in entries if entry]
-            ledger.forest.lease(self.entries)
-            ledger.forest.lease(previous, -1)
+            previous, self.entries = self.entries, set(entries)
+            ledger.forest.lease(self.entries - previous)
+            ledger.forest.lease(previous - self.entries, -1)
             (ledger.leases.add if self.entries else ledger.leases.discard)(self)
 
     def release(self) -> None:
@@ -65,6 +65,7 @@ class Ledger:
         self.counts: Counter[str] = Counter()
         self.refusals: dict[str, Counter[str]] = {"ram": Counter(), "disk": Counter()}
         self.requests = 0
+        self._sheltered = False
         self.idle_since = time.monotonic()
         self._warned_at: dict[str, float] = {}
 
@@ -98,6 +99,11 @@ class Ledger:
     @contextmanager
     def lookup(self) -> Iterator[None]:
         """See every process's entries, and lease some before any process can evict them."""
+        with self.lock:
+            if self._sheltered:
+                yield
+                self.publish_holds()
+                return
         with ExitStack() as stack:
             if self.store and self.mirror:
                 try:
@@ -109,12 +115,26 @@ class Ledger:
                 yield
                 self.publish_holds()
 
+    @contextmanager
+    def sheltering(self) -> Iterator[None]:
+        """While the writer commits under the catalog lock, lookups share that lock and do not wait for its sync."""
+        with self.lock:
+            self._sheltered = True
+        try:
+            yield
+        finally:
+            with self.lock:
+                self._sheltered = False
+
+    def being_read(self) -> set[Entry]:
+        return {entry for lease in self.leases if not lease.writing for entry in lease.entries}
+
     def holds(self) -> Holds:
         reading: set[bytes] = set()
         writing = {entry.parent.key for entry in self.forest.unsaved if entry.parent and entry.parent.record}
         for lease in self.leases:
             for entry in lease.entries:
-                if saved := next((link for link in entry.lineage() if link.record), None):
+                if saved := entry if entry.record else next((link for link in entry.lineage() if link.record), None):
                     (writing if lease.writing else reading).add(saved.key)
         return Holds(frozenset(reading), frozenset(writing))
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from ..config import Config
@@ -33,6 +35,18 @@ log = logging.getLogger("strata_tiers")
 POLICIES: dict[str, type[Lru]] = {"lru": Lru, "adaptive": Adaptive}
 _RING_BYTES = 32 << 20
 _RING_BLOCKS = 64
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Loading a catalog makes many objects and no garbage. Scanning them again and again would double its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _open_store(config: Config, machine: Machine) -> Store:
@@ -68,7 +82,8 @@ class BlockManager:
         self._broken: OSError | None = None
         if config.directory is not None and config.disk != 0:
             try:
-                self.store = _open_store(config, machine)
+                with _collector_paused():
+                    self.store = _open_store(config, machine)
             except OSError as error:
                 self._broken = error
                 log.warning("cannot open %s (%s): nothing will be saved", config.directory, error)
@@ -104,7 +119,7 @@ class BlockManager:
         store, mirror = self.store, self.ledger.mirror
         if store and mirror:
             try:
-                with store.catalog_lock.held():
+                with store.catalog_lock.held(), _collector_paused():
                     mirror.pull()
                     if learnt := store.learnt():
                         self.forest.policy.load(learnt)

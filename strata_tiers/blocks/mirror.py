@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 
 from ..tiers.catalog import Record
@@ -47,7 +47,7 @@ class Mirror:
                 self._absorb(keys, lost=self._store.losses != self._losses)
         self._losses = self._store.losses
 
-    def _absorb(self, keys: set[bytes], lost: bool) -> None:
+    def _absorb(self, keys: Collection[bytes], lost: bool) -> None:
         forest, records = self._forest, self._store.records
         present = [records[key] for key in keys if key in records and key not in forest.removed]
         known = [record for record in present if record.key in forest.entries]

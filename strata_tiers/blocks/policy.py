@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from sortedcontainers import SortedDict
+from sortedcontainers import SortedList
 
 from .entry import PARTIAL, SPARE, Entry
 
@@ -22,24 +22,32 @@ class Lru:
     def __init__(self) -> None:
         self._queues: dict[int, Any] = {}
         self._serial = itertools.count()
+        self._chosen = (-1, 0, 0)
 
     def track(self, entry: Entry) -> None:
         queue = WORTHLESS if entry.flags & (PARTIAL | SPARE) else self._queue_of(entry)
-        entry.rank = (queue, entry.used_at, -entry.position, next(self._serial))
+        entry.rank = (queue, entry.used_at, -entry.position, next(self._serial), entry)
         if queue not in self._queues:
-            self._queues[queue] = SortedDict()
-        self._queues[queue][entry.rank] = entry
+            self._queues[queue] = SortedList()
+        self._queues[queue].add(entry.rank)
 
     def forget(self, entry: Entry) -> None:
         if entry.rank:
-            del self._queues[entry.rank[0]][entry.rank]
+            self._queues[entry.rank[0]].remove(entry.rank)
             entry.rank = None
 
     def victim(self, now: int) -> Entry | None:
-        oldest = {name: queue.peekitem(0)[1] for name, queue in self._queues.items() if queue}
+        # A victim's parent usually inherits its stamp and cohort, and then the choice stands.
+        if self._chosen[0] == now and not self._queues.get(WORTHLESS) and (queue := self._queues[self._chosen[1]]):
+            entry: Entry = queue[0][-1]
+            if entry.used_at == self._chosen[2]:
+                return entry
+        oldest = {name: queue[0][-1] for name, queue in self._queues.items() if queue}
         if WORTHLESS in oldest or not oldest:
             return oldest.get(WORTHLESS)
-        return self._choose(list(oldest.values()), now)
+        entry = self._choose(list(oldest.values()), now)
+        self._chosen = (now, self._queue_of(entry), entry.used_at)
+        return entry
 
     def visit(self, trail: Callable[[], Sequence[int]], now: int) -> int:
         """Note that a conversation was parked, and return its cohort. `trail` gives a hash of each of its prefixes."""

@@ -247,7 +247,7 @@ class Writer:
         others = self._store.holds.others()
         patient = not self._stalled_since or time.monotonic() < self._stalled_since + _PATIENCE_S
         with self._ledger.lock:
-            being_read = others.reading or any(not lease.writing for lease in self._ledger.leases)
+            being_read = others.reading or self._ledger.being_read()
             awaited = [entry for ends in (self.newest, *self._awaited) for entry in ends if not entry.record]
         others = others if patient else Holds(others.reading)
         self.space.evict(others, awaited if patient or being_read else ())
@@ -300,4 +300,6 @@ class Writer:
                     learnt, self._learnt_at = self._forest.policy.dump(store.quota.learnt_bytes), time.monotonic()
             for entry in placed:
                 entry.verified = True
-            self.space.commit(store.holds.others(), placed if store.header.epoch == epoch else {}, learnt)
+            others = store.holds.others()
+            with self._ledger.sheltering():
+                self.space.commit(others, placed if store.header.epoch == epoch else {}, learnt)

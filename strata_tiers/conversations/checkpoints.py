@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Container, Iterable, Sequence
 
 from ..blocks.entry import KEPT, SPARE, Entry
 from ..blocks.forest import Forest
@@ -22,12 +23,15 @@ def next_checkpoint(position: int, end: int, every: int, boundaries: Iterable[in
 
 
 def least_missed(positions: Sequence[int], candidates: Iterable[int]) -> int:
-    """The checkpoint whose loss opens the smallest gap for its age, so that older ones lie further apart."""
+    """The checkpoint whose loss opens the smallest gap for its age, so that older ones lie further apart.
+
+    By the age itself and not its root, a handful of states would all crowd at the end.
+    """
 
     def gap_for_age(position: int) -> float:
         index = positions.index(position)
         before = positions[index - 1] if index else 0
-        return (positions[index + 1] - before) / (positions[-1] - position)
+        return (positions[index + 1] - before) / math.sqrt(positions[-1] - position)
 
     return min(candidates, key=gap_for_age)
 
@@ -45,14 +49,17 @@ def _forks(path: Sequence[Entry], prompt: Prompt) -> list[int]:
     return forks
 
 
-def thin(forest: Forest, path: Sequence[Entry], prompt: Prompt, newest: Entry, most: int) -> None:
+def thin(
+    forest: Forest, path: Sequence[Entry], prompt: Prompt, newest: Entry, most: int, in_use: Container[Entry]
+) -> None:
     """Bring the states on a conversation's path down to `most`, sparing those that a branch stands on."""
     states = states_along(path, newest.position)
     by_position: dict[int, Entry] = {}
     for state in sorted(states, key=lambda state: (state is newest, state.parked_at)):
         if older := by_position.get(state.position):  # It can never win a match again.
             forest.set_flags(state, state.flags | older.flags & KEPT)
-            _remove(forest, older)
+            if older not in in_use:
+                _remove(forest, older)
         by_position[state.position] = state
     if len(by_position) <= most:
         return
@@ -63,7 +70,7 @@ def thin(forest: Forest, path: Sequence[Entry], prompt: Prompt, newest: Entry, m
     candidates = {
         position
         for position in positions[: -2 if most > 2 else -1]  # The next prompt often parts from the last reply.
-        if position not in stood_on and not by_position[position].flags & KEPT and not by_position[position].leases
+        if position not in stood_on and not by_position[position].flags & KEPT and by_position[position] not in in_use
     }
     while candidates and len(positions) > most:
         position = least_missed(positions, sorted(candidates))
@@ -74,7 +81,7 @@ def thin(forest: Forest, path: Sequence[Entry], prompt: Prompt, newest: Entry, m
 
 def _remove(forest: Forest, state: Entry) -> None:
     for link in reversed(state_chain(state)):
-        if link.children or link.leases:
+        if link.children:
             return
         forest.remove(link)
 

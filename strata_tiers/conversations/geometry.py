@@ -56,6 +56,7 @@ class Rows:
         self.whole_size = self.size(tokens)
         self.blocks = blocks_for(self.whole_size, block_bytes)
         self.whole_offsets = {column.name: offset for column, offset in self.offsets(tokens)}
+        self.signatures = b"".join(column.signature() for column in columns)
         self._patterns: dict[tuple[int, int], list[Pattern]] = {}
 
     def size(self, tokens: int) -> int:

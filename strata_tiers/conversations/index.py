@@ -96,10 +96,10 @@ class Index:
         self._forest, self._geometry, self._tokens = forest, geometry, geometry.chunk.tokens
         self._optional = {column.signature(): column for column in geometry.optional}
 
-    def _levels(self, root: Entry, prompt: Prompt) -> list[list[Entry]]:
-        """Level n has the entries that hold the prompt's first n whole chunks. Equal tokens can have other bytes."""
+    def _levels(self, top: Entry, prompt: Prompt) -> list[list[Entry]]:
+        """Level n holds the prompt's n whole chunks past `top`. Equal tokens can have other bytes."""
         ids, whole_bytes, has_media = prompt.ids, self._tokens * TOKEN_BYTES, bool(prompt.media)
-        levels, level, offset, note = [], [root], 0, b""
+        levels, level, offset, note = [], [top], top.position * TOKEN_BYTES, b""
         while level:
             levels.append(level)
             if has_media:
@@ -188,15 +188,17 @@ class Index:
                 doomed.append(chunk)
         return doomed
 
-    def chunks_past(self, root: Entry, parent: Entry | None, prompt: Prompt, tokens: int) -> list[Entry]:
+    def chunks_past(self, root: Entry, known: Sequence[Entry], prompt: Prompt, tokens: int) -> list[Entry]:
         """Chunks that hold the prompt's tail, which ends at `tokens`, and go on past it: they may stand in for it."""
         depth = tokens // self._tokens
 
         def past(reaches: list[tuple[Entry, int]]) -> list[Entry]:
             return [chunk for chunk, reach in reaches if reach >= tokens and chunk.position > tokens]
 
-        if parent and not past(self._reaches([parent], depth, prompt)):
-            return []
+        if known:  # Nearly always there is none, and the end of the path that is known shows that quickly.
+            below = self._levels(known[-1], prompt)[depth - len(known) :]
+            if not below or not past(self._reaches(below[0], depth, prompt)):
+                return []
         reaches = [
             each for level in self._levels(root, prompt)[depth:][:1] for each in self._reaches(level, depth, prompt)
         ]

@@ -67,7 +67,8 @@ class Parking:
             with self._manager.lock:
                 if self._pieces and self._pieces[-1].listed and not self._pieces[-1].flags & PARTIAL:
                     path = path_to(self._pieces[0].parent)
-                    checkpoints.thin(self._forest, path, prompt, self._pieces[-1], self._context.config.checkpoints)
+                    most, in_use = self._context.config.checkpoints, self._manager.ledger.being_read()
+                    checkpoints.thin(self._forest, path, prompt, self._pieces[-1], most, in_use)
         context = self._context
         return Parked(
             tokens=restorable,
@@ -86,7 +87,7 @@ class Parking:
 
         def fits(tokens: int, side: Rows | None) -> bool:
             blocks, row_bytes = pieces, _ROOT_ROW_BYTES + notes + tokens * TOKEN_BYTES + pieces * row_bytes_for(1, 0)
-            for each, text_bytes in ((rows, 0), (side, KEY_BYTES + 16 * len(side.columns) if side else 0)):
+            for each, text_bytes in ((rows, 0), (side, KEY_BYTES + len(side.signatures) if side else 0)):
                 if each:
                     whole, rest = divmod(tokens, each.tokens)
                     blocks += whole * each.blocks + blocks_for(each.size(rest), block_bytes)
@@ -137,7 +138,7 @@ class Parking:
         if rows := self._side_rows:
             for side in base.sides[: len(self.path) * self._rows.tokens // rows.tokens]:
                 current = self._forest.entries.get(side.key)
-                if not current or current.position % rows.tokens or current.note[KEY_BYTES:] != self._signatures(rows):
+                if not current or current.position % rows.tokens or current.note[KEY_BYTES:] != rows.signatures:
                     break
                 self.sides.append(current)
 
@@ -180,10 +181,11 @@ class Parking:
                 manager.pool.adopt(twin, entry)
                 manager.pool.unpin([twin])
             return twin
-        self._likely = []
-        self._hold()
+        if self._likely:
+            self._likely = []
+            self._hold()
         if not manager.store:
-            with self._forest.shielding([parent]):
+            with self._forest.shielding([parent, *self.path[-1:], *self._pieces[-1:], *self.sides]):
                 if not manager.trim_ram(0 if entry.holds else entry.blocks):
                     return None
         entry.used_at = self._stamp
@@ -244,8 +246,7 @@ class Parking:
         if start == self._tokens:
             return {}
         with self._manager.lock:
-            parent = (self.path[-1] if self.path else self._root) if len(self.path) * rows.tokens == start else None
-            chunks = self._context.index.chunks_past(self._root, parent, self._prompt, self._tokens)
+            chunks = self._context.index.chunks_past(self._root, self.path, self._prompt, self._tokens)
         return self._by_prefix_digest(chunks, rows, start)
 
     def _by_prefix_digest(self, entries: Sequence[Entry], rows: Rows, start: int) -> dict[bytes, list[Entry]]:
@@ -278,12 +279,8 @@ class Parking:
 
         self._seal(source.gather([Wanted(pattern.size, [pattern]) for pattern in patterns]), name, place)
 
-    @staticmethod
-    def _signatures(rows: Rows) -> bytes:
-        return b"".join(column.signature() for column in rows.columns)
-
     def _seal_sides(self, source: Source, rows: Rows) -> None:
-        chunk_tokens, signatures = self._rows.tokens, self._signatures(rows)
+        chunk_tokens, signatures = self._rows.tokens, rows.signatures
         del self.sides[self._tokens // rows.tokens :]
         keys = [self.sides[-1].key if self.sides else NO_KEY]
         origins = iter(range(len(self.sides) * rows.tokens, self._tokens, rows.tokens))

@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from ..layout import Layout
 from .synthetic import Arrays
 
+STAND_IN = "CUDA stand-in"  # The name of the devices that the tests emulate.
+
 
 def cuda_devices() -> list[str]:
     """The names of the usable CUDA devices."""

@@ -8,14 +8,13 @@ from pathlib import Path
 from ..config import Config
 from ..layout import Layout
 from ..tiers import capacity
-from .devices import cuda_devices
+from .devices import STAND_IN, cuda_devices
 from .synthetic import reference_layout
 
 GIB = 1 << 30
 FULL_TOKENS = 262_144
 # Each profile's stages, and the memory of each card.
 PROFILES = {"rtx3090": (1, 24 * GIB), "rtx3080x2": (2, 20 * GIB)}
-STAND_IN = "CUDA stand-in"
 _SMALL_SHRINK, _SMALL_TOKENS, _LEAST_TOKENS = 16, 16_384, 1024
 _CUDA_CONTEXT_BYTES = GIB // 2
 

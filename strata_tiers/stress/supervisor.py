@@ -21,8 +21,8 @@ from ..blocks.manager import BlockManager
 from ..inventory import Snapshot
 from ..tiers.directory import bytes_used
 from ..tiers.machine import Machine
-from .devices import cuda_devices
-from .plan import STAND_IN, Plan
+from .devices import STAND_IN, cuda_devices
+from .plan import Plan
 
 Promises = dict[int, list[tuple[int, int]]]  # By conversation: the length and branch point of each acknowledged park.
 _POLL_S = 0.05

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import binascii
 import json
 import shutil
 import sqlite3
 import struct
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from itertools import accumulate, chain, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,13 +24,14 @@ FORMAT_VERSION = 1
 
 _SCHEMA = (
     "CREATE TABLE meta (name TEXT PRIMARY KEY, value BLOB, seal INTEGER)",
-    "CREATE TABLE entries (sequence INTEGER PRIMARY KEY, key BLOB, parent BLOB, kind INTEGER, position INTEGER,"
-    " label BLOB, note BLOB, digest BLOB, size INTEGER, places BLOB, flags INTEGER, cohort INTEGER,"
-    " parked_at INTEGER, used_at INTEGER, seal INTEGER)",
+    "CREATE TABLE entries (sequence INTEGER PRIMARY KEY, record BLOB)",
 )
-_NUMBERS = struct.Struct("<14q")
+_SEAL_BYTES = 8
+_FIELDS = struct.Struct("<qBBHIqqq6I")  # The numbers of a Record, and the lengths of its byte strings.
+# sqlite3 gives up the GIL for each row, and winning it back from a busy thread takes 5 ms. So rows go in bulk.
+_ROWS_PER_WRITE, _ROWS_PER_READ = 400, 2048
 PLACE = struct.Struct("<QI")  # A block's slot and checksum.
-ROW_OVERHEAD_BYTES = 160
+ROW_OVERHEAD_BYTES = 168
 
 
 class DamagedCatalog(sqlite3.DatabaseError):
@@ -67,11 +70,34 @@ class Record(NamedTuple):
     def row_bytes(self) -> int:
         return ROW_OVERHEAD_BYTES + len(self.label) + len(self.note) + len(self.places)
 
-    def seal(self) -> int:
-        """SQLite has no checksums, and one flipped bit in a label would match the wrong prompt."""
-        sequence, key, parent, kind, position, label, note, digest, size, places, *rest = self
-        blobs = (key, parent, label, note, digest, places)
-        return _seal(_NUMBERS.pack(sequence, kind, position, size, *rest, *map(len, blobs)) + b"".join(blobs))
+    def pack(self) -> bytes:
+        """SQLite has no checksums, and one flipped bit in a label would match the wrong prompt. So rows are sealed."""
+        strings = (self.key, self.parent, self.label, self.note, self.digest, self.places)
+        numbers = (
+            self.sequence,
+            self.kind,
+            self.flags,
+            self.cohort,
+            self.position,
+            self.size,
+            self.parked_at,
+            self.used_at,
+        )
+        body = _FIELDS.pack(*numbers, *map(len, strings)) + b"".join(strings)
+        return xxhash.xxh3_64_digest(body) + body
+
+    @classmethod
+    def unpack(cls, data: bytes) -> Record | None:
+        if len(data) < _SEAL_BYTES + _FIELDS.size or xxhash.xxh3_64_digest(data[_SEAL_BYTES:]) != data[:_SEAL_BYTES]:
+            return None
+        sequence, kind, flags, cohort, position, size, parked_at, used_at, *lengths = _FIELDS.unpack_from(
+            data, _SEAL_BYTES
+        )
+        edges = list(accumulate(lengths, initial=_SEAL_BYTES + _FIELDS.size))
+        key, parent, label, note, digest, places = [data[start:end] for start, end in pairwise(edges)]
+        return cls(
+            sequence, key, parent, kind, position, label, note, digest, size, places, flags, cohort, parked_at, used_at
+        )
 
 
 def _seal(data: bytes) -> int:
@@ -100,7 +126,9 @@ class Catalog:
         if not read_only and not path.exists():
             path.touch(0o600)  # SQLite would let everyone read it. The journal inherits this mode.
         uri = f"{path.absolute().as_uri()}?mode={'ro' if read_only else 'rw'}"
-        self._db = sqlite3.connect(uri, uri=True, isolation_level=None, check_same_thread=False, timeout=30)
+        self._db = sqlite3.connect(
+            uri, uri=True, isolation_level=None, check_same_thread=False, timeout=30, cached_statements=16
+        )
         self._db.text_factory = bytes
         self.inode = path.stat().st_ino
 
@@ -163,27 +191,38 @@ class Catalog:
 
     def records(self, after: int = 0) -> tuple[list[Record], list[int]]:
         """The intact rows past a sequence number, and the sequence numbers of the broken ones."""
-        intact, broken = [], []
-        for *values, seal in self._run("SELECT * FROM entries WHERE sequence > ?", after or -(1 << 63)):
-            try:
-                record = Record(*values)
-                if record.seal() == seal:
+        intact, broken, after = [], [], after or -(1 << 63)
+        while True:
+            ((rows, last),) = self._run(
+                "SELECT group_concat(sequence || ' ' || hex(record)), max(sequence) FROM"
+                " (SELECT * FROM entries WHERE sequence > ? ORDER BY sequence LIMIT ?)", after, _ROWS_PER_READ,
+            )  # fmt: skip
+            if last is None:
+                return intact, broken
+            if last <= after:
+                raise DamagedCatalog("its rows are out of order")
+            after = last
+            for row in rows.split(b","):
+                sequence, _, data = row.partition(b" ")
+                if (record := Record.unpack(binascii.unhexlify(data))) and record.sequence == int(sequence):
                     intact.append(record)
-                    continue
-            except (TypeError, struct.error):
-                pass  # A column of the wrong type is one more way to be broken.
-            broken.append(values[0])
-        return intact, broken
+                else:
+                    broken.append(int(sequence))
 
     def sequences(self) -> set[int]:
-        return {sequence for (sequence,) in self._run("SELECT sequence FROM entries")}
+        ((numbers,),) = self._run("SELECT group_concat(sequence) FROM entries")
+        return set(map(int, numbers.split(b","))) if numbers else set()
 
     def commit(
-        self, disk: Disk, header: Header, delete: Iterable[int], insert: Iterable[Record], learnt: bytes | None
+        self, disk: Disk, header: Header, delete: Sequence[int], insert: Sequence[Record], learnt: bytes | None
     ) -> None:
         with self._transaction(disk):
-            self._db.executemany("DELETE FROM entries WHERE sequence = ?", ((sequence,) for sequence in delete))
-            self._db.executemany(f"INSERT INTO entries VALUES (?{',?' * 14})", ((*row, row.seal()) for row in insert))
+            for first in range(0, len(delete), _ROWS_PER_WRITE):
+                some = delete[first : first + _ROWS_PER_WRITE]
+                self._run(f"DELETE FROM entries WHERE sequence IN ({','.join('?' * len(some))})", *some)
+            for first in range(0, len(insert), _ROWS_PER_WRITE):
+                rows = [(row.sequence, row.pack()) for row in insert[first : first + _ROWS_PER_WRITE]]
+                self._run(f"INSERT INTO entries VALUES {','.join(['(?,?)'] * len(rows))}", *chain(*rows))
             self._put_meta("header", json.dumps(vars(header)).encode())
             if learnt is not None:
                 self._put_meta("policy", learnt)

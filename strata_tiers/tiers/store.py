@@ -39,7 +39,7 @@ class Store:
         self.records: dict[bytes, Record] = {}
         self.row_bytes = 0
         self.losses = 0  # How often damage has taken entries away.
-        self._changed: set[bytes] = set()
+        self._changed: list[bytes] = []
         self._broken_rows: list[int] = []
         self._catalog: Catalog | None = None
         self._change_count = -1
@@ -61,10 +61,10 @@ class Store:
 
     # Reading the catalog.
 
-    def take_changes(self) -> set[bytes]:
+    def take_changes(self) -> Collection[bytes]:
         """The keys whose records appeared, changed or went, other than by this process's own commits."""
-        changed, self._changed = self._changed, set()
-        return changed
+        changed, self._changed = self._changed, []
+        return dict.fromkeys(changed)  # In the catalog's order, which is also their order in memory.
 
     def refresh(self) -> None:
         """Catch up with other processes. A damaged catalog is set aside."""
@@ -136,7 +136,7 @@ class Store:
         if header.epoch != known.epoch or header.sequence < known.sequence:
             if known.epoch and header.block_bytes != known.block_bytes:
                 raise StorageError("another process made the directory anew with another block size")
-            self._changed.update(self.records)
+            self._changed += self.records
             self.losses += 1
             self.records, self.row_bytes, self._broken_rows = {}, 0, []
             self.slabs = Slabs(self.path, header.block_bytes, self._disk_io)
@@ -150,7 +150,7 @@ class Store:
         if broken:
             log.warning("%d damaged rows of the catalog in %s are dropped", len(broken), self.path)
         self._broken_rows += broken
-        self._changed.update(gone)
+        self._changed += gone
         self._change_count = change_count
 
     def _apply(self, header: Header, gone: Iterable[bytes], records: Iterable[Record]) -> list[int]:
@@ -246,6 +246,6 @@ class Store:
             )
             sizes = {slab: blocks for slab, blocks in (self.header.slabs | short).items() if blocks}
             self.commit(remove=lost, header=replace(self.header, slabs=sizes))
-            self._changed.update(lost)
+            self._changed += lost
             self.losses += 1
             self.remove_strays()

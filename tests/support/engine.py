@@ -46,7 +46,9 @@ class Engine:
         self.manager = self.cache._manager
 
     def hashes(self, ids, media=(), salt=None, variant=0):
-        return synthetic.prefix_hashes(ids, media, zlib.crc32(repr((self.identity, salt, variant)).encode()))
+        return synthetic.prefix_hashes(
+            ids, media, zlib.crc32(repr((self.identity.model, self.identity.settings, salt, variant)).encode())
+        )
 
     def park(self, ids, *, media=(), salt=None, variant=0, state=True, draft=True, **more):
         hashes = self.hashes(ids, media, salt, variant)

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import json
-from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import torch
 import xxhash
 
 from ...errors import UsageError
 from ...identity import Identity
+from ..weight_files import weight_files
 
 # Raise this when the meaning of a stored part changes.
 _KV_FORMAT = 1
@@ -19,21 +18,6 @@ _IRRELEVANT = {"_name_or_path", "transformers_version", "use_cache", "architectu
 _WHOLE_MODEL_BYTES = 1 << 30
 _WHOLE_TENSOR_BYTES = 1 << 20
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
-
-
-def weight_files(name: str, revision: str | None = None) -> list[Path]:
-    """The weights in a folder, or in the local copy of a hub repository."""
-    folder = Path(name).expanduser()
-    if name and not folder.exists():
-        try:
-            config = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
-        except ValueError:  # Not the name of a repository either.
-            return []
-        folder = Path(config).parent if isinstance(config, str) else folder
-    for pattern in ("*.safetensors", "pytorch_model*.bin", "*.gguf") if name else ():
-        if files := sorted(folder.glob(pattern)):
-            return files
-    return []
 
 
 def _relevant(value: Any) -> Any:

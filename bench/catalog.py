@@ -1,0 +1,99 @@
+"""Lookup, opening and memory as the catalog grows.
+
+The catalogs have the rows of a full 30 GiB directory of the reference layout, and of ten times that: 144 tokens to
+a chunk. The blocks are 4 KiB, so that both fit on any disk; no figure here reads them.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import time
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+
+from strata_tiers import Config, Identity, Layout, Part, TieredCache
+from strata_tiers.conversations.prompt import Prompt
+
+from .common import Bench, random_tokens, timed
+
+CONTEXT, ENTRIES, CHUNK_TOKENS, SYSTEM_TOKENS = 262_144, 15_360, 144, 4000
+LAYOUT = Layout({"k": ((28,), "uint8"), "index": Part((1,), "uint8", every=4)}, {"state": ((4096,), "uint8")})
+PROMPT = random_tokens(CONTEXT + 1)
+
+
+def open_cache(directory: Path) -> TieredCache:
+    return TieredCache(Config(directory, block=4096, ram="64MiB", disk="4GiB", warm=False), Identity("bench"), LAYOUT)
+
+
+def fill(directory: Path, entries: int) -> None:
+    kv = {name: np.zeros((CONTEXT, *part.shape), part.dtype) for name, part in LAYOUT.per_token.items()}
+    state, rng = {"state": np.zeros(4096, "uint8")}, np.random.default_rng(0)
+    with open_cache(directory) as cache:
+        assert cache._geometry.chunk.tokens == CHUNK_TOKENS
+        cache.park(PROMPT[:-1], kv, state)
+        while len(cache._manager.forest.entries) < entries:
+            own = random_tokens(int(rng.integers(1000, 100_000)), int(rng.integers(1, 1 << 30)))
+            cache.park(np.concatenate([PROMPT[:SYSTEM_TOKENS], own]), kv, state)
+
+
+def lookup(cache: TieredCache) -> float:
+    """All of `restore` up to its first byte: checking the tokens, the lock, the match and the lease."""
+    context, manager = cache._context, cache._manager
+    started = time.perf_counter()
+    prompt = Prompt(PROMPT)
+    with manager.lease() as lease, manager.ledger.lookup():
+        match = context.index.match(context.root(prompt), prompt, CONTEXT, need_state=True)
+        lease.move_to(match.ends)
+    assert match.tokens == CONTEXT
+    return time.perf_counter() - started
+
+
+def opening(directory: Path) -> float:
+    started = time.perf_counter()
+    with open_cache(directory) as cache:
+        seconds = time.perf_counter() - started
+        assert cache.stats().disk.hits == 0
+    return seconds
+
+
+def memory(directory: Path) -> int:
+    tracemalloc.start()
+    with open_cache(directory):
+        size = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    return size
+
+
+def growth(bench: Bench, scratch: Path) -> None:
+    small, large = scratch / "small", scratch / "large"
+    fill(small, ENTRIES)
+    fill(large, 10 * ENTRIES)
+    with open_cache(small) as one, open_cache(large) as ten:
+        seconds = bench.side_by_side(
+            {
+                "hash": lambda: timed(lambda: hashlib.sha256(PROMPT).digest()),
+                "one": lambda: lookup(one),
+                "ten": lambda: lookup(ten),
+            }
+        )
+    detail = f"{np.median(seconds['one']) * 1e3:.1f} against {np.median(seconds['hash']) * 1e3:.2f} ms"
+    bench.report(
+        "lookup of 262k tokens / one SHA-256 pass over them", seconds["one"] / seconds["hash"], "<= 10", detail
+    )
+    bench.report("lookup: ten times the entries / a full 30 GiB", seconds["ten"] / seconds["one"], "<= 1.5")
+    seconds = bench.side_by_side({"one": lambda: opening(small), "ten": lambda: opening(large)})
+    detail = f"{np.median(seconds['ten']):.2f} against {np.median(seconds['one']):.2f} s"
+    bench.report("open: ten times the entries / a full 30 GiB", seconds["ten"] / seconds["one"], "<= 10", detail)
+    sizes = memory(large), memory(small)
+    bench.report(
+        "memory: ten times the entries / a full 30 GiB",
+        sizes[0] / sizes[1],
+        "<= 10",
+        f"{sizes[0] / 1e6:.0f} against {sizes[1] / 1e6:.0f} MB",
+    )
+
+
+if __name__ == "__main__":
+    Bench(__doc__).run(growth)

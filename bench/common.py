@@ -1,0 +1,171 @@
+"""What the benchmarks share: side-by-side timing, the reference conversation, and the hardware's own limits."""
+
+from __future__ import annotations
+
+import argparse
+import ctypes
+import json
+import os
+import platform
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from strata_tiers import Config, Identity, Layout, TieredCache
+from strata_tiers.stress.devices import cuda_devices
+from strata_tiers.stress.synthetic import reference_layout
+from strata_tiers.tiers.ram import RamArena
+from strata_tiers.tiers.views import memory_at
+
+BLOCK = 2 << 20
+LAYOUT = reference_layout()
+ROWS_ONLY = Layout(dict(LAYOUT.per_token))
+TOKEN_BYTES, STATE_BYTES = 15_264, 118_063_152
+TOKENS = 97_100  # With one state, 1.6 GB.
+Trial = Callable[[], float]  # Sets itself up, and returns the seconds that its measured part took.
+
+
+class Bench:
+    """Collects figures, prints each as it comes, and ends with one JSON line."""
+
+    def __init__(self, description: str, configure: Callable[[argparse.ArgumentParser], object] | None = None) -> None:
+        parser = argparse.ArgumentParser(description=description)
+        parser.add_argument("--directory", type=Path, default=Path(".scratch"), help="a folder on the disk to measure")
+        parser.add_argument("--repeats", type=int, default=7)
+        parser.add_argument("--only", default="", help="run only the sections whose name contains this")
+        if configure:
+            configure(parser)
+        self.options = parser.parse_args()
+        self.figures: list[dict[str, Any]] = []
+
+    def run(self, *sections: Callable[[Bench, Path], None]) -> None:
+        self.options.directory.mkdir(parents=True, exist_ok=True)
+        hardware = f"{platform.machine()}, {psutil.cpu_count()} CPUs, GPUs: {', '.join(cuda_devices()) or 'none'}"
+        for section in sections:
+            if self.options.only in section.__name__:
+                with tempfile.TemporaryDirectory(dir=self.options.directory) as scratch:
+                    section(self, Path(scratch).absolute())
+        print(json.dumps({"hardware": hardware, "figures": self.figures}))
+
+    def side_by_side(self, trials: Mapping[str, Trial]) -> dict[str, np.ndarray]:
+        """Each round runs every trial once, so that a drifting machine affects all alike. The first is a warm-up."""
+        rounds = [[trial() for trial in trials.values()] for _ in range(self.options.repeats + 1)]
+        return dict(zip(trials, np.array(rounds[1:]).T, strict=True))
+
+    def report(self, name: str, values: Any, target: str = "", detail: str = "") -> None:
+        values = np.atleast_1d(values).tolist()
+        figure = {"median": statistics.median(values), "low": min(values), "high": max(values)}
+        self.figures.append({"name": name, **figure, "target": target, "detail": detail})
+        spread = f"({figure['low']:.3g} to {figure['high']:.3g})" if len(values) > 1 else ""
+        print(f"{name:<66} {figure['median']:>8.3g} {spread:<18} {target:<8} {detail}", flush=True)
+
+    def speed(self, name: str, size: int, ours: np.ndarray, limit: np.ndarray, target: str = "") -> None:
+        detail = f"{size / np.median(ours) / 1e9:.2f} against {size / np.median(limit) / 1e9:.2f} GB/s"
+        self.report(name, limit / ours, target, detail)
+
+
+def timed(action: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    action()
+    return time.perf_counter() - started
+
+
+def randomise(array: np.ndarray, seed: int = 0) -> np.ndarray:
+    flat, generator = array.reshape(-1).view(np.uint8), np.random.SFC64(seed)
+    for at in range(0, len(flat), 16 << 20):
+        piece = flat[at : at + (16 << 20)]
+        piece[:] = generator.random_raw(-(-len(piece) // 8)).view(np.uint8)[: len(piece)]
+    return array
+
+
+def random_rows(tokens: int, layout: Layout = LAYOUT) -> dict[str, np.ndarray]:
+    parts = layout.per_token.items()
+    return {
+        name: randomise(np.empty((tokens // part.every, *part.shape), part.dtype), i)
+        for i, (name, part) in enumerate(parts)
+    }
+
+
+def random_state(seed: int = 0) -> dict[str, np.ndarray]:
+    return {name: randomise(np.empty(part.shape, part.dtype), seed) for name, part in LAYOUT.per_state.items()}
+
+
+def random_tokens(count: int, seed: int = 0) -> np.ndarray:
+    return np.random.default_rng(seed).integers(0, 150_000, count, np.int32)
+
+
+def open_cache(directory: Path | None, layout: Layout = LAYOUT, **settings: Any) -> TieredCache:
+    """Its RAM is touched first, as pinning does on a GPU machine, and as the baselines' buffers are."""
+    cache = TieredCache(Config(directory, **{"warm": False} | settings), Identity("bench"), layout)
+    arena = cache._manager.pool.arena
+    ctypes.memset(arena.address, 0, arena.size)
+    return cache
+
+
+def make_cold(cache: TieredCache) -> None:
+    """Empty the RAM tier, and the page cache of the slabs."""
+    manager = cache._manager
+    with manager.lock:
+        for entry in list(manager.pool.clean):
+            manager.pool._release(entry)
+    drop_page_cache(Path(manager.config.directory))
+
+
+def drop_page_cache(directory: Path) -> None:
+    for path in directory.rglob("*"):
+        if path.is_file() and "sqlite" not in path.name:
+            fd = os.open(path, os.O_RDONLY)
+            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+            os.close(fd)
+
+
+class PlainFile:
+    """The disk's limit: eight threads of direct I/O on one preallocated file, with no checksum and no catalog."""
+
+    def __init__(self, path: Path, size: int) -> None:
+        self._arena, self._path = RamArena(-(-size // BLOCK), BLOCK), path
+        self.memory = randomise(memory_at(self._arena.address, self._arena.size))
+        self.write()
+
+    @contextmanager
+    def _opened(self, flags: int) -> Iterator[int]:
+        fd = os.open(self._path, flags | os.O_DIRECT)
+        try:
+            yield fd
+        finally:
+            os.close(fd)
+
+    def _each_block(self, call: Callable[..., int], fd: int) -> None:
+        def stripe(first: int) -> int:
+            offsets = range(first * BLOCK, len(self.memory), 8 * BLOCK)
+            return sum(call(fd, [self.memory[at : at + BLOCK]], at) for at in offsets)
+
+        with ThreadPoolExecutor(8) as pool:
+            assert sum(pool.map(stripe, range(8))) == len(self.memory)
+
+    def write(self) -> float:
+        self._path.unlink(missing_ok=True)
+        os.sync()
+        started = time.perf_counter()
+        with self._opened(os.O_WRONLY | os.O_CREAT) as fd:
+            os.posix_fallocate(fd, 0, len(self.memory))
+            self._each_block(os.pwritev, fd)
+            os.fdatasync(fd)
+        return time.perf_counter() - started
+
+    def read(self) -> float:
+        with self._opened(os.O_RDONLY) as fd:
+            return timed(lambda: self._each_block(os.preadv, fd))
+
+
+def written_bytes() -> int:
+    """What this process has sent to the disk: payload, catalog and journal."""
+    return psutil.Process().io_counters().write_bytes

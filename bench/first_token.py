@@ -1,0 +1,69 @@
+"""A model reads a document and exits. A second process restores it from the slab files. Both time their first token."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from strata_tiers.tiers.native import load_core
+
+from .common import Bench, drop_page_cache
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_TOKENS_PER_LINE = 20
+
+
+def document(tokens: int) -> str:
+    rng = random.Random(0)
+    ships, ports = (
+        ["Heron", "Osprey", "Petrel", "Plover", "Curlew", "Gannet"],
+        ["Bergen", "Lisbon", "Dublin", "Naples", "Boston", "Sydney"],
+    )
+    goods = ["timber", "salt", "wool", "copper", "coffee", "paper"]
+    lines = [
+        f"On day {day}, the {rng.choice(ships)} brought {rng.randrange(10, 99)} tons of {rng.choice(goods)} from {rng.choice(ports)}."
+        for day in range(100, 100 + tokens // _TOKENS_PER_LINE)
+    ]
+    return "This is the log of a harbour.\n" + "\n".join(lines)
+
+
+def chat(directory: Path, text: Path) -> dict:
+    command = [sys.executable, "-m", "strata_tiers", "chat", "--json", "--model", MODEL, "--cache-dir", directory]
+    command += ["--file", text, "--prompt", "What is this text about?", "--max-new-tokens", "16"]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def restart(bench: Bench, scratch: Path) -> None:
+    (text := scratch / "log.txt").write_text(document(bench.options.tokens))
+    seconds = []
+    for repeat in range(bench.options.repeats):
+        cold = chat(scratch / str(repeat), text)
+        if sys.platform == "linux":
+            drop_page_cache(scratch / str(repeat))
+        restored = chat(scratch / str(repeat), text)
+        assert (cold["reused_tokens"], restored["reused_tokens"]) == (0, restored["prompt_tokens"] - 1)
+        seconds.append((cold["ttft_s"], restored["ttft_s"]))
+    cold_s, restored_s = np.array(seconds).T
+    path = "portable" if isinstance(load_core(), str) else "native"
+    print(f"\nFirst process, reading {cold['prompt_tokens']} tokens: first token in {np.median(cold_s):.2f} s")
+    print(f"Second process, restoring them by the {path} path: first token in {np.median(restored_s):.2f} s")
+    bench.report(
+        "first token: a cold read / after a restart",
+        cold_s / restored_s,
+        ">= 50" if bench.options.tokens >= 7500 else "",
+    )
+
+
+def _options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--tokens", type=int, default=7500)
+    parser.set_defaults(repeats=5)
+
+
+if __name__ == "__main__":
+    Bench(__doc__, _options).run(restart)

@@ -1,0 +1,233 @@
+"""Promotion and demotion between each pair of tiers, beside that hop's own limit."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+
+from strata_tiers import Parked, TieredCache
+from strata_tiers.blocks.mover import Move
+from strata_tiers.stress.devices import STAND_IN, CudaArrays, cuda_devices
+
+from .common import (
+    BLOCK,
+    LAYOUT,
+    STATE_BYTES,
+    TOKEN_BYTES,
+    TOKENS,
+    Bench,
+    PlainFile,
+    Trial,
+    make_cold,
+    open_cache,
+    random_rows,
+    random_state,
+    random_tokens,
+    timed,
+)  # fmt: skip
+
+SIZE = TOKENS * TOKEN_BYTES + STATE_BYTES
+PROMPT = random_tokens(TOKENS + 1)
+
+
+class Conversation:
+    def __init__(self) -> None:
+        self.kv, self.state = random_rows(TOKENS), random_state()
+
+    def park(self, cache: TieredCache, salt: str = "") -> Parked:
+        parked = cache.park(PROMPT[:-1], self.kv, self.state, salt=salt)
+        assert parked.tokens == TOKENS
+        return parked
+
+    def restore(self, cache: TieredCache, tier: str) -> float:
+        started = time.perf_counter()
+        restored = cache.restore(PROMPT, self.kv, self.state)
+        assert getattr(restored.usage, f"{tier}_bytes") == SIZE, restored
+        return time.perf_counter() - started
+
+    def cold_restore(self, cache: TieredCache) -> Trial:
+        return lambda: make_cold(cache) or self.restore(cache, "disk")
+
+
+def promotion(cache: TieredCache) -> Trial:
+    def trial() -> float:
+        make_cold(cache)
+        moves = [Move(entry) for entry in cache._manager.forest.entries.values() if entry.size]
+        started = time.perf_counter()
+        assert sum(move.size for move in cache._manager.mover.promote(moves).done) == SIZE
+        return time.perf_counter() - started
+
+    return trial
+
+
+def with_busy_thread(trial: Trial) -> Trial:
+    def busy() -> float:
+        running = True
+
+        def spin() -> None:
+            while running:
+                pass
+
+        (thread := threading.Thread(target=spin)).start()
+        try:
+            return trial()
+        finally:
+            running = False
+            thread.join()
+
+    return busy
+
+
+def reading(bench: Bench, scratch: Path) -> None:
+    conversation, plain, directory = Conversation(), PlainFile(scratch / "plain", SIZE), scratch / "kv"
+    with open_cache(directory, ram="2GiB") as large:
+        conversation.park(large).wait()
+        with (
+            open_cache(directory, ram="256MiB") as small,
+            open_cache(directory, ram="256MiB", disk_io="mapped") as mapped,
+        ):
+            seconds = bench.side_by_side({
+                "plain": plain.read,
+                "promotion": promotion(large),
+                "restore": conversation.cold_restore(small),
+                "mapped": conversation.cold_restore(mapped),
+                "busy": with_busy_thread(conversation.cold_restore(small)),
+            })  # fmt: skip
+    bench.speed("NVMe to RAM, cold / direct read", SIZE, seconds["promotion"], seconds["plain"], ">= 0.95")
+    bench.speed("cold restore through 256 MiB / direct read", SIZE, seconds["restore"], seconds["plain"], ">= 0.80")
+    bench.speed("the same, mapped / direct read", SIZE, seconds["mapped"], seconds["plain"], ">= 0.55")
+    bench.speed("the same, with a busy Python thread / idle", SIZE, seconds["busy"], seconds["restore"], ">= 0.6")
+
+
+def writing(bench: Bench, scratch: Path) -> None:
+    conversation, plain = Conversation(), PlainFile(scratch / "plain", SIZE)
+
+    def park(from_ram: bool) -> float:
+        shutil.rmtree(scratch / "kv", ignore_errors=True)
+        with open_cache(scratch / "kv", ram="2GiB", save="shutdown" if from_ram else "park") as cache:
+            os.sync()
+            return timed(conversation.park(cache).wait if from_ram else lambda: conversation.park(cache).wait())
+
+    seconds = bench.side_by_side({"plain": plain.write, "demotion": lambda: park(True), "park": lambda: park(False)})
+    bench.speed("RAM to NVMe, durable / direct write and sync", SIZE, seconds["demotion"], seconds["plain"])
+    bench.speed("first park until durable / direct write and sync", SIZE, seconds["park"], seconds["plain"], ">= 0.7")
+
+
+def memory_copies(bench: Bench, scratch: Path) -> None:
+    conversation = Conversation()
+    source, target = np.ones(SIZE, np.uint8), np.ones(SIZE, np.uint8)
+    with open_cache(None, ram="2GiB") as cache:
+
+        def park() -> float:
+            cache.drop(PROMPT[:1])
+            return timed(lambda: conversation.park(cache))
+
+        seconds = bench.side_by_side(
+            {
+                "memcpy": lambda: timed(lambda: np.copyto(target, source)),
+                "park": park,
+                "restore": lambda: conversation.restore(cache, "ram"),
+            }
+        )
+    bench.speed("restore from RAM / memcpy", SIZE, seconds["restore"], seconds["memcpy"], ">= 0.8")
+    bench.speed("park to RAM, hashed / memcpy", SIZE, seconds["park"], seconds["memcpy"])
+
+
+def under_load(bench: Bench, scratch: Path) -> None:
+    conversation, plain, rng = Conversation(), PlainFile(scratch / "plain", SIZE), np.random.default_rng(0)
+    with open_cache(scratch / "kv", ram="256MiB", disk="3GiB") as cache:
+        # Short conversations, used in a random order, so that eviction frees scattered slots.
+        short = [random_tokens(int(rng.integers(100, 900)), seed + 1) for seed in range(360)]
+        for tokens in short:
+            cache.park(tokens, conversation.kv)
+        for index in rng.permutation(len(short)):
+            cache.park(short[index], conversation.kv).wait()
+        conversation.park(cache).wait()
+        records = [entry.record for entry in cache._manager.writer.newest[0].lineage() if entry.size]
+        jumps = np.mean(np.abs(np.diff([record.slots[0] for record in records])) != 1)
+        seconds = bench.side_by_side({"plain": plain.read, "restore": conversation.cold_restore(cache)})
+    bench.speed(
+        f"cold restore after churn ({jumps:.0%} of blocks jump) / direct read",
+        SIZE,
+        seconds["restore"],
+        seconds["plain"],
+    )
+
+    with open_cache(scratch / "busy", ram="4GiB", disk="6GiB", save="shutdown") as cache:
+        conversation.park(cache).wait()
+        salts = iter(range(1000))
+
+        def while_writing() -> float:
+            make_cold(cache)
+            (writer := threading.Thread(target=conversation.park(cache, salt := str(next(salts))).wait)).start()
+            time.sleep(0.03)
+            seconds = conversation.restore(cache, "disk")
+            assert writer.is_alive(), "the writes ended first, so this measured nothing"
+            writer.join()
+            cache.drop(PROMPT[:1], salt=salt)
+            return seconds
+
+        seconds = bench.side_by_side({"idle": conversation.cold_restore(cache), "busy": while_writing})
+    bench.speed("cold restore while write-behind is busy / idle", SIZE, seconds["busy"], seconds["idle"])
+
+
+def gpu(bench: Bench, scratch: Path) -> None:
+    if not (devices := cuda_devices()) or STAND_IN in devices:
+        print("RAM to VRAM and back: skipped, because there is no GPU")
+        return
+    from cupy.cuda import Memory, runtime
+
+    conversation, arrays = Conversation(), CudaArrays(LAYOUT)
+    conversation.kv, conversation.state = arrays.put(conversation.kv), arrays.put(conversation.state)
+    pinned, device = runtime.hostAlloc(SIZE, 0), Memory(SIZE)
+
+    def finished(action: Trial) -> Trial:
+        return lambda: timed(lambda: (action(), runtime.deviceSynchronize()))
+
+    with open_cache(None, ram="2GiB", vram=32 * BLOCK) as cache:
+        seconds = bench.side_by_side({
+            "down": finished(lambda: runtime.memcpyAsync(pinned, device.ptr, SIZE, runtime.memcpyDeviceToHost, 0)),
+            "park": finished(lambda: (cache.drop(PROMPT[:1]), conversation.park(cache))),
+            "up": finished(lambda: runtime.memcpyAsync(device.ptr, pinned, SIZE, runtime.memcpyHostToDevice, 0)),
+            "restore": finished(lambda: cache.restore(PROMPT, conversation.kv, conversation.state)),
+        })  # fmt: skip
+    runtime.freeHost(pinned)
+    bench.speed("RAM to the engine's VRAM / one pinned copy", SIZE, seconds["restore"], seconds["up"], ">= 0.9")
+    bench.speed("the engine's VRAM to RAM, hashed / one pinned copy", SIZE, seconds["park"], seconds["down"])
+
+
+_PEAK_MEMORY = """
+import re
+from bench.tiers import *
+conversation = Conversation()
+status = lambda name: int(re.search(name + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
+before = status("VmRSS")
+for _ in range(2):
+    with open_cache(Path(sys.argv[1]), ram="256MiB", disk_io=sys.argv[2]) as cache:
+        conversation.park(cache).wait()
+        cached = subprocess.check_output(["fincore", "-nb", "-oRES", *Path(sys.argv[1]).glob("*.slab")]) if not _ else cached
+        conversation.cold_restore(cache)()
+print((status("VmHWM") - before) * 1024, sum(map(int, cached.split())))
+"""
+
+
+def footprint(bench: Bench, scratch: Path) -> None:
+    for disk_io in ("auto", "mapped"):
+        peak, cached = map(
+            int, subprocess.check_output([sys.executable, "-c", _PEAK_MEMORY, scratch / disk_io, disk_io]).split()
+        )
+        detail = f"{cached / 1e6:.0f} MB of page cache after writing 1.6 GB"
+        bench.report(
+            f"peak memory beyond a 256 MiB RAM tier, {disk_io} (MB)", (peak - (256 << 20)) / 1e6, "<= 100", detail
+        )
+
+
+if __name__ == "__main__":
+    Bench(__doc__).run(reading, writing, memory_copies, under_load, gpu, footprint)

@@ -1,0 +1,109 @@
+"""What is settled when vLLM starts: its version, the model's identity, and the tier's config."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import importlib
+import inspect
+import json
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from ...config import Config
+from ...errors import ConfigError
+from ...identity import Identity
+from ..weight_files import weight_files
+
+log = logging.getLogger("strata_tiers")
+
+SUPPORTED = ("0.32", "0.33", "0.34", "0.35")
+_SETTINGS = ("directory", "disk", "block", "disk_io", "eviction", "identity_text", "io_timeout_s")
+_FILE_TIER_SETTINGS = ("n_read_threads", "n_write_threads", "locality")  # Accepted, so that a config carries over.
+_MODEL_SETTINGS = ("dtype", "quantization", "disable_sliding_window", "model_impl")
+_PARALLEL_SPLIT = ("tp_size", "pp_size", "pcp_size", "dcp_size", "world_size")
+
+
+def release() -> str:
+    try:
+        version = importlib.import_module("vllm").__version__
+    except ImportError as error:
+        raise ConfigError(f"this tier runs inside vLLM, which cannot be imported: {error}") from error
+    return ".".join(version.split(".")[:2])
+
+
+def check_version() -> None:
+    if release() not in SUPPORTED:
+        raise ConfigError(f"strata_tiers supports vLLM {', '.join(SUPPORTED)}, and this is {release()}")
+
+
+def tier_config(settings: Mapping[str, Any], chunk_bytes: int) -> Config:
+    own = {
+        "directory" if name == "root_dir" else name: value
+        for name, value in settings.items()
+        if name not in _FILE_TIER_SETTINGS
+    }
+    for name in own.keys() - set(_SETTINGS):
+        close = difflib.get_close_matches(name, _SETTINGS, 1)
+        raise ConfigError(
+            f"StrataTier has no setting {name!r}; "
+            + (f"did you mean {close[0]!r}?" if close else f"it has {_SETTINGS}")
+        )
+    if not own.get("directory"):
+        raise ConfigError('StrataTier needs a "directory"')
+    # vLLM has the RAM tier. A new directory's block is one of its chunks, so that nothing is padding.
+    config = Config(**{"block": chunk_bytes, "ram": 0, "vram": 0} | own)
+    if config.disk == 0:
+        raise ConfigError("StrataTier is a disk tier: disk cannot be 0")
+    return config
+
+
+def engine_config() -> Any:
+    """vLLM's whole config. It gives a tier only the model's name, but the connector that makes the tier has it all."""
+    frame = inspect.currentframe()
+    while frame and not hasattr(frame.f_locals.get("vllm_config"), "model_config"):
+        frame = frame.f_back
+    if frame is None:
+        raise ConfigError("StrataTier cannot find vLLM's config, and without it cannot tell one model from another")
+    return frame.f_locals["vllm_config"]
+
+
+def warn_of_unstable_keys(engine: Any) -> None:
+    algorithm = engine.cache_config.prefix_caching_hash_algo
+    if not algorithm.startswith("sha256") and "PYTHONHASHSEED" not in os.environ:
+        log.warning(
+            "with %s, vLLM's keys differ after each restart and nothing on disk will be found: "
+            "set PYTHONHASHSEED=0, or use --prefix-caching-hash-algo sha256", algorithm,
+        )  # fmt: skip
+
+
+def model_identity(engine: Any, offloading: Any, chunk_bytes: int, config: Config) -> Identity:
+    model = engine.model_config
+    if engine.lora_config is not None and not config.identity_text:
+        raise ConfigError(
+            "vLLM's keys know a LoRA adapter only by its name, so a retrained one would get the old one's KV: "
+            'set "identity_text", and change it whenever an adapter changes'
+        )
+    draft = getattr(engine.speculative_config, "draft_model_config", None)
+    files = [path for each in (model, draft) if each for path in weight_files(each.model, each.revision)]
+    if not files or "dummy" in str(engine.load_config.load_format):
+        raise ConfigError(f"StrataTier identifies a model by its weight files, and finds none in use for {model.model}")
+    hf_config = {
+        name: value
+        for name, value in model.hf_config.to_dict().items()
+        if name not in ("_name_or_path", "transformers_version")
+    }
+    settings = {
+        # The bytes are in whatever form this release's attention backend keeps them.
+        "vllm": [release(), engine.device_config.device_type, getattr(engine.attention_config, "backend", None)],
+        "model": [hf_config, *(getattr(model, name, None) for name in _MODEL_SETTINGS)],
+        "images": getattr(model.multimodal_config, "mm_processor_kwargs", None),
+        "kv": [offloading.model.dtype, chunk_bytes, dataclasses.asdict(offloading.cache), offloading.kv_cache_layout],
+        "state": [getattr(engine.cache_config, name, None) for name in ("mamba_cache_dtype", "mamba_ssm_cache_dtype")],
+        "groups": [dataclasses.asdict(group) for group in offloading.groups],
+        "split": [getattr(offloading.parallel, name) for name in _PARALLEL_SPLIT],
+        "layout": [offloading.replicated_layout, offloading.canonical_layout],
+    }
+    return Identity.from_files(files, engine=json.dumps(settings, sort_keys=True, default=str))._named(model.model)

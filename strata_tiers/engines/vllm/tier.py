@@ -1,0 +1,109 @@
+"""vLLM's side of the tier. Every method runs on its scheduler, so each only queues work or collects results."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
+
+import numpy as np
+from vllm.v1.kv_offload.base import LookupResult, Medium, RequestOffloadingContext
+from vllm.v1.kv_offload.tiering import base
+
+from ...errors import ConfigError
+from ...tiers.disk import PAGE_BYTES
+from ...tiers.machine import Machine
+from . import startup
+from .chunks import Chunks, Positions, Transfer
+
+_VLLMS_OWN_SETTINGS = ("backpressure_detector", "access_mode")
+_LOADERS = 4
+
+
+def _positions(request: Any) -> Positions:
+    """All of a request's keys. The public getter answers only for keys that a tier has been shown."""
+    return dict(getattr(request, "_offload_key_positions", {}))
+
+
+class StrataTier(base.SecondaryTierManager):
+    medium = Medium.STORAGE
+
+    def __init__(self, offloading_spec: Any, primary_kv_view: memoryview, tier_type: str, **settings: Any) -> None:
+        vllms = {name: settings.pop(name) for name in _VLLMS_OWN_SETTINGS if name in settings}
+        super().__init__(offloading_spec, primary_kv_view, tier_type, **vllms)
+        machine, chunk_bytes = settings.pop("_machine", Machine()), self.block_size_bytes
+        if chunk_bytes % PAGE_BYTES:
+            raise ConfigError(f"vLLM's chunks of {chunk_bytes} bytes are not whole pages")
+        config, engine = startup.tier_config(settings, chunk_bytes), startup.engine_config()
+        identity = startup.model_identity(engine, offloading_spec.config, chunk_bytes, config)
+        startup.warn_of_unstable_keys(engine)
+        self._address = np.asarray(primary_kv_view).ctypes.data
+        self._chunks = Chunks(config, identity, chunk_bytes, machine)
+        self._loader = ThreadPoolExecutor(_LOADERS, "strata-load")
+        self._storer, self._clerk = ThreadPoolExecutor(1, "strata-store"), ThreadPoolExecutor(1, "strata-clerk")
+        self._to_store: deque[tuple[int, Transfer]] = deque()
+        self._running: list[Future[list[Any]]] = []
+        self._refreshes: dict[str, Future[None]] = {}
+
+    def on_new_request(self, req_context: Any) -> Any:
+        self._refreshes[req_context.req_id] = self._clerk.submit(self._chunks.refresh)
+        return getattr(base, "SecondaryTierRequestContext", RequestOffloadingContext)()
+
+    def on_request_finished(self, req_context: Any) -> None:
+        self._refreshes.pop(req_context.req_id, None)
+        self._clerk.submit(self._chunks.touch, _positions(req_context))
+
+    def lookup(self, key: bytes, req_context: Any) -> Any:
+        # Whether another process has stored it is known only once the catalog has been read again.
+        refreshing = (refresh := self._refreshes.get(req_context.req_id)) and not refresh.done()
+        entry = self._chunks.find(key)
+        if entry and entry.record:
+            return LookupResult.HIT
+        return LookupResult.RETRY if entry or refreshing else LookupResult.MISS
+
+    def _transfer(self, job: Any, positions: Positions) -> Transfer:
+        return Transfer(
+            list(job.keys), [self._address + int(chunk) * self.block_size_bytes for chunk in job.chunk_ids], positions
+        )
+
+    def submit_store(self, job_metadata: Any) -> None:
+        self._to_store.append((job_metadata.job_id, self._transfer(job_metadata, _positions(job_metadata.req_context))))
+        self._running.append(self._storer.submit(self._store))
+
+    def submit_load(self, job_metadata: Any) -> None:
+        self._running.append(self._loader.submit(self._load, job_metadata.job_id, self._transfer(job_metadata, {})))
+
+    def _result(self, job_id: int, success: bool, chunks: int, started: float, **more: Any) -> Any:
+        seconds = time.monotonic() - started
+        return base.JobResult(
+            job_id, success, transfer_time=seconds, transfer_bytes=chunks * self.block_size_bytes, **more
+        )
+
+    def _store(self) -> list[Any]:
+        """Takes every job that is waiting, so that they share their syncs and commits."""
+        started, jobs = time.monotonic(), [self._to_store.popleft() for _ in range(len(self._to_store))]
+        stored = bool(jobs) and self._chunks.store([transfer for _, transfer in jobs])
+        return [self._result(job_id, stored, len(transfer.keys) * stored, started) for job_id, transfer in jobs]
+
+    def _load(self, job_id: int, transfer: Transfer) -> list[Any]:
+        started, intact = time.monotonic(), self._chunks.load(transfer)
+        whole = len(intact) == len(transfer.keys)
+        return [self._result(job_id, whole, len(intact), started, successful_keys=None if whole else intact or None)]
+
+    def get_finished_jobs(self) -> Iterable[Any]:
+        finished = {job for job in self._running if job.done()}
+        self._running = [job for job in self._running if job not in finished]
+        return [result for job in finished for result in job.result()]
+
+    def has_pending_work(self) -> bool:
+        return bool(self._running)
+
+    def drain_jobs(self) -> None:
+        wait(self._running)
+
+    def shutdown(self) -> None:
+        for pool in (self._loader, self._storer, self._clerk):
+            pool.shutdown()
+        self._chunks.manager.close()

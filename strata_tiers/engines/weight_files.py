@@ -1,0 +1,24 @@
+"""Finds the files that a model was loaded from."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import huggingface_hub
+
+
+def weight_files(name: str, revision: str | None = None) -> list[Path]:
+    """The weights in a folder, or in the local copy of a hub repository."""
+    folder = Path(name).expanduser()
+    if folder.is_file():
+        return [folder]
+    if name and not folder.exists():
+        try:
+            config = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
+        except ValueError:  # Not the name of a repository either.
+            return []
+        folder = Path(config).parent if isinstance(config, str) else folder
+    for pattern in ("*.safetensors", "pytorch_model*.bin", "*.gguf") if name else ():
+        if files := sorted(folder.glob(pattern)):
+            return files
+    return []

@@ -1,0 +1,122 @@
+"""Request traces: Mooncake's JSON lines, or coding agents' file per conversation, compressed or in an archive."""
+
+from __future__ import annotations
+
+import bz2
+import gzip
+import io
+import json
+import lzma
+import math
+import tarfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..errors import UsageError
+
+_DECOMPRESS = {b"\x1f\x8b": gzip.decompress, b"\xfd7zXZ": lzma.decompress, b"BZh": bz2.decompress}
+_MOONCAKE_BLOCK_TOKENS, _AGENT_BLOCK_TOKENS = 512, 64
+
+
+class Request(NamedTuple):
+    """`blocks` has a number for each prefix of the prompt, which is the same wherever that prefix recurs."""
+
+    at_s: float
+    blocks: list[int]
+
+
+class Trace(NamedTuple):
+    block_tokens: int
+    requests: list[Request]
+
+
+def _texts(name: str, data: bytes) -> Iterator[tuple[str, str]]:
+    try:
+        data = next((undo(data) for magic, undo in _DECOMPRESS.items() if data.startswith(magic)), data)
+        if data[257:262] != b"ustar":
+            yield name, data.decode(json.detect_encoding(data))
+            return
+        with tarfile.open(fileobj=io.BytesIO(data)) as archive:
+            for member in sorted(archive, key=lambda member: member.name):
+                if _is_trace(Path(member.name)) and (file := archive.extractfile(member)):
+                    yield from _texts(f"{name}/{member.name}", file.read())
+    except (OSError, EOFError, lzma.LZMAError, zlib.error, tarfile.TarError, UnicodeDecodeError) as error:
+        raise UsageError(f"{name} cannot be read as a trace: {error}") from error
+
+
+def _is_trace(path: Path) -> bool:
+    return not path.name.startswith(".") and bool({".json", ".jsonl"} & set(path.suffixes))
+
+
+def _documents(name: str, text: str) -> Iterator[tuple[str, Any]]:
+    """Each JSON value of a file, with its place. A list counts as its items."""
+    decoder, at, line = json.JSONDecoder(), 0, 1
+    while (start := json.decoder.WHITESPACE.match(text, at).end()) < len(text):  # type: ignore[attr-defined]
+        line += text.count("\n", at, start)
+        try:
+            value, at = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            raise UsageError(f"{name} is not JSON: {error}") from None
+        for item in value if isinstance(value, list) else [value]:
+            yield f"{name}, line {line}", item
+        line += text.count("\n", start, at)
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.requests: list[Request] = []
+        self.block_tokens: set[int] = set()
+        self._prefixes: dict[tuple[object, object], int] = {}
+
+    def read(self, where: str, document: Any) -> None:
+        if isinstance(document, dict) and "requests" in document:
+            size = document.get("block_size", _AGENT_BLOCK_TOKENS)
+            if not isinstance(size, int) or size < 1:
+                raise UsageError(f"{where}: block_size must be a positive integer, not {size!r}")
+            self.block_tokens.add(size)
+            self._conversation(where, document["requests"], 0.0)
+        else:
+            self.block_tokens.add(_MOONCAKE_BLOCK_TOKENS)
+            self._add(where, document, _time(where, document, "timestamp") / 1000, scope="all")
+
+    def _conversation(self, where: str, requests: Any, start_s: float) -> None:
+        if not isinstance(requests, list):
+            raise UsageError(f"{where}: requests must be a list")
+        for request in requests:
+            at_s = start_s + _time(where, request, "t")
+            if "requests" in request:
+                self._conversation(where, request["requests"], at_s)  # A subagent's clock starts with it.
+            else:
+                self._add(where, request, at_s, scope=where)
+
+    def _add(self, where: str, request: dict[str, Any], at_s: float, scope: str) -> None:
+        ids = request.get("hash_ids")
+        if not isinstance(ids, list) or not set(map(type, ids)) <= {int, str}:
+            raise UsageError(f"{where}: a request needs hash_ids, a list of ids")
+        blocks, prefixes = [], self._prefixes
+        previous: object = scope
+        for block in ids:
+            blocks.append(previous := prefixes.setdefault((previous, block), len(prefixes)))
+        self.requests.append(Request(at_s, blocks))
+
+
+def _time(where: str, request: Any, key: str) -> float:
+    value = request.get(key) if isinstance(request, dict) else None
+    if not isinstance(value, int | float) or not math.isfinite(value):
+        raise UsageError(f"{where}: a request needs a number as {key!r}")
+    return value
+
+
+def read_trace(path: Path) -> Trace:
+    reader = _Reader()
+    for file in sorted(filter(_is_trace, path.rglob("*"))) if path.is_dir() else [path]:
+        for name, text in _texts(str(file), file.read_bytes()):
+            for where, document in _documents(name, text):
+                reader.read(where, document)
+    if not any(request.blocks for request in reader.requests):
+        raise UsageError(f"{path} has no requests")
+    if len(reader.block_tokens) > 1:
+        raise UsageError(f"{path} mixes blocks of {sorted(reader.block_tokens)} tokens")
+    return Trace(reader.block_tokens.pop(), sorted(reader.requests, key=lambda request: request.at_s))

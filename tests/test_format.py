@@ -1,0 +1,51 @@
+"""The on-disk format is a promise. These fail if it changes; the answer to that is a migration, not new values."""
+
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from strata_tiers import Identity, Media
+from strata_tiers.conversations.keys import ROOT, derive
+from strata_tiers.inventory import Snapshot
+from strata_tiers.tiers.catalog import FORMAT_VERSION
+
+from .support.engine import ATTENTION, BLOCK, EVERYTHING, Engine
+
+FIXTURES = Path(__file__).parent / "formats"
+IDS = [(number * 7919) % 50_000 for number in range(30)]
+IMAGE = [Media(3, 9, b"an image")]
+KEYS = ["3dab773283074ff2", "f2f68e75666fd99c", "81eb7b78587c9595", "1e2cc4f979f0605e"]
+SETTINGS = {"model": Identity("fixture", kv_type="int8"), "disk": 100 * BLOCK}
+
+
+def write_fixture(directory):
+    """How each fixture was made, by the release that introduced its version."""
+    with Engine(directory, EVERYTHING, **SETTINGS) as engine:
+        engine.park(IDS[:14], media=IMAGE, salt="tenant", keep=True)
+        engine.park(IDS, media=IMAGE, salt="tenant")
+    with Engine(directory, ATTENTION, **SETTINGS) as engine:
+        engine.park(IDS)
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_directory_of_each_version_opens_whole(start, directory, version):
+    directory.mkdir()
+    with tarfile.open(FIXTURES / f"{version}.tar.xz") as archive:
+        for member in archive:
+            (directory / member.name).write_bytes(archive.extractfile(member).read())
+    hybrid = start(EVERYTHING, **SETTINGS)
+    assert [hybrid.reach(IDS[:end], media=IMAGE, salt="tenant") for end in (20, 30)] == [14, 30]
+    assert hybrid.restore([*IDS, 0], media=IMAGE, salt="tenant").missing == {}
+    assert hybrid.park(IDS, media=IMAGE, salt="tenant").usage.written_bytes == 0
+    assert start(ATTENTION, **SETTINGS).reach(IDS) == 30
+    assert Snapshot(directory).damaged(lambda size: None) == []
+
+
+@pytest.mark.parametrize("form", [list, lambda ids: np.array(ids, np.int32), lambda ids: np.array(ids, np.int64)])
+def test_keys_are_fixed(start, form):
+    engine = start(model=Identity("m", a=1))
+    kv = {name: np.zeros((20, 2, 4, 8), "float16") for name in "kv"}
+    engine.cache.park(form(IDS[:20]), kv, media=IMAGE, salt="s")
+    assert [key.hex()[:16] for key in (derive(ROOT, b"a", b"bc"), *engine.manager.forest.entries)] == KEYS

@@ -1,0 +1,226 @@
+"""The vLLM tier's behaviour, against a small imitation of vLLM's interface. tests/vllm has the real thing."""
+
+import enum
+import sys
+import time
+from dataclasses import dataclass, make_dataclass
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from strata_tiers import ConfigError
+from strata_tiers.engines import vllm as engine
+from strata_tiers.inventory import Snapshot
+from strata_tiers.tiers.directory import bytes_used, slab_files
+from strata_tiers.tiers.machine import Machine
+from strata_tiers.tiers.portable import PortableCopier
+from strata_tiers.tiers.ram import RamArena
+from strata_tiers.tiers.views import memory_at
+
+from .support.disks import FailingDisk, GatedDisk
+from .support.engine import tokens
+from .test_damage import flip
+
+CHUNK_BYTES = 3 * 4096
+LookupResult = enum.Enum("LookupResult", "MISS HIT RETRY")
+
+
+@dataclass
+class JobResult:
+    job_id: int
+    success: bool
+    successful_keys: list | None = None
+    transfer_time: float | None = None
+    transfer_bytes: int | None = None
+
+
+class SecondaryTierManager:
+    def __init__(self, offloading_spec, primary_kv_view, tier_type, backpressure_detector=None):
+        self.block_size_bytes = primary_kv_view.strides[0]
+
+
+class Blank(SimpleNamespace):
+    def __getattr__(self, name):
+        return None
+
+
+@pytest.fixture(autouse=True)
+def imitation(monkeypatch):
+    base = SimpleNamespace(SecondaryTierManager=SecondaryTierManager, JobResult=JobResult)
+    modules = {
+        "vllm": SimpleNamespace(__version__="0.35.0"),
+        "vllm.v1.kv_offload.base": SimpleNamespace(
+            LookupResult=LookupResult, Medium=Blank(), RequestOffloadingContext=object
+        ),
+        "vllm.v1.kv_offload.tiering": SimpleNamespace(base=base),
+    }
+    for name, module in modules.items():
+        monkeypatch.setitem(sys.modules, name, module)
+    return modules["vllm"]
+
+
+def keys(conversation, count, group=0):
+    return [b"%d/%d" % (conversation, index) + group.to_bytes(4, "big") for index in range(count)]
+
+
+def payload(key):
+    return np.random.default_rng(list(key)).integers(0, 256, CHUNK_BYTES, np.uint8)
+
+
+class Scheduler:
+    def __init__(self, weights, settings, dtype="bfloat16", tp_size=1, lora=None, algorithm="sha256"):
+        vllm_config = Blank(  # noqa: F841 - the tier finds it on the stack, as it does vLLM's.
+            model_config=Blank(model=str(weights), hf_config=Blank(to_dict=dict)), lora_config=lora, load_config=Blank(),
+            cache_config=Blank(prefix_caching_hash_algo=algorithm), device_config=Blank(),
+        )  # fmt: skip
+        config = Blank(
+            model=Blank(dtype=dtype), cache=make_dataclass("Cache", [])(), groups=[], parallel=Blank(tp_size=tp_size)
+        )
+        self._arena = RamArena(64, CHUNK_BYTES)
+        self.ram = memory_at(self._arena.address, self._arena.size).reshape(64, CHUNK_BYTES)
+        self.tier = engine.StrataTier(
+            Blank(config=config), memoryview(self.ram), "StrataTier", backpressure_detector=None, **settings
+        )
+
+    def request(self, *chains):
+        positions = {key: 16 * (index + 1) for chain in chains for index, key in enumerate(chain)}
+        self.tier.on_new_request(request := SimpleNamespace(req_id=object(), _offload_key_positions=positions))
+        return request
+
+    def submit(self, call, some, request):
+        call(SimpleNamespace(job_id=7, keys=some, chunk_ids=np.arange(len(some))[::-1], req_context=request))
+
+    def finish(self):
+        self.tier.drain_jobs()
+        (result,) = self.tier.get_finished_jobs()
+        assert not self.tier.has_pending_work()
+        return result
+
+    def store(self, some, request=None):
+        self.ram[: len(some)] = [payload(key) for key in reversed(some)]
+        self.submit(self.tier.submit_store, some, request or self.request(some))
+        result = self.finish()
+        self.ram[:] = 0
+        return result.success
+
+    def load(self, some):
+        self.submit(self.tier.submit_load, some, self.request(some))
+        result = self.finish()
+        intact = some if result.success else result.successful_keys or []
+        assert all(np.array_equal(self.ram[len(some) - 1 - some.index(key)], payload(key)) for key in intact)
+        return intact
+
+    def hits(self, some):
+        request = self.request(some)
+        while LookupResult.RETRY in (found := [self.tier.lookup(key, request) for key in some]):
+            time.sleep(0.001)
+        return [result is LookupResult.HIT for result in found]
+
+
+@pytest.fixture
+def serve(tmp_path, directory):
+    (weights := tmp_path / "model").mkdir()
+    (weights / "model.safetensors").write_bytes(b"weights")
+    started = []
+
+    def serve(settings=None, **more):
+        started.append(Scheduler(weights, {"directory": str(directory), "disk": "16MiB"} | (settings or {}), **more))
+        return started[-1]
+
+    yield serve
+    for scheduler in started:
+        scheduler.tier.shutdown()
+
+
+def test_what_one_engine_stores_another_loads(serve, directory):
+    one, other = serve(), serve()
+    assert other.hits(keys(0, 5)) == [False] * 5
+    assert one.store(keys(0, 5))
+    assert other.hits(keys(0, 6)) == [True] * 5 + [False]
+    assert other.load(keys(0, 5)) == keys(0, 5)
+    assert Snapshot(directory).header.block_bytes == CHUNK_BYTES
+
+
+@pytest.mark.parametrize("block", [4096, 8192, 65536])
+def test_it_shares_a_directory_with_other_engines(start, serve, block, caplog):
+    start(block=block).park(tokens(50)).wait()
+    assert serve().store(keys(0, 5))
+    assert (serve().load(keys(0, 5)), start().reach(tokens(50))) == (keys(0, 5), 50)
+    assert ("multiply blocks_per_chunk" in caplog.text) == (block == 65536)
+
+
+def test_a_fine_tune_another_dtype_or_another_split_misses(serve, tmp_path):
+    serve().store(keys(0, 1))
+    assert serve(dtype="float16").hits(keys(0, 1)) == serve(tp_size=2).hits(keys(0, 1)) == [False]
+    (tmp_path / "model" / "model.safetensors").write_bytes(b"weightz")
+    assert serve().hits(keys(0, 1)) == [False]
+
+
+def test_a_damaged_chunk_is_recomputed(serve, directory):
+    (scheduler := serve()).store(keys(0, 5))
+    flip(slab_files(directory)[1], 2 * CHUNK_BYTES + 5)
+    assert keys(0, 5)[2] not in scheduler.load(keys(0, 5))
+    assert scheduler.hits(keys(0, 5)) == [True, True, False, False, False]
+    assert scheduler.load(keys(0, 5)) == keys(0, 2)
+    assert scheduler.store(keys(0, 5))
+    assert scheduler.load(keys(0, 5)) == keys(0, 5)
+
+
+def test_a_tail_is_evicted_before_its_head_in_each_group(serve, directory):
+    scheduler = serve({"disk": 30 * CHUNK_BYTES})
+    chains = keys(0, 8), keys(0, 8, group=1)
+    for part in (slice(4), slice(4, 8)):  # The head was stored by an earlier request.
+        scheduler.store(chains[0][part] + chains[1][part], scheduler.request(*chains))
+    scheduler.store(keys(1, 14))
+    for chain in chains:
+        assert True in (hits := scheduler.hits(chain)) and hits == sorted(hits, reverse=True) != [True] * 8
+    assert scheduler.store(keys(2, 60))
+    assert scheduler.hits(keys(2, 60))[:21] == [True] * 21
+    assert bytes_used(directory) <= 30 * CHUNK_BYTES
+
+
+def test_a_request_that_vllm_served_itself_counts_as_a_use(serve):
+    scheduler = serve({"disk": 30 * CHUNK_BYTES})
+    for conversation in (0, 1):
+        scheduler.store(keys(conversation, 10))
+    scheduler.tier.on_request_finished(scheduler.request(keys(0, 10)))
+    scheduler.hits(keys(9, 1))
+    scheduler.store(keys(2, 10))
+    assert (all(scheduler.hits(keys(0, 10))), all(scheduler.hits(keys(1, 10)))) == (True, False)
+
+
+@pytest.mark.parametrize("call", ["write", "commit"])
+def test_the_scheduler_never_waits_for_the_disk(serve, call):
+    scheduler = serve({"_machine": Machine(disk := GatedDisk(), PortableCopier)})
+    disk.hold(call)
+    scheduler.submit(scheduler.tier.submit_store, keys(0, 3), request := scheduler.request(keys(0, 3)))
+    assert disk.reached.wait(30)
+    assert scheduler.tier.lookup(keys(0, 3)[0], scheduler.request()) is LookupResult.RETRY
+    scheduler.tier.on_request_finished(request)
+    assert (scheduler.tier.get_finished_jobs(), scheduler.tier.has_pending_work()) == ([], True)
+    disk.release()
+    assert scheduler.finish().success
+
+
+def test_a_failed_store_never_reads_vllms_memory_later(serve):
+    scheduler = serve({"_machine": Machine(disk := FailingDisk(), PortableCopier)})
+    scheduler.store(keys(0, 1))
+    disk.at, disk.lasting = len(disk.calls), True
+    assert not scheduler.store(keys(1, 3))
+    disk.at = None
+    assert scheduler.store(keys(2, 3))
+    assert scheduler.hits(keys(1, 3)) == [False] * 3
+
+
+def test_start_up_says_what_to_set(serve, imitation, monkeypatch, caplog):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    serve(algorithm="xxhash")
+    assert "set PYTHONHASHSEED=0" in caplog.text
+    with pytest.raises(ConfigError, match="did you mean 'directory'"):
+        serve({"directroy": "x"})
+    with pytest.raises(ConfigError, match="identity_text"):
+        serve(lora=object())
+    imitation.__version__ = "0.31.2"
+    with pytest.raises(ConfigError, match=r"supports vLLM 0\.32, .* this is 0\.31"):
+        serve()

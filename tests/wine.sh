@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# Runs the core tests on a Windows CPython under Wine. Needs Debian's wine and wine64, and micromamba.
+set -euo pipefail
+root=$PWD/.wine
+export WINEPREFIX=$root/prefix WINEDEBUG=-all WINEDLLOVERRIDES=ucrtbase=n
+if [ ! -e "$root/ready" ]; then
+    micromamba create -y -q -p "$root/python" --platform win-64 -c conda-forge python=3.11
+    mapfile -t needs < <("$1" -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')")
+    "$1" -m pip install -q --target "$root/python/Lib/site-packages" --platform win_amd64 --python-version 3.11 \
+        --only-binary=:all: "${needs[@]}" colorama pyreadline3 hypothesis ml-dtypes prometheus-client pytest pytest-timeout
+    mkdir -p "$WINEPREFIX"
+    WINEDLLOVERRIDES='mscoree=;mshtml=' wine winecfg -v win10
+    touch "$root/ready"
+fi
+tests=(arguments checkpoints cli config damage eviction format lifecycle live park_restore power_loss processes random_operations slots)
+# Wine's Python cannot start without pipes or a console for its standard streams.
+: | STRATA_TEST_SEEDS=1 STRATA_TEST_CORRUPTIONS=30 wine "$root/python/python.exe" -m pytest -q -p no:cacheprovider \
+    $(printf 'tests/test_%s.py ' "${tests[@]}") "${@:2}" 2>&1 | cat
