@@ -27,7 +27,8 @@ def document(tokens: int) -> str:
     )
     goods = ["timber", "salt", "wool", "copper", "coffee", "paper"]
     lines = [
-        f"On day {day}, the {rng.choice(ships)} brought {rng.randrange(10, 99)} tons of {rng.choice(goods)} from {rng.choice(ports)}."
+        f"On day {day}, the {rng.choice(ships)} brought {rng.randrange(10, 99)} tons "
+        f"of {rng.choice(goods)} from {rng.choice(ports)}."
         for day in range(100, 100 + tokens // _TOKENS_PER_LINE)
     ]
     return "This is the log of a harbour.\n" + "\n".join(lines)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import os
+import re
 import shutil
 import subprocess
-import sys
 import threading
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -203,26 +205,25 @@ def gpu(bench: Bench, scratch: Path) -> None:
     bench.speed("the engine's VRAM to RAM, hashed / one pinned copy", SIZE, seconds["park"], seconds["down"])
 
 
-_PEAK_MEMORY = """
-import re
-from bench.tiers import *
-conversation = Conversation()
-status = lambda name: int(re.search(name + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
-before = status("VmRSS")
-for _ in range(2):
-    with open_cache(Path(sys.argv[1]), ram="256MiB", disk_io=sys.argv[2]) as cache:
+def _peak_memory(directory: Path, disk_io: str) -> tuple[int, int]:
+    """In a new process: how far its memory grows over a park, a restart and a restore; and the page cache used."""
+
+    def status(name: str) -> int:
+        return 1024 * int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    conversation, before = Conversation(), status("VmRSS")
+    with open_cache(directory, ram="256MiB", disk_io=disk_io) as cache:
         conversation.park(cache).wait()
-        cached = subprocess.check_output(["fincore", "-nb", "-oRES", *Path(sys.argv[1]).glob("*.slab")]) if not _ else cached
-        conversation.cold_restore(cache)()
-print((status("VmHWM") - before) * 1024, sum(map(int, cached.split())))
-"""
+    cached = subprocess.check_output(["fincore", "-nb", "-oRES", *directory.glob("*.slab")])
+    with open_cache(directory, ram="256MiB", disk_io=disk_io) as cache:
+        conversation.restore(cache, "disk")
+    return status("VmHWM") - before, sum(map(int, cached.split()))
 
 
 def footprint(bench: Bench, scratch: Path) -> None:
     for disk_io in ("auto", "mapped"):
-        peak, cached = map(
-            int, subprocess.check_output([sys.executable, "-c", _PEAK_MEMORY, scratch / disk_io, disk_io]).split()
-        )
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            peak, cached = pool.submit(_peak_memory, scratch / disk_io, disk_io).result()
         detail = f"{cached / 1e6:.0f} MB of page cache after writing 1.6 GB"
         bench.report(
             f"peak memory beyond a 256 MiB RAM tier, {disk_io} (MB)", (peak - (256 << 20)) / 1e6, "<= 100", detail

@@ -92,6 +92,7 @@ def _serve(orders: Path) -> None:
     length = max(map(len, given["prompts"])) + 64
     options = {"max_model_len": max(length, 2048), "enforce_eager": True, "enable_prefix_caching": True}
     llm = LLM(given["model"], distributed_executor_backend="uni", **options | given["engine"])
+    gc.unfreeze()  # vLLM hides what it made at start-up from the collector, and has no accessor for its tiers.
     (tier,) = (each for each in gc.get_objects() if type(each).__name__ == "StrataTier")
 
     def ask(prompt: list[int]) -> dict[str, Any]:

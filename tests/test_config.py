@@ -14,15 +14,41 @@ from strata_tiers.tiers import capacity
 
 MIB, GIB = 1 << 20, 1 << 30
 ENGINE_ARGS = [
-    "--model", "m.gguf", "--kv-persist", "--kv-persist-dir", "~/kv", "--kv-persist-max-mib=1024",
-    "--kv-persist-identity", "build 7", "--conversation-cache-mib", "8192", "--conversation-cache-min-free-mib", "100",
-    "--conversation-cache-min-tokens", "512", "--kv-resident", "32768", "--prompt-cache", "4",
-    "--prompt-cache-every=8192", "--kv-type", "int8", "--prompt", "hello",
-]  # fmt: skip
+    "--model",
+    "m.gguf",
+    "--kv-persist",
+    "--kv-persist-dir",
+    "~/kv",
+    "--kv-persist-max-mib=1024",
+    "--kv-persist-identity",
+    "build 7",
+    "--conversation-cache-mib",
+    "8192",
+    "--conversation-cache-min-free-mib",
+    "100",
+    "--conversation-cache-min-tokens",
+    "512",
+    "--kv-resident",
+    "32768",
+    "--prompt-cache",
+    "4",
+    "--prompt-cache-every=8192",
+    "--kv-type",
+    "int8",
+    "--prompt",
+    "hello",
+]
 ENGINE_CONFIG = Config(
-    Path.home() / "kv", disk=GIB, identity_text="build 7", ram=8 * GIB, ram_min_free=100 * MIB, min_tokens=512,
-    resident_tokens=32768, checkpoints=4, checkpoint_every=8192,
-)  # fmt: skip
+    Path.home() / "kv",
+    disk=GIB,
+    identity_text="build 7",
+    ram=8 * GIB,
+    ram_min_free=100 * MIB,
+    min_tokens=512,
+    resident_tokens=32768,
+    checkpoints=4,
+    checkpoint_every=8192,
+)
 
 
 @pytest.fixture
@@ -35,19 +61,48 @@ def load(tmp_path):
     return load
 
 
-@pytest.mark.parametrize(("text", "size"), [
-    ("8GiB", 8 * GIB), ("8 gib", 8 * GIB), ("8G", 8 * GIB), ("8Gi", 8 * GIB), ("8GB", 8 * 10**9), (" 1.5 MiB ", 3 * MIB // 2),
-    ("8\u00a0GiB", 8 * GIB), ("512", 512), ("512 bytes", 512), ("1_024k", MIB), (4096, 4096), (2e9, 2 * 10**9), ("AUTO", "auto"),
-])  # fmt: skip
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [
+        ("8GiB", 8 * GIB),
+        ("8 gib", 8 * GIB),
+        ("8G", 8 * GIB),
+        ("8Gi", 8 * GIB),
+        ("8GB", 8 * 10**9),
+        (" 1.5 MiB ", 3 * MIB // 2),
+        ("8\u00a0GiB", 8 * GIB),
+        ("512", 512),
+        ("512 bytes", 512),
+        ("1_024k", MIB),
+        (4096, 4096),
+        (2e9, 2 * 10**9),
+        ("AUTO", "auto"),
+    ],
+)
 def test_sizes(text, size):
     assert Config(ram=text).ram == size
 
 
-@pytest.mark.parametrize("settings", [
-    *({"ram": value} for value in ("8 goats", "1,5GB", "", -1, 0.5, "0.5", True, None, float("nan"), "9" * 30 + "TB", [1])),
-    {"block": 5000}, {"block": "auto"}, {"disk_io": "mmap"}, {"checkpoints": 0}, {"checkpoints": "6"}, {"warm": "no"},
-    {"engine_close_s": -1}, {"io_timeout_s": 0}, {"directory": ""}, {"directory": 3}, {"save": None},
-])  # fmt: skip
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *(
+            {"ram": value}
+            for value in ("8 goats", "1,5GB", "", -1, 0.5, "0.5", True, None, float("nan"), "9" * 30 + "TB", [1])
+        ),
+        {"block": 5000},
+        {"block": "auto"},
+        {"disk_io": "mmap"},
+        {"checkpoints": 0},
+        {"checkpoints": "6"},
+        {"warm": "no"},
+        {"engine_close_s": -1},
+        {"io_timeout_s": 0},
+        {"directory": ""},
+        {"directory": 3},
+        {"save": None},
+    ],
+)
 def test_a_bad_value_names_its_key(settings):
     with pytest.raises(ConfigError, match=next(iter(settings))):
         Config(**settings)
@@ -67,14 +122,17 @@ def test_an_engines_file(load):
     assert load(document, encoding="utf-8-sig") == dataclasses.replace(ENGINE_CONFIG, engine_close_s=20)
 
 
-@pytest.mark.parametrize(("args", "expected"), [
-    ([], Config()),
-    (["--kv-persist"], Config("data/kv-cache", ram=0)),
-    (["--kv-persist-dir", "kv"], Config()),
-    (["--conversation-cache-mib", 64], Config(ram="64MiB")),
-    (["--conversation-cache-save", "kv", "--conversation-cache-save-max-gib", "1.5"], Config("kv", disk="1536MiB")),
-    (["--kv-persist", "--kv-persist-dir=kv/", "--conversation-cache-save=kv"], Config("kv", ram=0)),
-])  # fmt: skip
+@pytest.mark.parametrize(
+    ("args", "expected"),
+    [
+        ([], Config()),
+        (["--kv-persist"], Config("data/kv-cache", ram=0)),
+        (["--kv-persist-dir", "kv"], Config()),
+        (["--conversation-cache-mib", 64], Config(ram="64MiB")),
+        (["--conversation-cache-save", "kv", "--conversation-cache-save-max-gib", "1.5"], Config("kv", disk="1536MiB")),
+        (["--kv-persist", "--kv-persist-dir=kv/", "--conversation-cache-save=kv"], Config("kv", ram=0)),
+    ],
+)
 def test_what_flags_imply(load, args, expected):
     assert load({"args": args}) == expected
 
@@ -90,25 +148,32 @@ def test_the_flags_on_a_command_line():
     assert Config.from_arguments(parser.parse_args([]), vram=0) == Config(vram=0)
 
 
-@pytest.mark.parametrize(("content", "message"), [
-    ({"direktory": "kv"}, "'direktory'; did you mean 'directory'"),
-    ({"args": ["--kv-presist"]}, "--kv-presist; did you mean --kv-persist"),
-    ({"args": ["--kv_persist_dir", "x"]}, "did you mean --kv-persist-dir"),
-    ({"args": ["--kv-persist-dir x"]}, "two strings"),
-    ({"args": [], "engine_close": 3}, "did you mean 'engine_close_s'"),
-    ({"args": ["--kv-persist-dir", "a", "--conversation-cache-save", "b"]}, "--kv-persist-dir a conflicts with --conversation-cache-save b"),
-    ({"args": ["--kv-persist-max-mib", "1", "--conversation-cache-save-max-gib", "1"]}, "max-mib 1 conflicts with"),
-    ({"args": ["--prompt-cache=2"], "strata_tiers": {"checkpoints": 3}}, "checkpoints = 3 conflicts"),
-    ({"args": ["--kv-resident", "--other"]}, "--kv-resident needs a value"),
-    ({"args": ["--kv-resident", "many"]}, "--kv-resident needs a whole number"),
-    ({"args": "--kv-persist"}, "list"),
-    ('{"ram": 1, "ram": 2}', "'ram' is given twice"),
-    ('{"directory": "C:\\new"}', "Windows path"),
-    ("[1]", "one object"),
-    ("{", "not valid JSON"),
-    ("[" * 100_000, "not valid JSON"),
-    (" " * (MIB + 1), "at most"),
-], ids=lambda value: str(value)[:30])  # fmt: skip
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ({"direktory": "kv"}, "'direktory'; did you mean 'directory'"),
+        ({"args": ["--kv-presist"]}, "--kv-presist; did you mean --kv-persist"),
+        ({"args": ["--kv_persist_dir", "x"]}, "did you mean --kv-persist-dir"),
+        ({"args": ["--kv-persist-dir x"]}, "two strings"),
+        ({"args": [], "engine_close": 3}, "did you mean 'engine_close_s'"),
+        (
+            {"args": ["--kv-persist-dir", "a", "--conversation-cache-save", "b"]},
+            "--kv-persist-dir a conflicts with --conversation-cache-save b",
+        ),
+        ({"args": ["--kv-persist-max-mib", "1", "--conversation-cache-save-max-gib", "1"]}, "max-mib 1 conflicts with"),
+        ({"args": ["--prompt-cache=2"], "strata_tiers": {"checkpoints": 3}}, "checkpoints = 3 conflicts"),
+        ({"args": ["--kv-resident", "--other"]}, "--kv-resident needs a value"),
+        ({"args": ["--kv-resident", "many"]}, "--kv-resident needs a whole number"),
+        ({"args": "--kv-persist"}, "list"),
+        ('{"ram": 1, "ram": 2}', "'ram' is given twice"),
+        ('{"directory": "C:\\new"}', "Windows path"),
+        ("[1]", "one object"),
+        ("{", "not valid JSON"),
+        ("[" * 100_000, "not valid JSON"),
+        (" " * (MIB + 1), "at most"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
 def test_a_mistake_in_a_file_is_named(load, content, message):
     with pytest.raises(ConfigError, match=rf"config\.json: .*{message}"):
         load(content)
@@ -138,10 +203,28 @@ def test_garbage_is_a_config_or_a_config_error(tmp_path_factory, data):
         assert dataclasses.replace(config) == config
 
 
-@pytest.mark.parametrize(("line", "files"), [
-    ("0::/pod/app", {"pod/memory.max": 100, "pod/memory.current": 70, "pod/memory.stat": "inactive_file 20", "pod/app/memory.max": "max"}),
-    ("4:memory:/docker/1", {"memory/memory.limit_in_bytes": 100, "memory/memory.usage_in_bytes": 70, "memory/memory.stat": "total_inactive_file 20"}),
-])  # fmt: skip
+@pytest.mark.parametrize(
+    ("line", "files"),
+    [
+        (
+            "0::/pod/app",
+            {
+                "pod/memory.max": 100,
+                "pod/memory.current": 70,
+                "pod/memory.stat": "inactive_file 20",
+                "pod/app/memory.max": "max",
+            },
+        ),
+        (
+            "4:memory:/docker/1",
+            {
+                "memory/memory.limit_in_bytes": 100,
+                "memory/memory.usage_in_bytes": 70,
+                "memory/memory.stat": "total_inactive_file 20",
+            },
+        ),
+    ],
+)
 def test_free_ram_is_within_the_containers_limit(tmp_path, line, files):
     for name, value in (files | {"membership": line}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

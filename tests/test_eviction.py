@@ -63,8 +63,9 @@ def test_the_quota_covers_a_catalog_that_is_as_large_as_the_rows(start, director
     start(disk=300 * BLOCK).park(conversation(0, 200)).wait()
     engine = start(Layout({"k": ((4,), "uint8")}), disk=300 * BLOCK)
     for seed in range(30):
-        assert engine.park(ids := tokens(10_000, seed)).tokens == 10_000
-        engine.park(ids).wait()
+        parked = engine.park(ids := tokens(10_000, seed))
+        parked.wait()
+        assert parked.tokens == 10_000
         assert real_bytes(directory) <= 300 * BLOCK
     assert engine.reach(ids) == 10_000
 

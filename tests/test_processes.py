@@ -59,7 +59,8 @@ def test_a_lease_holds_across_processes_until_its_holder_is_killed(start, direct
 def test_a_writer_killed_before_its_commit_leaves_no_reservation(start, directory, call):
     start(disk=70 * BLOCK).park(tokens(10 * CHUNK)).wait()
     code = (
-        "from strata_tiers.tiers.disk import Disk; d = Disk(); e = Engine(sys.argv[1], machine=stepped(d), disk='auto');"
+        "from strata_tiers.tiers.disk import Disk; d = Disk();"
+        "e = Engine(sys.argv[1], machine=stepped(d), disk='auto');"
         f"d.{call} = lambda *a: os._exit(9); e.park(tokens(320, 1)).wait()"
     )
     with python(code, directory) as writer:

@@ -71,9 +71,12 @@ def payload(key):
 class Scheduler:
     def __init__(self, weights, settings, dtype="bfloat16", tp_size=1, lora=None, algorithm="sha256"):
         vllm_config = Blank(  # noqa: F841 - the tier finds it on the stack, as it does vLLM's.
-            model_config=Blank(model=str(weights), hf_config=Blank(to_dict=dict)), lora_config=lora, load_config=Blank(),
-            cache_config=Blank(prefix_caching_hash_algo=algorithm), device_config=Blank(),
-        )  # fmt: skip
+            model_config=Blank(model=str(weights), hf_config=Blank(to_dict=dict)),
+            lora_config=lora,
+            load_config=Blank(),
+            cache_config=Blank(prefix_caching_hash_algo=algorithm),
+            device_config=Blank(),
+        )
         config = Blank(
             model=Blank(dtype=dtype), cache=make_dataclass("Cache", [])(), groups=[], parallel=Blank(tp_size=tp_size)
         )

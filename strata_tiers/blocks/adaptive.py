@@ -1,9 +1,9 @@
 """Eviction that learns which conversations come back.
 
 Conversations fall into cohorts by how often they have come back so far, and by how much their last turn added.
-For each cohort the policy measures the rate at which they return at each age, also after eviction, and from that the most hits per unit of time that keeping
-one can still bring. Of the cohorts' oldest leaves, the one with the least to bring goes. Where cohorts do not differ
-and returns thin out with age, that is the oldest of all: LRU.
+For each cohort the policy measures the rate at which they return at each age, also after eviction, and from that
+the most hits per unit of time that keeping one can still bring. Of the cohorts' oldest leaves, the one with the
+least to bring goes. Where cohorts do not differ and returns thin out with age, that is the oldest of all: LRU.
 """
 
 from __future__ import annotations

@@ -42,7 +42,7 @@ def _ram(config: Config) -> Report:
     if isinstance(config.ram, int):
         return {"bytes": config.ram, "why": _SET}
     free, margin = capacity.free_ram_bytes(), int(config.ram_min_free)
-    why = f"half of what remains of {format_size(free)} free, within any container limit, after leaving {format_size(margin)}"
+    why = f"half of ({format_size(free)} free, within any container limit, less {format_size(margin)} to leave)"
     return {"bytes": capacity.auto_ram_bytes(margin), "why": why}
 
 

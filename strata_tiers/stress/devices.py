@@ -46,7 +46,7 @@ class HostArrays:
 
 
 class CudaArrays:
-    """Uses none of cupy's own kernels, and leaves each copy queued on the engine's stream, as a slow kernel would be."""
+    """Uses none of cupy's own kernels, and leaves each copy queued on the engine's stream."""
 
     def __init__(self, layout: Layout) -> None:
         import cupy

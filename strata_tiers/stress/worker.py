@@ -38,7 +38,7 @@ def conversation(seed: int, length: int, branch_at: int = 0) -> Tokens:
 
 
 class Client:
-    """One thread's conversations. With a roomy quota it says what `wait` acknowledged, and drops what it is done with."""
+    """One thread's conversations. With a roomy quota it reports what was acknowledged, and drops each at its end."""
 
     def __init__(self, cache: TieredCache, plan: Plan, most_tokens: int, roomy: bool) -> None:
         self._cache, self._most_tokens, self._roomy = cache, most_tokens, roomy

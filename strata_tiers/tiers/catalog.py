@@ -191,7 +191,9 @@ class Catalog:
 
     def records(self, after: int = 0) -> tuple[list[Record], list[int]]:
         """The intact rows past a sequence number, and the sequence numbers of the broken ones."""
-        intact, broken, after = [], [], after or -(1 << 63)
+        intact: list[Record] = []
+        broken: list[int] = []
+        after = after or -(1 << 63)
         while True:
             ((rows, last),) = self._run(
                 "SELECT group_concat(sequence || ' ' || hex(record)), max(sequence) FROM"

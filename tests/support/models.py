@@ -10,24 +10,56 @@ SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 IMAGE_TOKEN = 250
 
 _COMMON = {
-    "vocab_size": 256, "hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2,
-    "head_dim": 16, "initializer_range": 0.2, "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 2,
-}  # fmt: skip
+    "vocab_size": 256,
+    "hidden_size": 64,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "initializer_range": 0.2,
+    "pad_token_id": 0,
+    "eos_token_id": 1,
+    "bos_token_id": 2,
+}
 _LINEAR = {
-    "linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
     "layer_types": ["linear_attention", "full_attention"] * 2,
-    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]},
-}  # fmt: skip
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [2, 1, 1],
+    },
+}
 _TEXT = {
     "llama": {"intermediate_size": 64},
     "qwen3_5_text": _LINEAR | {"intermediate_size": 64},
-    "qwen4_exp_text": _LINEAR | {
-        "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16, "num_experts": 4, "num_experts_per_tok": 2,
-        "hc_lowrank": 8, "ple_layer_ids": [1], "ngram_vocab_size_base": 512, "split_ngram_parts": 2, "heads_per_ngram": 2,
-        "indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 16, "indexer_compress_ratio": 4,
+    "qwen4_exp_text": _LINEAR
+    | {
+        "moe_intermediate_size": 16,
+        "shared_expert_intermediate_size": 16,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "hc_lowrank": 8,
+        "ple_layer_ids": [1],
+        "ngram_vocab_size_base": 512,
+        "split_ngram_parts": 2,
+        "heads_per_ngram": 2,
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 16,
+        "indexer_budget": 16,
+        "indexer_compress_ratio": 4,
     },
-    "gemma3_text": {"intermediate_size": 64, "sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"] * 2},
-}  # fmt: skip
+    "gemma3_text": {
+        "intermediate_size": 64,
+        "sliding_window": 24,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+    },
+}
 TINY = tuple(_TEXT)
 
 

@@ -53,7 +53,7 @@ class Codec:
         cache.update_compressed_states = note_group_size
         with torch.no_grad():
             ids = torch.ones((1, _PROBE_TOKENS), dtype=torch.long, device=model.device)
-            returned = getattr(model(input_ids=ids, cache=cache, use_cache=True), "cache", None)
+            returned: Any = getattr(model(input_ids=ids, cache=cache, use_cache=True), "cache", None)
         del cache.update_compressed_states
         if returned is not cache or vars(cache).keys() - _CACHE_ATTRIBUTES or cache.get_seq_length() != _PROBE_TOKENS:
             raise UsageError(

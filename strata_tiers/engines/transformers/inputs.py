@@ -61,7 +61,7 @@ class Inputs:
             sizes["pixel_values"] = pixels["image_grid_thw"].prod(1).tolist()
         if {len(each) for each in sizes.values()} != {len(runs)}:
             raise UsageError(
-                f"cannot pair the prompt's {len(runs)} runs of image tokens with pixel_values of shape {tuple(values.shape)}"
+                f"cannot pair {len(runs)} runs of image tokens with pixel_values of shape {tuple(values.shape)}"
             )
         split = {name: tensor.split(sizes[name], self._axis) for name, tensor in pixels.items()}
         self._images = [{name: pieces[index] for name, pieces in split.items()} for index in range(len(runs))]

@@ -52,7 +52,8 @@ class StreamingCache(cache_utils.Cache):
         for layer_codec, layer in zip(codec.layers, layers, strict=True):
             if layer_codec.has_rows:
                 stock, layer = layer, _StreamedCompressed() if hasattr(layer, "compressed_states") else _Streamed()
-                vars(layer).update(vars(stock))
+                for name, value in vars(stock).items():
+                    setattr(layer, name, value)
                 layer.attach(sequence, layer_codec)
                 if sequence.tokens:
                     layer_codec.make_compressed_room(layer, sequence.tokens)

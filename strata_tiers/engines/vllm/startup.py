@@ -54,7 +54,8 @@ def tier_config(settings: Mapping[str, Any], chunk_bytes: int) -> Config:
     if not own.get("directory"):
         raise ConfigError('StrataTier needs a "directory"')
     # vLLM has the RAM tier. A new directory's block is one of its chunks, so that nothing is padding.
-    config = Config(**{"block": chunk_bytes, "ram": 0, "vram": 0} | own)
+    own.setdefault("block", chunk_bytes)
+    config = Config(ram=0, vram=0, **own)
     if config.disk == 0:
         raise ConfigError("StrataTier is a disk tier: disk cannot be 0")
     return config

@@ -1,0 +1,248 @@
+"""Ours beside one safetensors file, LMCache's file backend and vLLM's file tier, on the same 1.6 GB.
+
+Every store is handed the same chunks in aligned memory and fills them back, with direct I/O and eight or more
+threads where it has the option. A save counts until it is durable, so the peers that never sync are synced here.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.util
+import os
+import select
+import shutil
+import time
+import zlib
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+from strata_tiers import Identity, Layout, TieredCache
+from strata_tiers.tiers.ram import RamArena
+from strata_tiers.tiers.views import memory_at
+
+from .common import BLOCK, Bench, drop_page_cache, make_cold, open_cache, random_tokens, randomise, written_bytes
+
+CHUNKS, TURN_CHUNKS, CHUNK_TOKENS = 764, 4, 128  # A turn is 8 MB, as 500 tokens of the reference layout are.
+KEYS = [hashlib.sha256(b"%d" % index).digest() for index in range(CHUNKS + TURN_CHUNKS)]
+
+
+def _sync_new_files(directory: Path, since: float) -> None:
+    for path in directory.rglob("*"):
+        if path.stat().st_mtime >= since - 0.01:
+            fd = os.open(path, os.O_RDONLY)
+            os.fsync(fd)
+            os.close(fd)
+
+
+class Store:
+    """`save` has chunks up to `end`, of which those from `start` are new."""
+
+    needs, syncs = "strata_tiers", False
+
+    def __init__(self, directory: Path, memory: np.ndarray) -> None:
+        self.directory, self.memory = directory, memory
+
+    def make_cold(self) -> None:
+        drop_page_cache(self.directory)
+
+    def close(self) -> None:
+        pass
+
+
+class Ours(Store):
+    syncs = True
+
+    def __init__(self, directory: Path, memory: np.ndarray) -> None:
+        super().__init__(directory, memory)
+        self._kv, self._base = {"kv": memory.reshape(-1, BLOCK // CHUNK_TOKENS)}, None
+        self._tokens = random_tokens(len(self._kv["kv"]) + 1)
+        self._cache: TieredCache = open_cache(
+            directory, Layout({"kv": ((BLOCK // CHUNK_TOKENS,), "uint8")}), ram="2GiB"
+        )
+
+    def save(self, start: int, end: int) -> None:
+        self._base = self._cache.park(self._tokens[: end * CHUNK_TOKENS], self._kv, base=self._base)
+        self._base.wait()
+
+    def load(self) -> None:
+        self._cache.restore(self._tokens, self._kv)
+
+    def make_cold(self) -> None:
+        make_cold(self._cache)
+
+    def close(self) -> None:
+        self._cache.close()
+
+
+class Safetensors(Store):
+    needs = "safetensors"
+
+    def save(self, start: int, end: int) -> None:
+        from safetensors.numpy import save_file
+
+        save_file({"kv": self.memory[:end]}, self.directory / "kv.safetensors")
+
+    def load(self) -> None:
+        import torch
+        from safetensors.torch import load_file
+
+        torch.from_numpy(self.memory).copy_(load_file(self.directory / "kv.safetensors")["kv"])  # From its mapping.
+
+
+class LmCache(Store):
+    needs = "lmcache"
+
+    def __init__(self, directory: Path, memory: np.ndarray) -> None:
+        import torch  # noqa: F401 - its extension needs torch's libraries loaded.
+        from lmcache.lmcache_fs import LMCacheFSClient
+
+        super().__init__(directory, memory)
+        self._client = LMCacheFSClient(str(directory), 8, "", True, 0)
+        self._keys, self._views = [f"m@00000000@0@{key.hex()}" for key in KEYS], [memoryview(row) for row in memory]
+
+    def _finish(self) -> None:
+        while not self._client.drain_completions():
+            select.select([self._client.event_fd()], [], [], 1)
+
+    def save(self, start: int, end: int) -> None:
+        self._client.submit_batch_set(self._keys[start:end], self._views[start:end])
+        self._finish()
+
+    def load(self) -> None:
+        self._client.submit_batch_get(self._keys, self._views)
+        self._finish()
+
+    def close(self) -> None:
+        self._client.close()
+
+
+class VllmFileTier(Store):
+    """Each job runs on one thread, so the chunks are handed over as sixteen jobs."""
+
+    needs = "vllm"
+
+    def __init__(self, directory: Path, memory: np.ndarray) -> None:
+        from vllm.v1.kv_offload import base, config
+
+        super().__init__(directory, memory)
+        parallel = config.OffloadingParallelConfig(0, 1, 1, 1, 1, 1, 0, 1, None, True)
+        groups, cache = (
+            (config.OffloadingGroupConfig(CHUNK_TOKENS, ("layer",), 0),),
+            config.OffloadingCacheConfig(CHUNK_TOKENS, 1),
+        )
+        whole = config.OffloadingConfig(
+            groups, BLOCK, False, {}, "bench", config.OffloadingModelConfig("m", "int8"), cache, parallel
+        )
+        self._keys, self._request = [base.make_offload_key(key, 0) for key in KEYS], base.ReqContext("request")
+        for index, key in enumerate(self._keys):
+            self._request.set_offload_key_position(key, (index + 1) * CHUNK_TOKENS)
+        self._tier = self._open(SimpleNamespace(config=whole, blocks_per_chunk=1, kv_bytes_per_chunk=BLOCK))
+
+    def _open(self, spec: SimpleNamespace) -> object:
+        from vllm.v1.kv_offload.tiering.fs.manager import FileSystemTierManager
+
+        return FileSystemTierManager(spec, memoryview(self.memory), "fs", str(self.directory))
+
+    def _run(self, submit: Callable, start: int, end: int) -> None:
+        from vllm.v1.kv_offload.tiering.base import TransferJob
+
+        for number, chunks in enumerate(np.array_split(np.arange(start, end), min(16, end - start))):
+            submit(TransferJob(number, [self._keys[chunk] for chunk in chunks], chunks, start == 0, self._request))
+        self._tier.drain_jobs()
+        assert all(result.success for result in self._tier.get_finished_jobs())
+
+    def save(self, start: int, end: int) -> None:
+        self._run(self._tier.submit_store, start, end)
+
+    def load(self) -> None:
+        self._run(self._tier.submit_load, 0, len(self._keys))
+
+    def close(self) -> None:
+        self._tier.shutdown()
+
+
+class VllmFileTierUnsynced(VllmFileTier):
+    """As vLLM runs it: nothing is synced."""
+
+    syncs = True
+
+
+class OurVllmTier(VllmFileTier):
+    syncs = True
+
+    def _open(self, spec: SimpleNamespace) -> object:
+        from unittest import mock
+
+        from strata_tiers.engines.vllm import StrataTier, startup
+
+        # There is no model here to identify.
+        fixed = {"engine_config": mock.DEFAULT, "warn_of_unstable_keys": mock.DEFAULT}
+        with mock.patch.multiple(startup, model_identity=lambda *arguments: Identity("bench"), **fixed):
+            return StrataTier(spec, memoryview(self.memory), "StrataTier", directory=str(self.directory))
+
+
+def _measure(action: Callable[[], object]) -> np.ndarray:
+    def now() -> np.ndarray:
+        return np.array([time.perf_counter(), time.process_time(), written_bytes()])
+
+    before = now()
+    action()
+    return now() - before
+
+
+def _one_round(kind: type[Store], directory: Path, memory: np.ndarray, checksum: int) -> dict[str, np.ndarray]:
+    directory.mkdir()
+    store = kind(directory, memory)
+    os.sync()
+
+    def save(start: int, end: int) -> None:
+        since = time.time()
+        store.save(start, end)
+        if not store.syncs:
+            _sync_new_files(directory, since)
+
+    costs = {"save": _measure(lambda: save(0, CHUNKS))}
+    time.sleep(0.02)
+    costs["next turn"] = _measure(lambda: save(CHUNKS, len(memory)))
+    os.sync()
+    store.make_cold()
+    for name in ("cold restore", "warm restore"):
+        memory[:, ::4096] = 0
+        costs[name] = _measure(store.load)
+        assert zlib.crc32(memory[:, ::4096].copy()) == checksum
+    store.close()
+    shutil.rmtree(directory)
+    return costs
+
+
+def peers(bench: Bench, scratch: Path) -> None:
+    arena = RamArena(len(KEYS), BLOCK)
+    memory = randomise(memory_at(arena.address, arena.size)).reshape(-1, BLOCK)
+    checksum, kinds = zlib.crc32(memory[:, ::4096].copy()), []
+    for kind in (Ours, Safetensors, LmCache, VllmFileTier, VllmFileTierUnsynced, OurVllmTier):
+        if importlib.util.find_spec(kind.needs):
+            kinds.append(kind)
+        else:
+            print(f"{kind.__name__}: skipped, because {kind.needs} is not installed")
+    costs = defaultdict(list)
+    for _ in range(bench.options.repeats):
+        for kind in kinds:
+            for step, cost in _one_round(kind, scratch / "store", memory, checksum).items():
+                costs[kind, step].append(cost)
+    for (kind, step), own in costs.items():
+        seconds, cpu_s, written = np.median(own, 0)
+        against = VllmFileTierUnsynced if kind is OurVllmTier else Ours
+        ratios = np.array(costs[against, step])[:, 0] / np.array(own)[:, 0]
+        detail = f"{seconds:.3f} s, {cpu_s:.2f} CPU s, {written / 1e6:.0f} MB written"
+        bench.report(
+            f"{step}, speed of {kind.__name__} / {against.__name__}", ratios, ">= 0.9" * (kind is OurVllmTier), detail
+        )
+
+
+if __name__ == "__main__":
+    os.environ.update(VLLM_NO_USAGE_STATS="1", LMCACHE_TRACK_USAGE="false")
+    Bench(__doc__).run(peers)

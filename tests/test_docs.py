@@ -1,0 +1,32 @@
+import dataclasses
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import strata_tiers
+from strata_tiers.cli import commands
+from strata_tiers.config.flags import FLAGS
+
+ROOT = Path(__file__).parent.parent
+PAGES = {str(path.relative_to(ROOT)): path.read_text("utf-8") for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+
+
+@pytest.mark.parametrize("page", sorted(name for name, text in PAGES.items() if "```python" in text))
+def test_the_examples_run(page, tmp_path):
+    program = "\n".join(re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL))
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+
+
+def test_links_lead_somewhere():
+    links = [(page, link) for page, text in PAGES.items() for link in re.findall(r"\]\(([^):#]+)[#)]", text)]
+    assert links
+    assert [(page, link) for page, link in links if not ((ROOT / page).parent / link).exists()] == []
+
+
+def test_every_public_name_is_documented():
+    keys = [item.name for item in dataclasses.fields(strata_tiers.Config)]
+    for page, names in [("api", strata_tiers.__all__), ("configuration", [*keys, *FLAGS]), ("command-line", commands.commands)]:
+        assert [name for name in names if f"`{name}" not in PAGES[f"docs/{page}.md"]] == []
