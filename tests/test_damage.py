@@ -12,7 +12,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from strata_tiers import ConfigError, StorageError
+from strata_tiers import ConfigError, StorageError, upkeep
+from strata_tiers.blocks.mover import Move
 from strata_tiers.conversations.keys import CHUNK as CHUNK_KIND
 from strata_tiers.conversations.keys import STATE
 from strata_tiers.tiers import portable
@@ -265,3 +266,25 @@ def test_a_write_that_never_returns_raises_only_from_wait(start, call):
         parked.wait()
     assert engine.close().unsaved_bytes > 0
     disk.release()
+
+
+def test_a_running_engine_outlives_an_upgrade_of_its_directory(start, directory):
+    engine = start()
+    with contextlib.closing(Catalog(directory / CATALOG)) as catalog:
+        catalog._put_meta("version", b"2")
+    parked = engine.park(IDS)
+    assert engine.reach(IDS) == len(IDS)
+    with pytest.raises(StorageError, match="format version 2"):
+        parked.wait()
+
+
+@posix_only
+def test_a_block_that_another_process_moved_is_not_taken_for_damage(start, directory):
+    engine = start(ram=0)
+    for ids in (tokens(len(IDS), 1), IDS):
+        engine.park(ids).wait()
+    engine.cache.drop(tokens(1, 1))
+    stale = [Move(entry) for entry in engine.manager.forest.entries.values() if entry.size]
+    upkeep.apply(directory, upkeep.drop_keys([]))
+    assert engine.manager.mover.promote(stale).dropped
+    assert (engine.reach(IDS), engine.stats().disk.refusals) == (len(IDS), {})

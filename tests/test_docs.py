@@ -28,5 +28,9 @@ def test_links_lead_somewhere():
 
 def test_every_public_name_is_documented():
     keys = [item.name for item in dataclasses.fields(strata_tiers.Config)]
-    for page, names in [("api", strata_tiers.__all__), ("configuration", [*keys, *FLAGS]), ("command-line", commands.commands)]:
+    for page, names in [
+        ("api", strata_tiers.__all__),
+        ("configuration", [*keys, *FLAGS]),
+        ("command-line", commands.commands),
+    ]:
         assert [name for name in names if f"`{name}" not in PAGES[f"docs/{page}.md"]] == []

@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
+from ..tiers.catalog import Record
 from ..tiers.directory import Holds
 from ..tiers.store import Store
 from .entry import Entry
@@ -125,6 +126,14 @@ class Ledger:
         finally:
             with self.lock:
                 self._sheltered = False
+
+    def drop_damaged(self, record: Record | None, cause: str) -> None:
+        """A read of this record failed. That is damage, unless another process has evicted or moved it meanwhile."""
+        with self.lookup():
+            entry = self.forest.entries.get(record.key) if record else None
+            if record and entry and entry.record and entry.record.places == record.places:
+                blocks = self.forest.remove(entry, lost=True)
+                self.refuse("disk", "damaged", f"a block on disk is damaged ({cause}): {blocks} blocks dropped")
 
     def being_read(self) -> set[Entry]:
         return {entry for lease in self.leases if not lease.writing for entry in lease.entries}

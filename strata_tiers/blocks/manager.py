@@ -190,7 +190,7 @@ class BlockManager:
                 for record, payload in group:
                     records[record].verified = True
                     if not payload:
-                        self.mover.drop_damaged(records[record], "found while parking")
+                        self.ledger.drop_damaged(record, "found while parking")
         except OSError as error:
             self.ledger.refuse("disk", "unreadable", f"cannot check blocks on disk: {error}")
 

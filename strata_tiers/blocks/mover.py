@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from ..errors import StorageError
+from ..tiers.catalog import Record
 from ..tiers.device import Event
 from ..tiers.jobs import GATHER, IN_FLIGHT, NOT_RUN, SCATTER, Batch, Copier, Job, Pattern, explain
 from ..tiers.vram import VramArena
@@ -44,13 +45,14 @@ class Move(NamedTuple):
 @dataclass
 class Promotion:
     done: list[Move] = field(default_factory=list)
-    dropped: bool = False  # Some entry was damaged or gone, and is no longer listed.
+    dropped: bool = False  # Some entry was damaged, gone or moved, so the caller must look again.
     late: list[Move] = field(default_factory=list)  # These may be fine, but did not come in time.
 
 
 class _Claim(NamedTuple):
     move: Move
     copy: Entry | None  # Where its read lands. None if it is in RAM already.
+    record: Record | None
     first_job: int
 
 
@@ -194,7 +196,7 @@ class Mover:
         claims: list[_Claim] = []
         jobs: list[Job] = []
         for move, copy in claimed:
-            claim, (entry, patterns, origin) = _Claim(move, copy, len(jobs)), move
+            claim, (entry, patterns, origin) = _Claim(move, copy, move.entry.record, len(jobs)), move
             if not copy:
                 if arrays.host:
                     jobs += (
@@ -203,15 +205,15 @@ class Mover:
                 claims.append(claim)
                 continue
             try:
-                if not (entry.listed and entry.record and self._ledger.store):
+                if not (entry.listed and claim.record and self._ledger.store):
                     raise FileNotFoundError("it is no longer in the cache")
-                jobs += self._ledger.store.slabs.read_jobs(entry.record, copy.ram or (), patterns, origin)
+                jobs += self._ledger.store.slabs.read_jobs(claim.record, copy.ram or (), patterns, origin)
                 claims.append(claim)
             except OSError as error:
                 with self._ledger.lock:
                     self._pool.unpin([copy])
                 if isinstance(error, FileNotFoundError):
-                    self.drop_damaged(entry, str(error))
+                    self._ledger.drop_damaged(claim.record, str(error))
                     result.dropped = True
                 else:
                     self._ledger.refuse("disk", "unreadable", f"cannot open a slab: {error}")
@@ -242,11 +244,12 @@ class Mover:
         ledger, pool = self._ledger, self._pool
         statuses = batch.finish(self._timeout_s).statuses
         ends = [*(claim.first_job for claim in claims[1:]), len(statuses)]
-        ready = []
+        ready, failed = [], []
         with ledger.lock:
-            for (move, copy, first), end in zip(claims, ends, strict=True):
-                if any(own := statuses[first:end]):
-                    self._fail(move, copy, own, result)
+            for claim, end in zip(claims, ends, strict=True):
+                move, copy = claim.move, claim.copy
+                if any(own := statuses[claim.first_job : end]):
+                    failed.append((claim, own))
                     continue
                 if copy:
                     pool.adopt(move.entry, copy)
@@ -257,6 +260,8 @@ class Mover:
                 ready.append(move)
         fences: list[Fence] = []
         try:
+            for claim, own in failed:
+                self._fail(claim, own, result)
             for lane in arrays.lanes:
                 self._upload(ready, lane, fences, tally)
             if while_pinned and ready:
@@ -270,23 +275,19 @@ class Mover:
                     pool.unpin(move.entry for move in ready)
                 ledger.lock.notify_all()
 
-    def _fail(self, move: Move, copy: Entry | None, statuses: Sequence[int], result: Promotion) -> None:
-        if copy and IN_FLIGHT in statuses:
-            self._pool.retire(copy)
-        else:
-            self._pool.unpin([copy or move.entry])
+    def _fail(self, claim: _Claim, statuses: Sequence[int], result: Promotion) -> None:
+        move, copy = claim.move, claim.copy
+        with self._ledger.lock:
+            if copy and IN_FLIGHT in statuses:
+                self._pool.retire(copy)
+            else:
+                self._pool.unpin([copy or move.entry])
         if fault := next((status for status in statuses if status and status not in (IN_FLIGHT, NOT_RUN)), 0):
-            self.drop_damaged(move.entry, explain(fault))
+            self._ledger.drop_damaged(claim.record, explain(fault))
             result.dropped = True
         else:
             self._ledger.refuse("disk", "timeout", f"a read took more than {self._timeout_s:g} s and was given up")
             result.late.append(move)
-
-    def drop_damaged(self, entry: Entry, cause: str) -> None:
-        with self._ledger.lock:
-            if entry.listed:
-                blocks = self._ledger.forest.remove(entry, lost=True)
-                self._ledger.refuse("disk", "damaged", f"a block on disk is damaged ({cause}): {blocks} blocks dropped")
 
     @staticmethod
     def _scatter_cached(move: Move, arrays: Arrays, tally: Tally) -> bool:

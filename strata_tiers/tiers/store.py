@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ..errors import StorageError
+from ..errors import ConfigError, StorageError
 from . import directory as files
 from .catalog import Catalog, Header, Record, is_damage
 from .disk import Disk
@@ -88,6 +88,11 @@ class Store:
             if not is_damage(error):
                 raise StorageError(f"the catalog failed: {error}") from error
             self._set_aside(error)
+        except ConfigError as error:
+            self._disconnect()
+            if self.header.epoch:  # The directory changed under a running engine, which must go on without it.
+                raise StorageError(str(error)) from error
+            raise
 
     def _disconnect(self) -> None:
         if self._catalog:

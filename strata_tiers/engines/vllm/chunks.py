@@ -121,14 +121,14 @@ class Chunks:
                             jobs += store.slabs.read_jobs(entry.record, self._addresses(address))
                             reading.append((key, entry))
                         except OSError as error:
-                            manager.mover.drop_damaged(entry, str(error))
+                            manager.ledger.drop_damaged(entry.record, str(error))
                 lease.move_to(entry for _, entry in reading)
             # A read cannot be given up: it would land later, in memory that the engine has put to other use.
             statuses = manager.copier.submit(jobs, {}).finish(_NO_DEADLINE_S).statuses
             intact = []
             for index, (key, entry) in enumerate(reading):
                 if fault := next(filter(None, statuses[index * self._blocks : (index + 1) * self._blocks]), 0):
-                    manager.mover.drop_damaged(entry, explain(fault))
+                    manager.ledger.drop_damaged(entry.record, explain(fault))
                 else:
                     intact.append(key)
         manager.ledger.counts["disk_hits"] += len(intact) * self._blocks

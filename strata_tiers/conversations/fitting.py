@@ -1,0 +1,41 @@
+"""How much of a conversation the last tier could hold, once everything else is evicted."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+
+from ..blocks.entry import blocks_for, row_bytes_for
+from ..tiers.directory import KEY_BYTES
+from .context import Context
+from .geometry import Rows
+from .keys import LONGEST_NAME_BYTES
+from .prompt import TOKEN_BYTES, Prompt
+
+_ROOT_ROW_BYTES = row_bytes_for(0, LONGEST_NAME_BYTES + KEY_BYTES)
+
+
+def fitting(context: Context, prompt: Prompt, with_state: bool, side: Rows | None) -> tuple[int, Rows | None]:
+    """The tokens that fit, and the optional rows if they fit too. Those are given up before required ones."""
+    manager, geometry, chunk = context.manager, context.geometry, context.geometry.chunk
+    pieces = len(geometry.state_patterns) * with_state
+    fixed_row_bytes = _ROOT_ROW_BYTES + len(prompt.note(0, prompt.length)) + pieces * row_bytes_for(1, 0)
+
+    def fits(tokens: int, side: Rows | None) -> bool:
+        blocks, row_bytes = pieces, fixed_row_bytes + tokens * TOKEN_BYTES
+        for rows in filter(None, (chunk, side)):
+            whole, rest = divmod(tokens, rows.tokens)
+            note_bytes = KEY_BYTES + len(rows.signatures) if rows is side else 0
+            blocks += whole * rows.blocks + blocks_for(rows.size(rest), geometry.block_bytes)
+            row_bytes += (whole + bool(rest)) * row_bytes_for(rows.blocks, note_bytes)
+        return manager.could_fit(blocks, row_bytes)
+
+    if fits(prompt.length, side):
+        return prompt.length, side
+    tier = "disk" if manager.store else "ram"
+    manager.ledger.refuse(tier, "too_large", f"{prompt.length} tokens are too many for the {tier} tier to keep whole")
+    if fits(prompt.length, None):
+        return prompt.length, None
+    if geometry.per_state:  # Rows that stop short of their state are useless.
+        return 0, None
+    ends = range(chunk.tokens, prompt.length + 1, chunk.tokens)
+    return bisect_left(ends, True, key=lambda tokens: not fits(tokens, None)) * chunk.tokens, None
