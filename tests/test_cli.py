@@ -11,8 +11,9 @@ from strata_tiers.stress import synthetic
 from strata_tiers.tiers.directory import CATALOG, bytes_used
 from strata_tiers.tiers.machine import Machine
 
+from .support.disks import flip
 from .support.engine import ATTENTION, BLOCK, CHUNK, HYBRID, tokens
-from .test_damage import contents, flip, place
+from .test_damage import contents, place
 
 DAY_NS = 86_400 * 10**9
 

@@ -17,12 +17,12 @@ from strata_tiers.blocks.mover import Move
 from strata_tiers.conversations.keys import CHUNK as CHUNK_KIND
 from strata_tiers.conversations.keys import STATE
 from strata_tiers.tiers import portable
-from strata_tiers.tiers.catalog import Catalog
+from strata_tiers.tiers.catalog import Catalog, is_damage
 from strata_tiers.tiers.directory import CATALOG, SET_ASIDE, slab_path
 from strata_tiers.tiers.machine import Machine
 from strata_tiers.tiers.slabs import split
 
-from .support.disks import GatedDisk, overwrite
+from .support.disks import GatedDisk, flip, overwrite
 from .support.engine import BLOCK, CHUNK, EVERYTHING, HYBRID, Engine, stepped, tokens
 
 CORRUPTIONS = int(os.environ.get("STRATA_TEST_CORRUPTIONS", "150"))
@@ -40,12 +40,8 @@ def place(engine, position, kind=CHUNK_KIND):
     return slab_path(engine.config.directory, slab), index * BLOCK
 
 
-def read(path, offset, size=BLOCK):
-    return path.read_bytes()[offset : offset + size]
-
-
-def flip(path, offset):
-    overwrite(path, offset, bytes([read(path, offset)[0] ^ 4]))
+def read(path, offset):
+    return path.read_bytes()[offset : offset + BLOCK]
 
 
 def swap(path, offset):
@@ -128,14 +124,15 @@ def test_after_damage_another_branch_is_restored_whole(start):
 
 
 @pytest.mark.timeout(0)
-def test_random_corruption_never_gives_a_wrong_byte(tmp_path):
-    conversations = [tokens(40, 1) + tokens(30, seed) for seed in range(3)]
+@pytest.mark.parametrize("seed", [0, 1])
+def test_random_corruption_never_gives_a_wrong_byte(tmp_path, seed):
+    conversations = [tokens(40, 1) + tokens(30, number) for number in range(3)]
     with Engine(tmp_path / "clean", EVERYTHING, disk=150 * BLOCK) as engine:
         for ids in conversations:
             engine.park(ids[:45])
             engine.park(ids)
-    rng, directory, shortened = random.Random(0), tmp_path / "kv", 0
-    for _ in range(CORRUPTIONS):
+    rng, directory, shortened = random.Random(seed), tmp_path / "kv", 0
+    for _ in range(CORRUPTIONS // 2):
         shutil.rmtree(directory, ignore_errors=True)
         shutil.copytree(tmp_path / "clean", directory)
         path = rng.choice([directory / CATALOG, *directory.glob("*.slab")][: rng.choice([1, 9])])
@@ -149,8 +146,8 @@ def test_random_corruption_never_gives_a_wrong_byte(tmp_path):
         with Engine(directory, EVERYTHING, disk=150 * BLOCK) as engine:
             assert engine.reach(ids) == 70
             engine.check()
-    assert shortened > CORRUPTIONS // 4
-    print(f"{CORRUPTIONS} corruptions, {shortened} of which shortened a hit")
+    assert shortened > CORRUPTIONS // 8
+    print(f"{CORRUPTIONS // 2} corruptions, {shortened} of which shortened a hit")
 
 
 @pytest.mark.parametrize("live", [False, pytest.param(True, marks=posix_only)], ids=["closed", "live"])
@@ -170,6 +167,31 @@ def test_a_bad_catalog_is_set_aside_with_one_message(start, directory, damage, l
     assert damage != "garbage" or (directory / SET_ASIDE).exists()
     engine.park(IDS).wait()
     assert start().reach(IDS) == len(IDS)
+
+
+@pytest.mark.parametrize(
+    ("offset", "data"), [(18, b"\5"), (19, b"\5"), (18, b"\2\2"), (28, b"\x7f"), (52, bytes(4)), (56, b"\0\0\0\2")]
+)
+def test_no_damage_to_sqlites_own_header_is_for_good(start, directory, offset, data):
+    with start() as engine:
+        engine.park(IDS[:20])
+    overwrite(directory / CATALOG, offset, data)
+    with start() as engine:
+        engine.park(IDS).wait()
+    assert start().reach(IDS) == len(IDS)
+
+
+def test_only_a_bad_disk_or_a_lock_is_not_taken_for_damage():
+    def error(code):
+        (made := sqlite3.OperationalError()).sqlite_errorcode = code
+        return made
+
+    assert all(
+        is_damage(error(code)) for code in (sqlite3.SQLITE_TOOBIG, sqlite3.SQLITE_MISMATCH, sqlite3.SQLITE_SCHEMA)
+    )
+    assert not any(
+        is_damage(error(code)) for code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_FSYNC, sqlite3.SQLITE_BUSY)
+    )
 
 
 @posix_only
@@ -271,6 +293,7 @@ def test_a_write_that_never_returns_raises_only_from_wait(start, call):
 def test_a_running_engine_outlives_an_upgrade_of_its_directory(start, directory):
     engine = start()
     with contextlib.closing(Catalog(directory / CATALOG)) as catalog:
+        catalog.prepare_for_writing()
         catalog._put_meta("version", b"2")
     parked = engine.park(IDS)
     assert engine.reach(IDS) == len(IDS)

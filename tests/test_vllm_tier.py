@@ -18,9 +18,8 @@ from strata_tiers.tiers.portable import PortableCopier
 from strata_tiers.tiers.ram import RamArena
 from strata_tiers.tiers.views import memory_at
 
-from .support.disks import FailingDisk, GatedDisk
+from .support.disks import FailingDisk, GatedDisk, flip
 from .support.engine import tokens
-from .test_damage import flip
 
 CHUNK_BYTES = 3 * 4096
 LookupResult = enum.Enum("LookupResult", "MISS HIT RETRY")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import binascii
 import json
+import os
 import shutil
 import sqlite3
 import struct
@@ -32,6 +33,10 @@ _FIELDS = struct.Struct("<qBBHIqqq6I")  # The numbers of a Record, and the lengt
 _ROWS_PER_WRITE, _ROWS_PER_READ = 400, 2048
 PLACE = struct.Struct("<QI")  # A block's slot and checksum.
 ROW_OVERHEAD_BYTES = 168
+_CIRCUMSTANCES = {
+    sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_CANTOPEN,
+    sqlite3.SQLITE_PERM, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PROTOCOL, sqlite3.SQLITE_INTERRUPT,
+}  # fmt: skip
 
 
 class DamagedCatalog(sqlite3.DatabaseError):
@@ -40,8 +45,8 @@ class DamagedCatalog(sqlite3.DatabaseError):
 
 def is_damage(error: sqlite3.Error) -> bool:
     """Whether the file itself is bad, as against a full or failing disk, which may recover."""
-    code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
-    return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT)
+    # Garbage can provoke nearly any code, so it is the others that are listed.
+    return getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF not in _CIRCUMSTANCES
 
 
 class Record(NamedTuple):
@@ -130,7 +135,7 @@ class Catalog:
             uri, uri=True, isolation_level=None, check_same_thread=False, timeout=30, cached_statements=16
         )
         self._db.text_factory = bytes
-        self.inode = path.stat().st_ino
+        self._path, self.inode = path, path.stat().st_ino
 
     def close(self) -> None:
         self._db.close()
@@ -163,6 +168,12 @@ class Catalog:
     def check_structure(self) -> None:
         if (verdict := self._run("PRAGMA quick_check(1)")) != [(b"ok",)]:
             raise DamagedCatalog(f"quick_check says {verdict[0][0][:80]!r}")
+        try:
+            self._run("DELETE FROM meta WHERE 0")
+        except sqlite3.Error as error:
+            if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_READONLY and os.access(self._path, os.W_OK):
+                raise DamagedCatalog("its file header forbids writing") from error
+            raise
 
     def change_count(self) -> int:
         """A number that moves when another connection commits."""

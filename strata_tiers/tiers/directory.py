@@ -26,7 +26,7 @@ SET_ASIDE = "strata-catalog.damaged"
 KEY_BYTES = 32
 
 _OURS = re.compile(
-    r"strata-(catalog\.(sqlite(-journal)?|damaged|lock)|write\.lock|\d+\.slab|[0-9a-f]{16}\.(holds|alive))"
+    r"strata-(catalog\.(sqlite(-journal|-wal|-shm)?|damaged|lock)|write\.lock|\d+\.slab|[0-9a-f]{16}\.(holds|alive))"
 )
 _SYSTEM_LITTER = re.compile(r"lost\+found|\.DS_Store|Thumbs\.db|desktop\.ini|\.nfs\w+")
 _POLL_S = 0.002

@@ -91,6 +91,10 @@ def overwrite(path, offset, data):
         file.write(data)
 
 
+def flip(path, offset):
+    overwrite(path, offset, bytes([path.read_bytes()[offset] ^ 4]))
+
+
 class PowerCutDisk(WatchedDisk):
     """Knows what is not synced yet, and can show what a power cut would leave at any moment.
 
