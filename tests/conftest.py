@@ -1,4 +1,8 @@
+import gc
 import json
+import os
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -13,9 +17,21 @@ def private_digest_memo(tmp_path_factory, monkeypatch):
     monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path_factory.getbasetemp() / "memo")
 
 
+@pytest.fixture(autouse=True)
+def no_collection_within_a_short_deadline(request):
+    """With torch loaded, a full collection stops every thread for longer than such a deadline."""
+    if request.node.get_closest_marker("short_deadline"):
+        gc.disable()
+        request.addfinalizer(gc.enable)
+
+
 @pytest.fixture
-def directory(tmp_path):
-    return tmp_path / "kv"
+def directory(tmp_path, request):
+    if request.node.get_closest_marker("short_deadline") and os.access("/dev/shm", os.W_OK) and os.name == "posix":
+        with tempfile.TemporaryDirectory(dir="/dev/shm") as in_memory:
+            yield Path(in_memory, "kv")
+    else:
+        yield tmp_path / "kv"
 
 
 @pytest.fixture

@@ -261,13 +261,14 @@ def test_someone_elses_directory_is_refused_and_left_untouched(start, directory)
     assert (contents(directory), directory.stat().st_mode) == before
 
 
+@pytest.mark.short_deadline
 def test_a_read_that_never_returns_is_given_up_and_its_buffer_is_not_reused(start):
     with start() as engine:
         engine.park(IDS).wait()
         _, stuck_offset = place(engine, 5 * CHUNK)
     disk = GatedDisk()
     disk.hold("read", lambda file, offset, buffer: offset == stuck_offset)
-    engine = start(machine=Machine(disk, portable.PortableCopier), io_timeout_s=0.3, ram=16 * BLOCK)
+    engine = start(machine=Machine(disk, portable.PortableCopier), io_timeout_s=1, ram=16 * BLOCK)
     restored = engine.restore(IDS)
     assert (restored.tokens, restored.reason) == (4 * CHUNK, "timeout")
     engine.park(other := tokens(15 * CHUNK, 1))
@@ -277,6 +278,7 @@ def test_a_read_that_never_returns_is_given_up_and_its_buffer_is_not_reused(star
 
 
 @pytest.mark.parametrize("call", ["write", "sync"])
+@pytest.mark.short_deadline
 def test_a_write_that_never_returns_raises_only_from_wait(start, call):
     disk = GatedDisk()
     disk.hold(call)
