@@ -25,7 +25,7 @@ enum Status : int64_t { DONE = 0, NOT_RUN = -1, MISMATCH = -2, SHORT = -3, IN_FL
 // One block's work. A READ is checked and then scattered; a WRITE returns its checksum.
 struct Job {
     int64_t op, address, size;
-    int64_t fd, direct_fd, mapping, offset;
+    int64_t fd, direct_fd, mapping, slot_bytes, offset;
     int64_t seed, checksum;
     int64_t pieces, piece_count, origin;
     int64_t status;

@@ -52,9 +52,10 @@ bool read_mapped(const Job& job) {
     if (!cached && job.direct_fd >= 0) return false;
     madvise(from.iov_base, size, POPULATE_READ);
     bool copied = process_vm_readv(getpid(), &to, 1, &from, 1, 0) == ssize_t(size);
-    madvise(from.iov_base, size, MADV_DONTNEED);  // Otherwise the pages count as this process's memory.
+    // The whole slot, because a huge page goes only as a whole. Otherwise it counts as this process's memory.
+    madvise(from.iov_base, job.slot_bytes, MADV_DONTNEED);
     // The RAM tier has the block now. Giving these pages back also lets the next read reuse them.
-    if (!cached) posix_fadvise(job.fd, job.offset, size, POSIX_FADV_DONTNEED);
+    if (!cached) posix_fadvise(job.fd, job.offset, job.slot_bytes, POSIX_FADV_DONTNEED);
     return copied;
 }
 #else

@@ -15,7 +15,9 @@
 
 namespace {
 
-constexpr int MAX_THREADS = 64;
+constexpr int MAX_THREADS = 96;
+// A read through the page cache is copied once more. With more at once, its pages have left the CPU's cache by then.
+constexpr int MAX_BUFFERED_READS = 10;
 
 struct Batch {
     Job* jobs;
@@ -46,7 +48,11 @@ struct Pool : std::enable_shared_from_this<Pool> {
 
     // While a request reads, background work keeps one job going: enough not to starve.
     std::deque<Batch*>* next_queue() {
-        if (!foreground.empty()) return &foreground;
+        if (!foreground.empty()) {
+            const Job& next = foreground.front()->jobs[foreground.front()->started];
+            bool is_buffered = next.op == READ && next.direct_fd < 0;
+            if (!is_buffered || foreground_reading < MAX_BUFFERED_READS) return &foreground;
+        }
         bool allowed = background_running < (foreground_reading ? 1 : background_limit);
         return allowed && !background.empty() ? &background : nullptr;
     }
@@ -97,6 +103,9 @@ using Handle = std::shared_ptr<Pool>;
 
 #define API extern "C" __attribute__((visibility("default")))
 
+// A checkout can hold a build of older source, which would misread the tables.
+API int64_t table_words() { return (sizeof(Job) + sizeof(View) + sizeof(Piece)) / sizeof(int64_t); }
+
 API Handle* pool_open(int threads, int background_limit) {
     auto pool = std::make_shared<Pool>();
     std::lock_guard lock(pool->mutex);
@@ -139,6 +148,7 @@ API int64_t batch_finish(Handle* handle, Batch* batch, double timeout_s) {
         batch->abandoned = true;
         (batch->background ? pool.background_running : pool.foreground_reading) -= batch->in_disk;
         for (int64_t i = 0; i < batch->in_disk && pool.threads < MAX_THREADS; i++) pool.add_thread();
+        pool.work.notify_one();  // Its reads no longer count against the others.
         batch->changed.wait(lock, [&] { return batch->copying == 0; });
     }
     int64_t stuck = batch->in_disk;

@@ -1,5 +1,6 @@
 """The native core against the portable path."""
 
+import ctypes
 import os
 import random
 import subprocess
@@ -89,6 +90,25 @@ def test_blocks_are_written_padded_and_read_checked(copier, tmp_path, disk_io):
     assert all(np.array_equal(memory[i, :size], data[i, :size]) for i, size in enumerate(sizes[:-1]))
 
 
+def cached_pages(file):
+    pages = np.zeros(file.size // 4096, np.uint8)
+    assert not ctypes.CDLL(None).mincore(ctypes.c_void_p(file.mapping), ctypes.c_size_t(file.size), pages.ctypes)
+    return int((pages & 1).sum())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's page cache")
+def test_a_cold_mapped_read_of_part_of_a_block_leaves_nothing_in_the_page_cache(tmp_path):
+    block, size = 2 << 20, 2_000_000
+    (tmp_path / "slab").write_bytes(b"x" * 2 * block)
+    file, arena = SlabFile(tmp_path / "slab", "mapped", block), RamArena(1, block)
+    Disk().sync(file)
+    if cached_pages(file):
+        pytest.skip("this file system keeps its files in memory")
+    read = Job(jobs.READ, arena.address, size, file=file, offset=block, checksum=google_crc32c.value(b"x" * size))
+    assert list(NativeCopier(load_core()).submit([read], {}).finish(60).statuses) == [jobs.DONE]
+    assert cached_pages(file) < 64  # Small pages that a CPU has only just added cannot be dropped.
+
+
 def test_a_batch_that_is_given_up_never_touches_the_arrays_again(copier, tmp_path):
     out = np.zeros((2000, SIZE // 16), np.uint8)
     (tmp_path / "slab").write_bytes(b"x" * SIZE)
@@ -112,6 +132,15 @@ def test_each_path_reads_what_the_other_wrote(start, order):
     writer, reader = [Machine(), Machine(copier=PortableCopier)][::order]
     start(EVERYTHING, machine=writer).park(tokens(90)).wait()
     assert start(EVERYTHING, machine=reader).reach(tokens(90)) == 90
+
+
+@pytest.mark.parametrize("source", ["int nothing;", 'extern "C" long table_words() { return 1; }'])
+def test_a_build_of_other_source_is_not_used(tmp_path, monkeypatch, source):
+    subprocess.run(
+        ["g++", "-shared", "-fPIC", "-xc++", "-", "-o", tmp_path / "old.so"], input=source.encode(), check=True
+    )
+    monkeypatch.setenv("STRATA_TIERS_NATIVE", str(tmp_path / "old.so"))
+    assert "install the package again" in load_core.__wrapped__()
 
 
 def test_the_core_imports_nothing_heavy_and_says_when_it_is_portable():

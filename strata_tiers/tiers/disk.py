@@ -42,7 +42,7 @@ class SlabFile:
     fd = direct_fd = -1
 
     def __init__(self, path: Path, disk_io: str, block_bytes: int) -> None:
-        self.path = path
+        self.path, self.block_bytes = path, block_bytes
         self.fd = os.open(path, OPEN_FLAGS)
         status = os.fstat(self.fd)
         self.inode, self.size = status.st_ino, status.st_size
@@ -51,16 +51,16 @@ class SlabFile:
             self.direct_fd = _open_direct(path)
         self.mapping = 0
         if self.size and disk_io != "direct":
-            self._map(block_bytes)
+            self._map()
 
-    def _map(self, block_bytes: int) -> None:
+    def _map(self) -> None:
         try:
             mapped = mmap.mmap(self.fd, self.size, access=mmap.ACCESS_READ)
         except (OSError, ValueError):
             return  # The file just shrank, or cannot be mapped. Plain reads serve it.
         if sys.platform == "linux":
             mapped.madvise(mmap.MADV_RANDOM)
-            if block_bytes % _HUGE_PAGE_BYTES == 0:
+            if self.block_bytes % _HUGE_PAGE_BYTES == 0:
                 with suppress(OSError):  # Only a hint: kernels without huge pages refuse it.
                     mapped.madvise(mmap.MADV_HUGEPAGE)
         self._mapped = np.frombuffer(mapped, np.uint8)

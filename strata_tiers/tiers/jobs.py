@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Final, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from .disk import SlabFile
 from .views import View
@@ -14,9 +14,6 @@ GATHER, SCATTER, READ, WRITE = range(4)
 
 # Positive statuses are errno values. An IN_FLIGHT job was given up on, and may still touch its buffer.
 DONE, NOT_RUN, MISMATCH, SHORT, IN_FLIGHT = 0, -1, -2, -3, -4
-
-THREADS: Final = 12
-BACKGROUND_THREADS: Final = 8
 
 Views = Mapping[int, View]
 

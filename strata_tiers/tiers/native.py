@@ -11,14 +11,15 @@ from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from typing import Any
 
-from .jobs import BACKGROUND_THREADS, NOT_RUN, READ, THREADS, Job, Outcome, Views
+from .jobs import NOT_RUN, READ, Job, Outcome, Piece, Views
 from .views import VIEW_WORDS
 
 _PACKAGE = Path(__file__).parent.parent
 # A wheel has the folder inside the package, and a checkout has it beside.
 NATIVE_DIRECTORY = _PACKAGE / "native" if (_PACKAGE / "native").is_dir() else _PACKAGE.parent / "native"
 
-_JOB_WORDS, _CHECKSUM_WORD, _STATUS_WORD = 13, 8, 12
+_JOB_WORDS, _CHECKSUM_WORD, _STATUS_WORD = 14, 9, 13
+_THREADS, _BACKGROUND_THREADS = 32, 16  # Each waits for one block, so these are the depths of the disk's queue.
 _INLINE_BYTES = 256 << 10
 
 # Tables and files of jobs that the kernel never gave back.
@@ -30,6 +31,9 @@ class _Core:
         pointer, count = ctypes.c_void_p, ctypes.c_int64
         # Winning the GIL back from a busy thread takes 5 ms, so calls that return at once keep it.
         quick, blocking = ctypes.PyDLL(str(path)), ctypes.CDLL(str(path))
+        words = _declare(quick.table_words, count)() if hasattr(quick, "table_words") else None
+        if words != _JOB_WORDS + VIEW_WORDS + len(Piece._fields):
+            raise OSError(f"{path.name} was built from other source, so install the package again")
         self.open = _declare(quick.pool_open, pointer, ctypes.c_int, ctypes.c_int)
         self.close = _declare(quick.pool_close, None, pointer)
         self.submit = _declare(quick.batch_submit, pointer, pointer, pointer, count, pointer, ctypes.c_int)
@@ -66,7 +70,7 @@ class _Pool:
     """The worker threads. They end with the last reference, which each batch holds."""
 
     def __init__(self, core: _Core) -> None:
-        self.core, self.handle, self._pid = core, core.open(THREADS, BACKGROUND_THREADS), os.getpid()
+        self.core, self.handle, self._pid = core, core.open(_THREADS, _BACKGROUND_THREADS), os.getpid()
 
     @property
     def is_ours(self) -> bool:
@@ -83,7 +87,7 @@ class _Batch:
         words: list[int] = []
         view_count = 0
         for op, address, size, pattern, origin, file, offset, seed, checksum in jobs:
-            descriptors = (file.fd, file.direct_fd, file.mapping) if file else (-1, -1, 0)
+            descriptors = (file.fd, file.direct_fd, file.mapping, file.block_bytes) if file else (-1, -1, 0, 0)
             pieces = len(pattern.pieces) if views else 0
             words += (op, address, size, *descriptors, offset, seed, checksum)
             words += (_address(pattern.table), pieces, origin, NOT_RUN)

@@ -11,23 +11,10 @@ from collections.abc import Callable, Sequence
 import google_crc32c
 
 from .disk import Disk, SlabFile, padded
-from .jobs import (
-    BACKGROUND_THREADS,
-    DONE,
-    GATHER,
-    IN_FLIGHT,
-    MISMATCH,
-    NOT_RUN,
-    READ,
-    SHORT,
-    WRITE,
-    Job,
-    Outcome,
-    Views,
-)
+from .jobs import DONE, GATHER, IN_FLIGHT, MISMATCH, NOT_RUN, READ, SHORT, WRITE, Job, Outcome, Views
 from .views import Bytes, memory_at
 
-_MOST_THREADS = 64
+_THREADS, _MOST_THREADS = 8, 64
 
 
 def copy_range(strided: Bytes, start: int, flat: Bytes, *, gather: bool) -> None:
@@ -149,7 +136,7 @@ class _Workers:
 class PortableCopier:
     """Runs jobs on Python threads, or with `threads=0` inside `submit`, which makes a test repeatable."""
 
-    def __init__(self, disk: Disk, threads: int = BACKGROUND_THREADS) -> None:
+    def __init__(self, disk: Disk, threads: int = _THREADS) -> None:
         self._disk = disk
         # Background jobs have fewer threads, and their own, so that no read queues behind a write.
         self._workers = {False: _Workers(threads), True: _Workers(threads // 2)} if threads else {}
