@@ -16,7 +16,7 @@ import numpy as np
 from strata_tiers import Config, Identity, Layout, Part, TieredCache
 from strata_tiers.conversations.prompt import Prompt
 
-from .common import Bench, random_tokens, timed
+from .common import Bench, in_new_process, random_tokens, timed
 
 CONTEXT, ENTRIES, CHUNK_TOKENS, SYSTEM_TOKENS = 262_144, 15_360, 144, 4000
 LAYOUT = Layout({"k": ((28,), "uint8"), "index": Part((1,), "uint8", every=4)}, {"state": ((4096,), "uint8")})
@@ -83,7 +83,9 @@ def growth(bench: Bench, scratch: Path) -> None:
         "lookup of 262k tokens / one SHA-256 pass over them", seconds["one"] / seconds["hash"], "<= 10", detail
     )
     bench.report("lookup: ten times the entries / a full 30 GiB", seconds["ten"] / seconds["one"], "<= 1.5")
-    seconds = bench.side_by_side({"one": lambda: opening(small), "ten": lambda: opening(large)})
+    seconds = bench.side_by_side(
+        {"one": lambda: in_new_process(opening, small), "ten": lambda: in_new_process(opening, large)}
+    )
     detail = f"{np.median(seconds['ten']):.2f} against {np.median(seconds['one']):.2f} s"
     bench.report("open: ten times the entries / a full 30 GiB", seconds["ten"] / seconds["one"], "<= 10", detail)
     sizes = memory(large), memory(small)

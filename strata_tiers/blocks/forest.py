@@ -35,7 +35,8 @@ class Forest:
             if entry.listed and not entry.children and not entry.leases:
                 self.policy.track(entry)
 
-    def add(self, entry: Entry, parent: Entry | None) -> None:
+    def add(self, entry: Entry, parent: Entry | None, *, has_children: bool = False) -> None:
+        """`has_children` says that a child is added next, which spares the policy each link of a chain."""
         entry.parent, entry.listed = parent, True
         self.entries[entry.key] = entry
         self._siblings(entry)[entry] = None
@@ -44,8 +45,10 @@ class Forest:
         self.latest_stamp = max(self.latest_stamp, entry.used_at)
         if not entry.record:
             self.unsaved[entry] = None
-        self._retrack(parent)
-        self._retrack(entry)
+        if parent:
+            self.policy.forget(parent)
+        if not has_children:
+            self._retrack(entry)
 
     def remove(self, top: Entry, *, lost: bool = False) -> int:
         """Remove an entry with its descendants, and return their blocks."""

@@ -24,12 +24,9 @@ def plant(forest: Forest, records: Iterable[Record], block_bytes: int) -> list[E
     while ready:
         parent_key = ready.pop()
         for record in children.pop(parent_key, ()):
-            added.append(Entry.from_record(record, block_bytes))
-            # Leased for now, so that the policy does not sort each link of a chain only to drop it again.
-            added[-1].leases = 1
-            forest.add(added[-1], forest.entries.get(parent_key))
+            added.append(entry := Entry.from_record(record, block_bytes))
+            forest.add(entry, forest.entries.get(parent_key), has_children=record.key in children)
             ready.append(record.key)
-    forest.lease(added, -1)
     forest.removed.update(record.key for orphans in children.values() for record in orphans)
     return added
 

@@ -31,14 +31,11 @@ def hit_rate(requests: Sequence[Request], capacity_blocks: int, policy: Lru) -> 
         last = forest.entries[_key(blocks[found - 1])] if found else None
         # A prompt's last block is partly filled, so the next turn has another in its place.
         cohort = policy.visit(lambda: blocks[:-1], now)  # noqa: B023 - called at once.
-        added = []
         for position in range(found, min(len(blocks), capacity_blocks)):
             entry = Entry(1, 1)
             entry.key, entry.position, entry.used_at, entry.cohort = _key(blocks[position]), position, now, cohort
-            entry.leases = 1  # As in a park, and it spares the policy each link of the chain.
-            forest.add(entry, last)
-            added.append(last := entry)
-        forest.lease(added, -1)
+            forest.add(entry, last, has_children=True)  # The last has none, and is tracked when it is touched.
+            last = entry
         if last:
             forest.touch(last, now, cohort)
             with forest.shielding([last]):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import binascii
+import functools
 import json
 import os
 import shutil
@@ -12,7 +13,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from itertools import accumulate, chain, pairwise
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,7 +29,9 @@ _SCHEMA = (
     "CREATE TABLE entries (sequence INTEGER PRIMARY KEY, record BLOB)",
 )
 _SEAL_BYTES = 8
-_FIELDS = struct.Struct("<qBBHIqqq6I")  # The numbers of a Record, and the lengths of its byte strings.
+_NUMBERS = struct.Struct("<qBBHIqqq")
+_LENGTHS = struct.Struct("<6I")  # Of a Record's byte strings, which follow.
+_STRINGS_AT = _NUMBERS.size + _LENGTHS.size
 # sqlite3 gives up the GIL for each row, and winning it back from a busy thread takes 5 ms. So rows go in bulk.
 _ROWS_PER_WRITE, _ROWS_PER_READ = 400, 2048
 PLACE = struct.Struct("<QI")  # A block's slot and checksum.
@@ -47,6 +50,11 @@ def is_damage(error: sqlite3.Error) -> bool:
     """Whether the file itself is bad, as against a full or failing disk, which may recover."""
     # Garbage can provoke nearly any code, so it is the others that are listed.
     return getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF not in _CIRCUMSTANCES
+
+
+@functools.lru_cache
+def _strings_of(lengths: bytes) -> struct.Struct:
+    return struct.Struct("".join(f"{length}s" for length in _LENGTHS.unpack(lengths)))
 
 
 class Record(NamedTuple):
@@ -88,18 +96,19 @@ class Record(NamedTuple):
             self.parked_at,
             self.used_at,
         )
-        body = _FIELDS.pack(*numbers, *map(len, strings)) + b"".join(strings)
+        body = _NUMBERS.pack(*numbers) + _LENGTHS.pack(*map(len, strings)) + b"".join(strings)
         return xxhash.xxh3_64_digest(body) + body
 
     @classmethod
     def unpack(cls, data: bytes) -> Record | None:
-        if len(data) < _SEAL_BYTES + _FIELDS.size or xxhash.xxh3_64_digest(data[_SEAL_BYTES:]) != data[:_SEAL_BYTES]:
+        body = data[_SEAL_BYTES:]
+        if len(body) < _STRINGS_AT or xxhash.xxh3_64_digest(body) != data[:_SEAL_BYTES]:
             return None
-        sequence, kind, flags, cohort, position, size, parked_at, used_at, *lengths = _FIELDS.unpack_from(
-            data, _SEAL_BYTES
-        )
-        edges = list(accumulate(lengths, initial=_SEAL_BYTES + _FIELDS.size))
-        key, parent, label, note, digest, places = [data[start:end] for start, end in pairwise(edges)]
+        sequence, kind, flags, cohort, position, size, parked_at, used_at = _NUMBERS.unpack_from(body)
+        strings = _strings_of(body[_NUMBERS.size : _STRINGS_AT])
+        if len(body) != _STRINGS_AT + strings.size:
+            return None
+        key, parent, label, note, digest, places = strings.unpack_from(body, _STRINGS_AT)
         return cls(
             sequence, key, parent, kind, position, label, note, digest, size, places, flags, cohort, parked_at, used_at
         )

@@ -42,14 +42,20 @@ class Slabs:
                 self._files.pop(slab, None)
         self._taken = {slab: self._taken[slab] for slab in sorted(sizes)}
 
-    def is_free(self, slot: int) -> bool:
-        slab, index = split(slot)
-        return self._taken.get(slab, b"")[index : index + 1] == b"\0"
+    def take(self, slots: Sequence[int]) -> bool:
+        """Take all of them, or none if one is taken or does not exist."""
+        for count, slot in enumerate(slots):
+            slab, index = split(slot)
+            if (taken := self._taken.get(slab)) is None or index >= len(taken) or taken[index]:
+                self.free(slots[:count])
+                return False
+            taken[index] = True
+        return True
 
-    def mark(self, slot: int, taken: bool) -> None:
-        slab, index = split(slot)
-        if index < len(self._taken.get(slab, b"")):
-            self._taken[slab][index] = taken
+    def free(self, slots: Sequence[int]) -> None:
+        for slab, index in map(split, slots):
+            if index < len(self._taken.get(slab, b"")):
+                self._taken[slab][index] = False
 
     def free_slots(self) -> Iterator[int]:
         """Lowest first, which keeps a conversation's blocks together and the last slabs empty."""

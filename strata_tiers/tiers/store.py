@@ -114,8 +114,9 @@ class Store:
 
     def _connect(self) -> Catalog:
         path = self.path / files.CATALOG
-        if self._catalog and path.exists() and path.stat().st_ino == self._catalog.inode:
-            return self._catalog
+        with suppress(FileNotFoundError):
+            if self._catalog and path.stat().st_ino == self._catalog.inode:
+                return self._catalog
         self._disconnect()
         files.make_private(self.path)
         catalog = self._catalog = Catalog(path)
@@ -163,20 +164,16 @@ class Store:
         for key in gone:
             if old := self.records.pop(key, None):
                 self.row_bytes -= old.row_bytes
-                for slot in old.slots:
-                    self.slabs.mark(slot, False)
+                self.slabs.free(old.slots)
         self.header = header
         self.slabs.resize(header.slabs)
         impossible = []
         for record in records:
-            slots = record.slots
-            if record.key in self.records or not all(map(self.slabs.is_free, slots)):
+            if record.key in self.records or not self.slabs.take(record.slots):
                 impossible.append(record.sequence)
                 continue
             self.records[record.key] = record
             self.row_bytes += record.row_bytes
-            for slot in slots:
-                self.slabs.mark(slot, True)
         return impossible
 
     # Changing the catalog.
