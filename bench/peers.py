@@ -2,6 +2,7 @@
 
 Every store is handed the same chunks in aligned memory and fills them back, with direct I/O and eight or more
 threads where it has the option. A save counts until it is durable, so the peers that never sync are synced here.
+The two vLLM tiers are also timed as vLLM sees them: until they report the job done.
 """
 
 from __future__ import annotations
@@ -41,7 +42,7 @@ def _sync_new_files(directory: Path, since: float) -> None:
 class Store:
     """`save` has chunks up to `end`, of which those from `start` are new."""
 
-    needs, syncs = "strata_tiers", False
+    needs, sync_after_save = "strata_tiers", True
 
     def __init__(self, directory: Path, memory: np.ndarray) -> None:
         self.directory, self.memory = directory, memory
@@ -49,12 +50,15 @@ class Store:
     def make_cold(self) -> None:
         drop_page_cache(self.directory)
 
+    def settle(self) -> None:
+        os.sync()
+
     def close(self) -> None:
         pass
 
 
 class Ours(Store):
-    syncs = True
+    sync_after_save = False
 
     def __init__(self, directory: Path, memory: np.ndarray) -> None:
         super().__init__(directory, memory)
@@ -150,10 +154,12 @@ class VllmFileTier(Store):
     def _run(self, submit: Callable, start: int, end: int) -> None:
         from vllm.v1.kv_offload.tiering.base import TransferJob
 
-        for number, chunks in enumerate(np.array_split(np.arange(start, end), min(16, end - start))):
+        jobs, results = np.array_split(np.arange(start, end), min(16, end - start)), []
+        for number, chunks in enumerate(jobs):
             submit(TransferJob(number, [self._keys[chunk] for chunk in chunks], chunks, start == 0, self._request))
-        self._tier.drain_jobs()
-        assert all(result.success for result in self._tier.get_finished_jobs())
+        while len(results := [*results, *self._tier.get_finished_jobs()]) < len(jobs):
+            time.sleep(0.0005)
+        assert all(result.success for result in results)
 
     def save(self, start: int, end: int) -> None:
         self._run(self._tier.submit_store, start, end)
@@ -161,18 +167,24 @@ class VllmFileTier(Store):
     def load(self) -> None:
         self._run(self._tier.submit_load, 0, len(self._keys))
 
+    def settle(self) -> None:
+        self._tier.drain_jobs()
+        super().settle()
+
     def close(self) -> None:
         self._tier.shutdown()
 
 
-class VllmFileTierUnsynced(VllmFileTier):
+class VllmFileTierReported(VllmFileTier):
     """As vLLM runs it: nothing is synced."""
 
-    syncs = True
+    sync_after_save = False
 
 
-class OurVllmTier(VllmFileTier):
-    syncs = True
+class OurVllmTierReported(VllmFileTier):
+    """It syncs and commits straight after its report."""
+
+    sync_after_save = False
 
     def _open(self, spec: SimpleNamespace) -> object:
         from unittest import mock
@@ -183,6 +195,24 @@ class OurVllmTier(VllmFileTier):
         fixed = {"engine_config": mock.DEFAULT, "warn_of_unstable_keys": mock.DEFAULT}
         with mock.patch.multiple(startup, model_identity=lambda *arguments: Identity("bench"), **fixed):
             return StrataTier(spec, memoryview(self.memory), "StrataTier", directory=str(self.directory))
+
+
+class OurVllmTier(OurVllmTierReported):
+    def save(self, start: int, end: int) -> None:
+        super().save(start, end)
+        self._tier.drain_jobs()
+
+
+# Each store, and the one that it is measured against.
+AGAINST = {
+    Ours: Ours,
+    Safetensors: Ours,
+    LmCache: Ours,
+    VllmFileTier: Ours,
+    OurVllmTier: VllmFileTier,
+    VllmFileTierReported: Ours,
+    OurVllmTierReported: VllmFileTierReported,
+}
 
 
 def _measure(action: Callable[[], object]) -> np.ndarray:
@@ -202,13 +232,14 @@ def _one_round(kind: type[Store], directory: Path, memory: np.ndarray, checksum:
     def save(start: int, end: int) -> None:
         since = time.time()
         store.save(start, end)
-        if not store.syncs:
+        if store.sync_after_save:
             _sync_new_files(directory, since)
 
     costs = {"save": _measure(lambda: save(0, CHUNKS))}
+    store.settle()
     time.sleep(0.02)
     costs["next turn"] = _measure(lambda: save(CHUNKS, len(memory)))
-    os.sync()
+    store.settle()
     store.make_cold()
     for name in ("cold restore", "warm restore"):
         memory[:, ::4096] = 0
@@ -223,7 +254,7 @@ def peers(bench: Bench, scratch: Path) -> None:
     arena = RamArena(len(KEYS), BLOCK)
     memory = randomise(memory_at(arena.address, arena.size)).reshape(-1, BLOCK)
     checksum, kinds = zlib.crc32(memory[:, ::4096].copy()), []
-    for kind in (Ours, Safetensors, LmCache, VllmFileTier, VllmFileTierUnsynced, OurVllmTier):
+    for kind in AGAINST:
         if importlib.util.find_spec(kind.needs):
             kinds.append(kind)
         else:
@@ -235,12 +266,11 @@ def peers(bench: Bench, scratch: Path) -> None:
                 costs[kind, step].append(cost)
     for (kind, step), own in costs.items():
         seconds, cpu_s, written = np.median(own, 0)
-        against = VllmFileTierUnsynced if kind is OurVllmTier else Ours
+        against = AGAINST[kind]
         ratios = np.array(costs[against, step])[:, 0] / np.array(own)[:, 0]
         detail = f"{seconds:.3f} s, {cpu_s:.2f} CPU s, {written / 1e6:.0f} MB written"
-        bench.report(
-            f"{step}, speed of {kind.__name__} / {against.__name__}", ratios, ">= 0.9" * (kind is OurVllmTier), detail
-        )
+        target = ">= 0.9" if against is not Ours and step in ("save", "cold restore") else ""
+        bench.report(f"{step}, speed of {kind.__name__} / {against.__name__}", ratios, target, detail)
 
 
 if __name__ == "__main__":

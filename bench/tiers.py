@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import multiprocessing
 import os
 import re
 import shutil
 import subprocess
 import threading
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +25,7 @@ from .common import (
     Bench,
     PlainFile,
     Trial,
+    in_new_process,
     make_cold,
     open_cache,
     random_rows,
@@ -152,7 +151,7 @@ def under_load(bench: Bench, scratch: Path) -> None:
         for index in rng.permutation(len(short)):
             cache.park(short[index], conversation.kv).wait()
         conversation.park(cache).wait()
-        records = [entry.record for entry in cache._manager.writer.newest[0].lineage() if entry.size]
+        records = [entry.record for entry in cache._manager.writer.agenda.newest[0].lineage() if entry.size]
         jumps = np.mean(np.abs(np.diff([record.slots[0] for record in records])) != 1)
         seconds = bench.side_by_side({"plain": plain.read, "restore": conversation.cold_restore(cache)})
     bench.speed(
@@ -222,8 +221,7 @@ def _peak_memory(directory: Path, disk_io: str) -> tuple[int, int]:
 
 def footprint(bench: Bench, scratch: Path) -> None:
     for disk_io in ("auto", "mapped"):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            peak, cached = pool.submit(_peak_memory, scratch / disk_io, disk_io).result()
+        peak, cached = in_new_process(_peak_memory, scratch / disk_io, disk_io)
         detail = f"{cached / 1e6:.0f} MB of page cache after writing 1.6 GB"
         bench.report(
             f"peak memory beyond a 256 MiB RAM tier, {disk_io} (MB)", (peak - (256 << 20)) / 1e6, "<= 100", detail

@@ -71,8 +71,9 @@ def test_when_saving_happens(start, save, monkeypatch):
     assert start().reach(tokens(100)) == 100
 
 
+@pytest.mark.short_deadline
 def test_close_saves_the_newest_first_and_reports_the_rest(start, monkeypatch, caplog):
-    monkeypatch.setattr("strata_tiers.blocks.writer._BATCH_BLOCKS", 10)
+    monkeypatch.setattr("strata_tiers.blocks.rounds._BATCH_BLOCKS", 10)
     disk = GatedDisk()
     disk.hold("sync", lambda file: disk.calls.count("sync") > 1)
     engine = start(save="shutdown", engine_close_s=3, machine=Machine(disk, PortableCopier))

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from strata_tiers import ConfigError
+from strata_tiers.blocks import invariants
 from strata_tiers.engines import vllm as engine
 from strata_tiers.inventory import Snapshot
 from strata_tiers.tiers.directory import bytes_used, slab_files
@@ -18,7 +19,7 @@ from strata_tiers.tiers.portable import PortableCopier
 from strata_tiers.tiers.ram import RamArena
 from strata_tiers.tiers.views import memory_at
 
-from .support.disks import FailingDisk, GatedDisk, flip
+from .support.disks import FailingDisk, GatedDisk, WatchedDisk, flip
 from .support.engine import tokens
 
 CHUNK_BYTES = 3 * 4096
@@ -68,12 +69,12 @@ def payload(key):
 
 
 class Scheduler:
-    def __init__(self, weights, settings, dtype="bfloat16", tp_size=1, lora=None, algorithm="sha256"):
+    def __init__(self, weights, settings, dtype="bfloat16", tp_size=1, lora=None, model=None, cache=None, load=None):
         vllm_config = Blank(  # noqa: F841 - the tier finds it on the stack, as it does vLLM's.
-            model_config=Blank(model=str(weights), hf_config=Blank(to_dict=dict)),
+            model_config=Blank(**{"model": str(weights), "hf_config": Blank(to_dict=dict)} | (model or {})),
             lora_config=lora,
-            load_config=Blank(),
-            cache_config=Blank(prefix_caching_hash_algo=algorithm),
+            load_config=Blank(**load or {}),
+            cache_config=Blank(**{"prefix_caching_hash_algo": "sha256"} | (cache or {})),
             device_config=Blank(),
         )
         config = Blank(
@@ -99,9 +100,17 @@ class Scheduler:
         assert not self.tier.has_pending_work()
         return result
 
-    def store(self, some, request=None):
+    def poll(self):
+        while not (results := self.tier.get_finished_jobs()):
+            time.sleep(0.001)
+        return results[0]
+
+    def begin_store(self, some, request=None):
         self.ram[: len(some)] = [payload(key) for key in reversed(some)]
         self.submit(self.tier.submit_store, some, request or self.request(some))
+
+    def store(self, some, request=None):
+        self.begin_store(some, request)
         result = self.finish()
         self.ram[:] = 0
         return result.success
@@ -159,6 +168,29 @@ def test_a_fine_tune_another_dtype_or_another_split_misses(serve, tmp_path):
     assert serve().hits(keys(0, 1)) == [False]
 
 
+def test_settings_that_change_the_kv_miss_and_others_hit(serve):
+    long_rope = {"hf_text_config": Blank(rope_parameters={"rope_type": "longrope"})}
+    serve().store(keys(0, 1))
+    serve(model=long_rope | {"max_model_len": 4096}).store(keys(1, 1))
+    assert serve(model={"max_model_len": 8192}).hits(keys(0, 1)) == [True]
+    assert serve(model=long_rope | {"max_model_len": 4096}).hits(keys(1, 1)) == [True]
+    assert serve(model=long_rope | {"max_model_len": 8192}).hits(keys(1, 1)) == [False]
+    assert serve(cache={"kv_cache_dtype_skip_layers": ["0"]}).hits(keys(0, 1)) == [False]
+    assert serve(model={"multimodal_config": Blank(video_pruning_rate=0.5)}).hits(keys(0, 1)) == [False]
+
+
+def test_weights_are_found_under_the_download_directory(serve, tmp_path, monkeypatch):
+    snapshot = "models--team--model/snapshots/1234"
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *a, **k: f"{tmp_path}/{snapshot}/config.json")
+    (folder := tmp_path / "downloads" / snapshot).mkdir(parents=True)
+    (folder / "model.safetensors").write_bytes(b"weights")
+    serve().store(keys(0, 1))
+    by_name = {"model": "team/model"}
+    assert serve(model=by_name, load={"download_dir": tmp_path / "downloads"}).hits(keys(0, 1)) == [True]
+    with pytest.raises(ConfigError, match="finds none in use for team/model"):
+        serve(model=by_name)
+
+
 def test_a_damaged_chunk_is_recomputed(serve, directory):
     (scheduler := serve()).store(keys(0, 5))
     flip(slab_files(directory)[1], 2 * CHUNK_BYTES + 5)
@@ -197,12 +229,48 @@ def test_the_scheduler_never_waits_for_the_disk(serve, call):
     scheduler = serve({"_machine": Machine(disk := GatedDisk(), PortableCopier)})
     disk.hold(call)
     scheduler.submit(scheduler.tier.submit_store, keys(0, 3), request := scheduler.request(keys(0, 3)))
+    assert scheduler.tier.has_pending_work()
+    scheduler.tier.on_schedule_end(None)
     assert disk.reached.wait(30)
     assert scheduler.tier.lookup(keys(0, 3)[0], scheduler.request()) is LookupResult.RETRY
     scheduler.tier.on_request_finished(request)
     assert (scheduler.tier.get_finished_jobs(), scheduler.tier.has_pending_work()) == ([], True)
     disk.release()
     assert scheduler.finish().success
+
+
+def test_vllm_has_its_memory_back_before_the_sync_and_a_hit_only_after(serve):
+    scheduler = serve({"_machine": Machine(disk := GatedDisk(), PortableCopier)})
+    disk.hold("sync")
+    scheduler.begin_store(keys(0, 3))
+    assert scheduler.poll().success and disk.reached.wait(30)
+    scheduler.ram[:] = 0
+    assert scheduler.tier.lookup(keys(0, 3)[0], scheduler.request()) is LookupResult.RETRY
+    assert serve().hits(keys(0, 3)) == [False] * 3
+    disk.release()
+    scheduler.tier.drain_jobs()
+    assert serve().load(keys(0, 3)) == keys(0, 3)
+
+
+def test_the_stores_of_one_step_share_a_sync(serve):
+    scheduler = serve({"_machine": Machine(disk := WatchedDisk(), PortableCopier)})
+    for conversation in range(4):
+        scheduler.begin_store(keys(conversation, 2))
+        time.sleep(0.02)
+    scheduler.tier.drain_jobs()
+    assert (len(scheduler.tier.get_finished_jobs()), disk.calls.count("sync")) == (4, 1)
+
+
+@pytest.mark.parametrize("call", range(5))
+def test_a_store_that_fails_at_any_call_leaves_a_miss_and_can_be_repeated(serve, call):
+    scheduler = serve({"_machine": Machine(disk := FailingDisk(), PortableCopier)})
+    scheduler.store(keys(0, 1))
+    disk.at = len(disk.calls) + call  # Three writes, the sync and the commit.
+    scheduler.store(keys(0, 4)[1:], scheduler.request(keys(0, 4)))
+    assert disk.fired and scheduler.hits(keys(0, 4)) == [True, False, False, False]
+    assert scheduler.store(keys(0, 4))
+    assert scheduler.load(keys(0, 4)) == keys(0, 4)
+    invariants.check(scheduler.tier._chunks.manager)
 
 
 def test_a_failed_store_never_reads_vllms_memory_later(serve):
@@ -217,7 +285,7 @@ def test_a_failed_store_never_reads_vllms_memory_later(serve):
 
 def test_start_up_says_what_to_set(serve, imitation, monkeypatch, caplog):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
-    serve(algorithm="xxhash")
+    serve(cache={"prefix_caching_hash_algo": "xxhash"})
     assert "set PYTHONHASHSEED=0" in caplog.text
     with pytest.raises(ConfigError, match="did you mean 'directory'"):
         serve({"directroy": "x"})

@@ -50,7 +50,7 @@ class Entry:
         self.rank: tuple[int, int, int, int, Entry] | None = None  # The policy's, while it is evictable.
         self.leases = self.pins = self.holds = 0
         self.listed = False
-        self.borrowed = False  # Its RAM is the engine's, lent until it is on disk.
+        self.borrowed = False  # Its RAM is the engine's, lent until it is written.
         self.lost = False  # A fault removed it before it reached the disk.
         self.verified = False  # This process has read or written its copy on disk.
 

@@ -46,6 +46,7 @@ def _collector_paused() -> Iterator[None]:
         yield
     finally:
         if was_enabled:
+            gc.collect(1)  # One scan ages them. Left young, they would be scanned twice, during some request.
             gc.enable()
 
 
@@ -80,23 +81,23 @@ class BlockManager:
         self.config, self._pid = config, os.getpid()
         self.store: Store | None = None
         self._broken: OSError | None = None
-        if config.directory is not None and config.disk != 0:
-            try:
-                with _collector_paused():
+        with _collector_paused():
+            if config.directory is not None and config.disk != 0:
+                try:
                     self.store = _open_store(config, machine)
-            except OSError as error:
-                self._broken = error
-                log.warning("cannot open %s (%s): nothing will be saved", config.directory, error)
-        self.block_bytes = self.store.header.block_bytes if self.store else int(config.block)
-        try:
-            self.pool = self._open_pool(entry_blocks(self.block_bytes))
-        except ConfigError:
-            if self.store:
-                self.store.close()
-            raise
-        self.ledger = Ledger(self.pool, POLICIES[config.eviction](), self.store, machine.clock_ns)
-        self.lock, self.forest = self.ledger.lock, self.ledger.forest
-        self._load()
+                except OSError as error:
+                    self._broken = error
+                    log.warning("cannot open %s (%s): nothing will be saved", config.directory, error)
+            self.block_bytes = self.store.header.block_bytes if self.store else int(config.block)
+            try:
+                self.pool = self._open_pool(entry_blocks(self.block_bytes))
+            except ConfigError:
+                if self.store:
+                    self.store.close()
+                raise
+            self.ledger = Ledger(self.pool, POLICIES[config.eviction](), self.store, machine.clock_ns)
+            self.lock, self.forest = self.ledger.lock, self.ledger.forest
+            self._load()
         self.copier = machine.copier(machine.disk)
         self.writer = Writer(self.ledger, self.copier, config, threaded=machine.threads) if self.store else None
         self.mover = Mover(self.ledger, self.copier, self.writer, config.io_timeout_s)
@@ -119,7 +120,7 @@ class BlockManager:
         store, mirror = self.store, self.ledger.mirror
         if store and mirror:
             try:
-                with store.catalog_lock.held(), _collector_paused():
+                with store.catalog_lock.held():
                     mirror.pull()
                     if learnt := store.learnt():
                         self.forest.policy.load(learnt)
@@ -194,12 +195,12 @@ class BlockManager:
         except OSError as error:
             self.ledger.refuse("disk", "unreadable", f"cannot check blocks on disk: {error}")
 
-    def wait(self, ends: Sequence[Entry]) -> None:
+    def wait(self, ends: Sequence[Entry], until: Callable[[], bool] = lambda: False) -> None:
         self.check_process()
         if self._broken:
             raise StorageError(f"cannot save to {self.config.directory}: {self._broken}")
         if self.writer:
-            self.writer.wait(ends)
+            self.writer.wait(ends, until)
 
     def stats(self, usage: Usage) -> Stats:
         size, counts, refusals = self.block_bytes, self.ledger.counts, self.ledger.refusals

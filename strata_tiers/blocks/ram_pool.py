@@ -77,6 +77,11 @@ class RamPool:
         self.pin(entry)
         self.unpin([copy])
 
+    def give_back(self, entry: Entry) -> None:
+        """End the loan of a borrowed entry, and with it the writer's pin."""
+        entry.pins -= 1
+        self._release(entry)
+
     def retire(self, copy: Entry) -> None:
         """Give up the blocks of a private entry for good: a read that never returned may yet fill them."""
         self.retired_blocks += copy.blocks

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..errors import StorageError
@@ -26,7 +26,12 @@ class Payload(NamedTuple):
 
 
 def write_out(
-    store: Store, copier: Copier, payloads: Sequence[Payload], slots: Iterator[int], timeout_s: float
+    store: Store,
+    copier: Copier,
+    payloads: Sequence[Payload],
+    slots: Iterator[int],
+    timeout_s: float,
+    before_sync: Callable[[], None] = lambda: None,
 ) -> list[bytes]:
     """Write and sync, and return each payload's places. After any failure none of them may be trusted."""
     chosen = [[next(slots) for _ in payload.addresses] for payload in payloads]
@@ -36,6 +41,7 @@ def write_out(
         flat = (slot for own in chosen for slot in own)
         store.slabs.retired.update(slot for slot, status in zip(flat, statuses, strict=True) if status == IN_FLIGHT)
         raise StorageError(f"a write failed: {explain(next(filter(None, statuses)))}")
+    before_sync()
     for file in dict.fromkeys(job.file for job in jobs if job.file):
         store.disk.sync(file)
     remaining = iter(checksums)

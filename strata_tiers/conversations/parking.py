@@ -132,7 +132,7 @@ class Parking:
             if sealer.branch and sealer.branch.listed:
                 checkpoints.mark_dead_copy(forest, sealer.branch, prompt)
             if manager.writer:
-                manager.writer.newest = ends
+                manager.writer.agenda.newest = ends
         return tokens, ends
 
     def _trail(self, chunks: Sequence[Entry]) -> list[int]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import logging
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import xxhash
 
-from ...blocks.entry import Entry, blocks_for
+from ...blocks.entry import Entry, blocks_for, row_bytes_for
 from ...blocks.manager import BlockManager
 from ...config import Config
 from ...conversations.keys import OPAQUE, Space, derive
@@ -68,7 +70,7 @@ class Chunks:
         return list(range(start, start + self._chunk_bytes, self._block_bytes))
 
     def store(self, transfers: Sequence[Transfer]) -> bool:
-        """Returns once all is durable, or has failed. The engine's memory is not read for the cache after that."""
+        """Returns once the engine may reuse its memory. The writer then syncs and commits what it has written."""
         manager, added = self.manager, []
         with manager.ledger.lookup():
             stamp = manager.ledger.now()
@@ -77,36 +79,55 @@ class Chunks:
             for transfer in transfers:
                 added += self._publish(transfer, root, stamp)
         try:
-            manager.wait([entry for entry in added if not entry.children])
+            ends = [entry for entry in added if not entry.children]
+            manager.wait(ends, until=lambda: not any(entry.borrowed for entry in added))
         except StorageError:
             return False  # The writer has logged it.
         finally:
             with manager.lock:
                 for entry in added:
-                    if not entry.record:
+                    if entry.borrowed:
                         self._forest.remove(entry, lost=True)
         return True
+
+    def settle(self) -> None:
+        """Return once all that was stored is durable, or has failed."""
+        with self.manager.lock:
+            ends = [entry for entry in self._forest.unsaved if not entry.children]
+        with suppress(StorageError):  # The writer has logged it.
+            self.manager.wait(ends)
 
     def _publish(self, transfer: Transfer, root: Entry, stamp: int) -> list[Entry]:
         """Hang each chunk on the nearest earlier one of its request, so that eviction takes a tail before its head."""
         sources, added = dict(zip(transfer.keys, transfer.addresses, strict=True)), []
         positions = {key: index for index, key in enumerate(transfer.keys)} | dict(transfer.positions)
+        longest = self._longest_chain(root, len(self._forest.entries) + len(sources))
         for chain in _chains(positions):
-            first = next((index for index, key in enumerate(chain) if key in sources), len(chain))
-            parent = next(filter(None, map(self.find, reversed(chain[:first]))), root)
+            if not (own := [index for index, key in enumerate(chain) if key in sources]):
+                continue
+            parent = next(filter(None, map(self.find, reversed(chain[: own[0]]))), root)
             depth = sum(1 for _ in parent.lineage())
-            for key in chain[first:]:
-                if (entry := self.find(key)) is None and key in sources:
-                    entry = Entry(self._chunk_bytes, self._block_bytes)
-                    if not self.manager.could_fit(depth * entry.blocks, (depth + 1) * entry.row_bytes + root.row_bytes):
+            for key in chain[own[0] : own[-1] + 1]:
+                if (entry := self._forest.entries.get(stored_key := self._key(key))) is None and key in sources:
+                    if depth > longest:
                         break
-                    entry.key, entry.kind, entry.position = self._key(key), OPAQUE, positions[key]
+                    entry = Entry(self._chunk_bytes, self._block_bytes)
+                    entry.key, entry.kind, entry.position = stored_key, OPAQUE, positions[key]
                     entry.ram, entry.borrowed, entry.used_at = self._addresses(sources[key]), True, stamp
                     self._forest.add(entry, parent)
-                    self._forest.mark_parked(entry, stamp)
                     added.append(entry)
                 parent, depth = entry or parent, depth + bool(entry)
+            self._forest.mark_parked(parent, stamp)
         return added
+
+    def _longest_chain(self, root: Entry, wanted: int) -> int:
+        """How many chunks of one prefix the quota can hold, up to `wanted`."""
+        row_bytes = row_bytes_for(self._blocks, 0)
+
+        def is_too_long(chunks: int) -> bool:
+            return not self.manager.could_fit(chunks * self._blocks, (chunks + 1) * row_bytes + root.row_bytes)
+
+        return bisect_left(range(1, wanted + 1), True, key=is_too_long)
 
     def load(self, transfer: Transfer) -> list[bytes]:
         """Returns the keys that arrived intact."""

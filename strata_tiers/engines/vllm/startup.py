@@ -10,6 +10,7 @@ import json
 import logging
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from ...config import Config
@@ -22,7 +23,18 @@ log = logging.getLogger("strata_tiers")
 SUPPORTED = ("0.32", "0.33", "0.34", "0.35")
 _SETTINGS = ("directory", "disk", "block", "disk_io", "eviction", "identity_text", "io_timeout_s")
 _FILE_TIER_SETTINGS = ("n_read_threads", "n_write_threads", "locality")  # Accepted, so that a config carries over.
-_MODEL_SETTINGS = ("dtype", "quantization", "disable_sliding_window", "model_impl")
+# What changes the KV's bytes, or their meaning, and is not in vLLM's keys.
+_KV_SETTINGS = {
+    "model": (
+        "dtype", "quantization", "quantization_config", "disable_sliding_window", "model_impl",
+        "model_class_overrides", "code_revision",
+    ),
+    "cache": (
+        "cache_dtype", "kv_cache_dtype_skip_layers", "kv_sharing_fast_prefill", "mamba_cache_dtype",
+        "mamba_ssm_cache_dtype", "mamba_cache_mode", "use_replayssm", "replayssm_buffer_len",
+    ),
+    "media": ("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate", "video_pruning_method"),
+}  # fmt: skip
 _PARALLEL_SPLIT = ("tp_size", "pp_size", "pcp_size", "dcp_size", "world_size")
 
 
@@ -80,6 +92,17 @@ def warn_of_unstable_keys(engine: Any) -> None:
         )  # fmt: skip
 
 
+def _weights(model: Any, loading: Any) -> list[Path]:
+    files = weight_files(model.model, model.revision, loading.download_dir)
+    if not files or "dummy" in str(loading.load_format):
+        raise ConfigError(f"StrataTier identifies a model by its weight files, and finds none in use for {model.model}")
+    return files
+
+
+def _uses_long_rope(model: Any) -> bool:
+    return "longrope" in str(getattr(model.hf_text_config, "rope_parameters", None))
+
+
 def model_identity(engine: Any, offloading: Any, chunk_bytes: int, config: Config) -> Identity:
     model = engine.model_config
     if engine.lora_config is not None and not config.identity_text:
@@ -88,21 +111,21 @@ def model_identity(engine: Any, offloading: Any, chunk_bytes: int, config: Confi
             'set "identity_text", and change it whenever an adapter changes'
         )
     draft = getattr(engine.speculative_config, "draft_model_config", None)
-    files = [path for each in (model, draft) if each for path in weight_files(each.model, each.revision)]
-    if not files or "dummy" in str(engine.load_config.load_format):
-        raise ConfigError(f"StrataTier identifies a model by its weight files, and finds none in use for {model.model}")
+    files = [path for each in (model, draft) if each for path in _weights(each, engine.load_config)]
     hf_config = {
         name: value
         for name, value in model.hf_config.to_dict().items()
         if name not in ("_name_or_path", "transformers_version")
     }
+    owners = {"model": model, "cache": engine.cache_config, "media": model.multimodal_config}
     settings = {
         # The bytes are in whatever form this release's attention backend keeps them.
         "vllm": [release(), engine.device_config.device_type, getattr(engine.attention_config, "backend", None)],
-        "model": [hf_config, *(getattr(model, name, None) for name in _MODEL_SETTINGS)],
-        "images": getattr(model.multimodal_config, "mm_processor_kwargs", None),
+        "config": hf_config,
+        **{kind: [getattr(owners[kind], name, None) for name in names] for kind, names in _KV_SETTINGS.items()},
+        # vLLM chooses LongRoPE's factors by the longest context that it will serve.
+        "context": model.max_model_len if _uses_long_rope(model) else None,
         "kv": [offloading.model.dtype, chunk_bytes, dataclasses.asdict(offloading.cache), offloading.kv_cache_layout],
-        "state": [getattr(engine.cache_config, name, None) for name in ("mamba_cache_dtype", "mamba_ssm_cache_dtype")],
         "groups": [dataclasses.asdict(group) for group in offloading.groups],
         "split": [getattr(offloading.parallel, name) for name in _PARALLEL_SPLIT],
         "layout": [offloading.replicated_layout, offloading.canonical_layout],

@@ -43,7 +43,8 @@ class StrataTier(base.SecondaryTierManager):
         self._chunks = Chunks(config, identity, chunk_bytes, machine)
         self._loader = ThreadPoolExecutor(_LOADERS, "strata-load")
         self._storer, self._clerk = ThreadPoolExecutor(1, "strata-store"), ThreadPoolExecutor(1, "strata-clerk")
-        self._to_store: deque[tuple[int, Transfer]] = deque()
+        self._new_stores: list[Any] = []
+        self._to_store: deque[tuple[list[Any], Positions]] = deque()  # One request's jobs, and all its keys.
         self._running: list[Future[list[Any]]] = []
         self._refreshes: dict[str, Future[None]] = {}
 
@@ -63,17 +64,28 @@ class StrataTier(base.SecondaryTierManager):
             return LookupResult.HIT
         return LookupResult.RETRY if entry or refreshing else LookupResult.MISS
 
-    def _transfer(self, job: Any, positions: Positions) -> Transfer:
-        return Transfer(
-            list(job.keys), [self._address + int(chunk) * self.block_size_bytes for chunk in job.chunk_ids], positions
-        )
+    def _transfer(self, jobs: list[Any], positions: Positions) -> Transfer:
+        addresses = [self._address + int(chunk) * self.block_size_bytes for job in jobs for chunk in job.chunk_ids]
+        return Transfer([key for job in jobs for key in job.keys], addresses, positions)
 
     def submit_store(self, job_metadata: Any) -> None:
-        self._to_store.append((job_metadata.job_id, self._transfer(job_metadata, _positions(job_metadata.req_context))))
-        self._running.append(self._storer.submit(self._store))
+        self._new_stores.append(job_metadata)
+
+    def on_schedule_end(self, context: Any) -> None:
+        self._start_stores()
+
+    def _start_stores(self) -> None:
+        """A step's stores start together. Otherwise the others would wait for the first one's sync."""
+        by_request: dict[str, list[Any]] = {}
+        for job in self._new_stores:
+            by_request.setdefault(job.req_context.req_id, []).append(job)
+        if by_request:
+            self._new_stores = []
+            self._to_store.extend([(jobs, _positions(jobs[0].req_context)) for jobs in by_request.values()])
+            self._running.append(self._storer.submit(self._store))
 
     def submit_load(self, job_metadata: Any) -> None:
-        self._running.append(self._loader.submit(self._load, job_metadata.job_id, self._transfer(job_metadata, {})))
+        self._running.append(self._loader.submit(self._load, job_metadata.job_id, self._transfer([job_metadata], {})))
 
     def _result(self, job_id: int, success: bool, chunks: int, started: float, **more: Any) -> Any:
         seconds = time.monotonic() - started
@@ -83,9 +95,10 @@ class StrataTier(base.SecondaryTierManager):
 
     def _store(self) -> list[Any]:
         """Takes every job that is waiting, so that they share their syncs and commits."""
-        started, jobs = time.monotonic(), [self._to_store.popleft() for _ in range(len(self._to_store))]
-        stored = bool(jobs) and self._chunks.store([transfer for _, transfer in jobs])
-        return [self._result(job_id, stored, len(transfer.keys) * stored, started) for job_id, transfer in jobs]
+        started, requests = time.monotonic(), [self._to_store.popleft() for _ in range(len(self._to_store))]
+        stored = bool(requests) and self._chunks.store([self._transfer(*request) for request in requests])
+        jobs = (job for own, _ in requests for job in own)
+        return [self._result(job.job_id, stored, len(job.keys) * stored, started) for job in jobs]
 
     def _load(self, job_id: int, transfer: Transfer) -> list[Any]:
         started, intact = time.monotonic(), self._chunks.load(transfer)
@@ -93,17 +106,21 @@ class StrataTier(base.SecondaryTierManager):
         return [self._result(job_id, whole, len(intact), started, successful_keys=None if whole else intact or None)]
 
     def get_finished_jobs(self) -> Iterable[Any]:
+        self._start_stores()
         finished = {job for job in self._running if job.done()}
         self._running = [job for job in self._running if job not in finished]
         return [result for job in finished for result in job.result()]
 
     def has_pending_work(self) -> bool:
-        return bool(self._running)
+        return bool(self._new_stores or self._running)
 
     def drain_jobs(self) -> None:
+        self._start_stores()
         wait(self._running)
+        self._chunks.settle()
 
     def shutdown(self) -> None:
+        self._start_stores()
         for pool in (self._loader, self._storer, self._clerk):
             pool.shutdown()
         self._chunks.manager.close()
