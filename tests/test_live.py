@@ -1,5 +1,7 @@
 """Live sequences. The CUDA tests run this file again with the arrays on a device."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -137,6 +139,30 @@ def test_new_rows_must_fit_in_ram_until_they_are_parked(windowed):
         assert sequence.tokens == sequence.park(ids[: 12 * CHUNK]).tokens == 12 * CHUNK
         append(engine, sequence, ids, 12 * CHUNK, 24 * CHUNK)
         assert_reads(engine, sequence, ids, "k")
+
+
+def test_a_restored_prefix_gives_way_to_another_sequences_new_rows(windowed):
+    engine, long, short = windowed(ram=16 * BLOCK), tokens(60 * CHUNK), tokens(10 * CHUNK, 1)
+    engine.park(long).wait()
+    with engine.cache.open([*long, 0]) as first, engine.cache.open(short) as second:
+        append(engine, second, short, 0, len(short))
+        assert_reads(engine, first, long, "k")
+        assert_reads(engine, second, short, "k")
+
+
+def test_threads_take_room_from_one_anothers_sequences(windowed):
+    engine, conversations = windowed(ram=24 * BLOCK), [tokens(33 * CHUNK, seed) for seed in range(3)]
+    for ids in conversations:
+        engine.park(ids[: 30 * CHUNK - 3]).wait()
+
+    def go_on(ids):
+        for _ in range(10):
+            with engine.cache.open(ids) as sequence:
+                append(engine, sequence, ids, sequence.tokens, len(ids))
+                assert_reads(engine, sequence, ids, "v")
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(go_on, conversations))
 
 
 def test_rows_in_ram_outlive_their_entries(windowed):

@@ -18,6 +18,7 @@ from .geometry import Geometry
 from .index import Index
 from .keys import Space
 from .prompt import Prompt
+from .residence import Residence
 
 
 class Chain(NamedTuple):
@@ -40,6 +41,7 @@ class Context:
         self.parking = threading.Lock()
         self.usage = Usage()
         self.sequences: set[Any] = set()  # The open live sequences.
+        self.residences: set[Residence] = set()  # Their RAM, also while they open.
 
     def root(self, prompt: Prompt) -> Entry | None:
         return self.manager.forest.entries.get(self.space.root_key(prompt.salt))

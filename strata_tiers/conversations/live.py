@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -40,18 +39,19 @@ class LiveSequence:
         self, context: Context, prompt: Prompt, state: Views, call: Callable[[], AbstractContextManager[None]]
     ):
         self._context, self._manager, self._geometry = context, context.manager, context.geometry
-        self._call, self._lock, self._closed = call, threading.RLock(), False
+        self._call, self._closed = call, False
         self._tally: Tally = Counter()
         self._streamer = Streamer(self._manager.mover, self._manager.copier, self._manager.block_bytes, self._tally)
         self._main = Track(self._geometry.chunk)
         self._side = Track(self._geometry.side(self._geometry.optional)) if self._geometry.optional else None
         self._tracks = [track for track in (self._main, self._side) if track]
-        self._residence = Residence(self._manager, self._streamer, self._tracks)
+        self._residence = Residence(self._manager, self._streamer, self._tracks, context.residences)
+        self._lock = self._residence.lock
         self._lease = self._manager.lease()
         # The tokens that the first `_known` rows are known to stand for.
         self._prompt, self._known = prompt, 0
         self._usage = Usage()
-        with ExitStack() as on_failure:
+        with self._lock, ExitStack() as on_failure:
             on_failure.callback(self._release)
             self._resume(state)
             on_failure.pop_all()
@@ -255,7 +255,7 @@ class LiveSequence:
     def _release(self) -> None:
         for track in self._tracks:
             track.entries, track.sealed = [], 0
-        self._residence.let_go_of_unused()
+        self._residence.leave()
         self._lease.release()
 
     def __enter__(self) -> LiveSequence:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
 
 from ..blocks.entry import Entry
@@ -15,11 +16,24 @@ from .track import Track
 
 
 class Residence:
-    """Private entries are always held. Listed ones are held while there is room, and else read from disk."""
+    """Private entries are always held. Listed ones are held while there is room, and else read from disk.
 
-    def __init__(self, manager: BlockManager, streamer: Streamer, tracks: Sequence[Track]) -> None:
-        self._manager, self._streamer, self._tracks = manager, streamer, tracks
+    Every method needs `lock`, the sequence's, so that another sequence can take room from it between its calls.
+    """
+
+    def __init__(
+        self, manager: BlockManager, streamer: Streamer, tracks: Sequence[Track], residences: set[Residence]
+    ) -> None:
+        self._manager, self._streamer, self._tracks, self._residences = manager, streamer, tracks, residences
         self._held = streamer.held
+        self.lock = threading.RLock()
+        with manager.lock:
+            residences.add(self)
+
+    def leave(self) -> None:
+        self.let_go(list(self._held))
+        with self._manager.lock:
+            self._residences.discard(self)
 
     def try_hold(self, entry: Entry) -> bool:
         with self._manager.lock:
@@ -40,19 +54,38 @@ class Residence:
         self.let_go([entry for entry in self._held if entry not in used])
 
     def new_entry(self, rows: Rows) -> Entry:
+        manager = self._manager
+        while self._make_room(rows.blocks) and manager.trim_ram(rows.blocks):
+            if not (taken := manager.new_entries([rows.whole_size])):
+                break
+            held = self.try_hold(taken[0])  # Another thread may have taken the room.
+            manager.unpin(taken)
+            if held:
+                return taken[0]
+        message = "the rows of live sequences that are not parked yet must fit in the RAM tier: park, or raise ram"
+        manager.ledger.refuse("ram", "live_sequence", message)
+        raise UsageError(message)
+
+    def _oldest_listed(self) -> Entry | None:
+        with self._manager.lock:
+            return next((entry for entry in self._held if entry.listed), None)
+
+    def _make_room(self, blocks: int) -> bool:
+        """Listed entries give way: the disk has them, or will.
+
+        Our own go first. So a sequence that waits for another's lock has none, and nobody begins to wait for it.
+        """
         manager, pool = self._manager, self._manager.pool
-        # The oldest listed entries give way first: the disk has them, or will.
-        spare = (entry for entry in list(self._held) if entry.listed and manager.store)
-        while pool.held_blocks + rows.blocks > pool.lasting_blocks and (oldest := next(spare, None)):
-            self.let_go([oldest])
-        taken = manager.new_entries([rows.whole_size]) if manager.trim_ram(rows.blocks) else []
-        held = bool(taken) and self.try_hold(taken[0])
-        manager.unpin(taken)
-        if not held:
-            message = "the rows of live sequences that are not parked yet must fit in the RAM tier: park, or raise ram"
-            manager.ledger.refuse("ram", "live_sequence", message)
-            raise UsageError(message)
-        return taken[0]
+        while True:
+            with manager.lock:
+                if pool.held_blocks + blocks <= pool.lasting_blocks:
+                    return True
+                candidates = (self, *self._residences) if manager.store else ()
+                if not (giver := next(filter(Residence._oldest_listed, candidates), None)):
+                    return False
+            with giver.lock:
+                if oldest := giver._oldest_listed():
+                    giver.let_go([oldest])
 
     def copy_rows(self, source: Entry, rows: Rows, stored: int, target: Entry, room: int, tokens: int) -> bool:
         """Copy the first `tokens` from an entry laid out for `stored` tokens to one laid out for `room`."""
