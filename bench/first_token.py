@@ -16,7 +16,7 @@ from strata_tiers.tiers.native import load_core
 from .common import Bench, drop_page_cache
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_TOKENS_PER_LINE = 20
+_TOKENS_PER_LINE = 21.4
 
 
 def document(tokens: int) -> str:
@@ -29,30 +29,40 @@ def document(tokens: int) -> str:
     lines = [
         f"On day {day}, the {rng.choice(ships)} brought {rng.randrange(10, 99)} tons "
         f"of {rng.choice(goods)} from {rng.choice(ports)}."
-        for day in range(100, 100 + tokens // _TOKENS_PER_LINE)
+        for day in range(100, 100 + round(tokens / _TOKENS_PER_LINE))
     ]
     return "This is the log of a harbour.\n" + "\n".join(lines)
 
 
-def chat(directory: Path, text: Path) -> dict:
+def fastest_dtype() -> str:
+    """Emulated bfloat16 would make the cold read several times slower, and flatter the restore."""
+    import torch
+
+    native = torch.cuda.is_available() or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return "bfloat16" if native else "float32"
+
+
+def chat(directory: Path, text: Path, dtype: str) -> dict:
     command = [sys.executable, "-m", "strata_tiers", "chat", "--json", "--model", MODEL, "--cache-dir", directory]
-    command += ["--file", text, "--prompt", "What is this text about?", "--max-new-tokens", "16"]
+    command += ["--file", text, "--prompt", "What is this text about?", "--max-new-tokens", "16", "--dtype", dtype]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 
 def restart(bench: Bench, scratch: Path) -> None:
     (text := scratch / "log.txt").write_text(document(bench.options.tokens))
-    seconds = []
+    seconds, dtype = [], fastest_dtype()
     for repeat in range(bench.options.repeats):
-        cold = chat(scratch / str(repeat), text)
+        cold = chat(scratch / str(repeat), text, dtype)
         if sys.platform == "linux":
             drop_page_cache(scratch / str(repeat))
-        restored = chat(scratch / str(repeat), text)
+        restored = chat(scratch / str(repeat), text, dtype)
         assert (cold["reused_tokens"], restored["reused_tokens"]) == (0, restored["prompt_tokens"] - 1)
         seconds.append((cold["ttft_s"], restored["ttft_s"]))
     cold_s, restored_s = np.array(seconds).T
     path = "portable" if isinstance(load_core(), str) else "native"
-    print(f"\nFirst process, reading {cold['prompt_tokens']} tokens: first token in {np.median(cold_s):.2f} s")
+    print(
+        f"\nFirst process, reading {cold['prompt_tokens']} tokens in {dtype}: first token in {np.median(cold_s):.2f} s"
+    )
     print(f"Second process, restoring them by the {path} path: first token in {np.median(restored_s):.2f} s")
     bench.report(
         "first token: a cold read / after a restart",

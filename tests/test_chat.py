@@ -46,6 +46,12 @@ def test_a_document_is_read_once(chat, tmp_path):
     assert first["ttft_s"] > 0
 
 
+def test_another_dtype_reads_again(chat, tiny_models):
+    dtypes = ("float32", "bfloat16", "float32")
+    turns = [chat(tiny_models / "llama", "--prompt", "Where?", "--dtype", dtype) for dtype in dtypes]
+    assert [turn["reused_tokens"] for turn in turns] == [0, 0, turns[0]["prompt_tokens"] - 1]
+
+
 def test_a_hybrid_keeps_the_state_after_the_document(chat, tmp_path, tiny_models):
     _, other = (
         chat(tiny_models / "qwen3_5_text", "--file", tmp_path / "document.txt", "--prompt", text)

@@ -94,10 +94,16 @@ def _questions(prompt: str | None, signals: StopSignals) -> Iterator[str]:
 @click.option(
     "--temperature", type=click.FloatRange(0), default=0.0, help="Sample at this temperature. Default: greedy."
 )
+@click.option(
+    "--dtype",
+    type=click.Choice(["auto", "float32", "bfloat16", "float16"]),
+    default="auto",
+    help="Default: the model's own. On a CPU without bfloat16 instructions, float32 reads several times faster.",
+)
 @reporting
 def chat(
     model: str, cache_dir: Path | None, config_path: Path | None, document: Path | None, images: Sequence[Path],
-    prompt: str | None, max_new_tokens: int, temperature: float,
+    prompt: str | None, max_new_tokens: int, temperature: float, dtype: str,
 ) -> Report:  # fmt: skip
     """Chat with a model. What it has read once is restored from the cache, also after a restart."""
     config = Config.load(config_path) if config_path else Config()
@@ -113,7 +119,7 @@ def chat(
                 from .conversation import Conversation, load
             except ImportError as error:
                 raise ConfigError(f"chat needs the `hf` extra of strata-tiers: {error}") from error
-            loaded = load(model, images)
+            loaded = load(model, images, dtype)
         with Conversation(loaded, config, text, signals.check) as conversation:
             for question in _questions(prompt, signals):
                 turns.append(turn := conversation.ask(question, max_new_tokens, temperature))

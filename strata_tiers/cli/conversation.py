@@ -25,16 +25,15 @@ class Loaded(NamedTuple):
     images: list[Any]
 
 
-def load(name: str, image_paths: Sequence[Path]) -> Loaded:
+def load(name: str, image_paths: Sequence[Path], dtype: str) -> Loaded:
     images = [Image.open(path).convert("RGB") for path in image_paths]
     name = os.path.expanduser(name)
     try:
         sees = hasattr(transformers.AutoConfig.from_pretrained(name), "vision_config")
         if images and not sees:
             raise UsageError(f"{name} cannot look at images")
-        model = (
-            transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
-        ).from_pretrained(name)
+        kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+        model = kind.from_pretrained(name, dtype=dtype)
         processor = (transformers.AutoProcessor if sees else transformers.AutoTokenizer).from_pretrained(name)
     except UsageError:
         raise

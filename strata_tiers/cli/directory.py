@@ -140,7 +140,7 @@ def prune(directory: Path, max_size: str | None, older_than: str | None, model: 
     return asdict(removed) | {"dry_run": dry_run}
 
 
-@click.command()
+@click.command(short_help="Remove conversations, and wipe what they leave behind.")
 @click.option("--model", help="Every conversation of this model, named as in `ls`.")
 @click.option("--all", "everything", is_flag=True, help="Every conversation.")
 @reporting

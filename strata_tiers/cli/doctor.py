@@ -76,7 +76,7 @@ def _disk_io(config: Config, directory: Path, native: bool) -> Report:
     return {"mode": "direct", "why": "direct I/O works here"}
 
 
-@click.command()
+@click.command(short_help="Show the tiers and I/O path that this machine gets.")
 @click.argument("directory", type=PATH, required=False)
 @click.option("--cache-dir", type=PATH, help="The cache directory, if not given as the argument. It need not exist.")
 @click.option("--config", "config_path", type=PATH, help="A config file, ours or an engine's.")

@@ -51,7 +51,7 @@ def _plot(capacities: Sequence[int], curves: dict[str, list[float]], title: str,
         raise ConfigError(f"cannot write {path}: {error}") from error
 
 
-@click.command()
+@click.command(short_help="Report a request trace's hit rate at given sizes.")
 @click.argument("trace", type=click.Path(exists=True, path_type=Path))
 @click.option("--capacity-tokens", "capacities", metavar="N", multiple=True, required=True, callback=_capacities,
               help="The cache's size. Repeat it, or separate with commas, to compare sizes.")  # fmt: skip

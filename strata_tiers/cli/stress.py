@@ -32,7 +32,7 @@ _EVENTS = (
 )
 
 
-@click.command()
+@click.command(short_help="Stress the tiers, and check every restored byte.")
 @click.option("--profile", type=click.Choice([*PROFILES, "auto"]), default="auto", show_default=True)
 @click.option("--seconds", type=click.FloatRange(1), help="How long to churn. Default: 300 at full size, else 20.")
 @click.option("--processes", type=click.IntRange(1, 64), default=2, show_default=True)

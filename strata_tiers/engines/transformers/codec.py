@@ -15,6 +15,7 @@ from ...layout import Layout, Part
 from .layers import LayerCodec, Tensors
 
 _PROBE_TOKENS = 9
+_LARGEST_HEAP_BLOCK_BYTES = 31 << 20
 _CACHE_ATTRIBUTES = {"layers", "layer_class_to_replicate", "offloading"}
 # A layout needs some row per token, and a purely recurrent model has none.
 _FILLER, _FILLER_BYTES = "filler", 256
@@ -69,6 +70,9 @@ class Codec:
         return list(DynamicCache(config=self._config).layers)
 
     def blank_layers(self, tokens: int) -> list[Any]:
+        # The next step replaces each tensor by a longer one. Once glibc has seen a large block freed, it keeps such
+        # blocks in its heap, and that step reuses their pages: faulting in new ones takes longer than the step.
+        torch.empty(_LARGEST_HEAP_BLOCK_BYTES, dtype=torch.uint8, device="cpu")
         return [codec.blank(tokens) for codec in self.layers]
 
     def as_cache(self, layers: list[Any]) -> Any:
