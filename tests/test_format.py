@@ -1,15 +1,20 @@
 """The on-disk format is a promise. These fail if it changes; the answer to that is a migration, not new values."""
 
 import tarfile
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from strata_tiers import Identity, Media
+from strata_tiers import Config, Identity, Media
 from strata_tiers.conversations.keys import ROOT, derive
+from strata_tiers.engines.vllm.chunks import Chunks, Transfer
 from strata_tiers.inventory import Snapshot
 from strata_tiers.tiers.catalog import FORMAT_VERSION
+from strata_tiers.tiers.machine import Machine
+from strata_tiers.tiers.ram import RamArena
+from strata_tiers.tiers.views import memory_at
 
 from .support.engine import ATTENTION, BLOCK, EVERYTHING, Engine
 
@@ -17,6 +22,8 @@ FIXTURES = Path(__file__).parent / "formats"
 IDS = [(number * 7919) % 50_000 for number in range(30)]
 IMAGE = [Media(3, 9, b"an image")]
 KEYS = ["3dab773283074ff2", "f2f68e75666fd99c", "81eb7b78587c9595", "1e2cc4f979f0605e"]
+POSITIONS = {b"first" + bytes(4): 16, b"second" + bytes(4): 32}
+CHUNK_BYTES = np.arange(2 * BLOCK) % 251
 SETTINGS = {"model": Identity("fixture", kv_type="int8"), "disk": 100 * BLOCK}
 
 
@@ -29,12 +36,43 @@ def write_fixture(directory):
         engine.park(IDS)
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_a_directory_of_each_version_opens_whole(start, directory, version):
+def vllm_chunks(directory):
+    """The vLLM tier under adaptive eviction, with memory for two chunks."""
+    config = Config(directory, ram=0, vram=0, block=BLOCK, disk="64MiB", eviction="adaptive")
+    arena = RamArena(2, BLOCK)
+    transfer = Transfer(list(POSITIONS), arena.addresses(), POSITIONS)
+    return Chunks(config, SETTINGS["model"], BLOCK, Machine()), transfer, arena
+
+
+def write_vllm_fixture(directory):
+    chunks, transfer, arena = vllm_chunks(directory)
+    memory_at(arena.address, arena.size)[:] = CHUNK_BYTES
+    chunks.store([transfer])
+    chunks.touch(POSITIONS)
+    chunks.manager.close()
+
+
+def unpack(name, directory):
     directory.mkdir()
-    with tarfile.open(FIXTURES / f"{version}.tar.xz") as archive:
+    with tarfile.open(FIXTURES / f"{name}.tar.xz") as archive:
         for member in archive:
             (directory / member.name).write_bytes(archive.extractfile(member).read())
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_vllm_chunks_and_a_learnt_policy_of_each_version_open_whole(directory, version):
+    unpack(f"{version}-vllm", directory)
+    chunks, transfer, arena = vllm_chunks(directory)
+    with closing(chunks.manager):
+        assert chunks.load(transfer) == list(POSITIONS)
+        assert np.array_equal(memory_at(arena.address, arena.size), CHUNK_BYTES)
+        chunks.touch(POSITIONS)
+        assert chunks.find(transfer.keys[-1]).cohort == 5  # One that has come back. A new conversation's is 0.
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_directory_of_each_version_opens_whole(start, directory, version):
+    unpack(version, directory)
     hybrid = start(EVERYTHING, **SETTINGS)
     assert [hybrid.reach(IDS[:end], media=IMAGE, salt="tenant") for end in (20, 30)] == [14, 30]
     assert hybrid.restore([*IDS, 0], media=IMAGE, salt="tenant").missing == {}

@@ -1,0 +1,54 @@
+"""A program written against a release works in every later one. So a line of public_surface.txt never goes."""
+
+import argparse
+import inspect
+import re
+from pathlib import Path
+
+import click
+import pytest
+
+pytest.importorskip("transformers")
+
+import strata_tiers
+from strata_tiers import prometheus
+from strata_tiers.cli import commands
+from strata_tiers.engines import transformers as adapter
+from strata_tiers.engines.vllm import startup
+
+MADE_BY_THE_CACHE = {"LiveSequence", "Parked", "Restored", "StreamingCache", "Turn"}
+
+
+def arguments(name, function):
+    for index, (argument, spec) in enumerate(inspect.signature(function).parameters.items()):
+        if argument != "self" and not argument.startswith("_"):
+            place = "keyword" if spec.kind in (spec.KEYWORD_ONLY, spec.VAR_KEYWORD) else f"position {index}"
+            yield f"{name}({argument}) {place}" + ", optional" * (spec.default is not spec.empty)
+
+
+def members(name, kind):
+    yield name
+    if name not in MADE_BY_THE_CACHE and not issubclass(kind, Exception):
+        yield from arguments(name, kind)
+    for member in {*vars(kind), *vars(kind).get("__annotations__", ())}:
+        if not member.startswith("_"):
+            yield f"{name}.{member}"
+            if inspect.isroutine(function := getattr(kind, member, None)):
+                yield from arguments(f"{name}.{member}", function)
+
+
+def surface():
+    for module in (strata_tiers, adapter, prometheus):
+        for name in module.__all__:
+            yield from members(name, getattr(module, name))
+    for name, command in commands.commands.items():
+        yield from (f"strata-tiers {name} {each.opts[0]}" for each in command.params if isinstance(each, click.Option))
+    strata_tiers.Config.add_arguments(parser := argparse.ArgumentParser(add_help=False))
+    yield from (f"engine flag {flag}" for flag in re.findall(r"--[\w-]+", parser.format_usage()))
+    yield from (f"StrataTier setting {name}" for name in (*startup._SETTINGS, *startup._FILE_TIER_SETTINGS))
+
+
+def test_the_public_surface_is_what_was_promised():
+    promised, present = set(Path(__file__).with_name("public_surface.txt").read_text().splitlines()), set(surface())
+    assert sorted(promised - present) == [], "these would break programs"
+    assert sorted(present - promised) == [], "add these to public_surface.txt, if they are to be kept for good"
