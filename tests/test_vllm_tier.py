@@ -2,6 +2,7 @@
 
 import enum
 import sys
+import threading
 import time
 from dataclasses import dataclass, make_dataclass
 from types import SimpleNamespace
@@ -250,6 +251,30 @@ def test_vllm_has_its_memory_back_before_the_sync_and_a_hit_only_after(serve):
     disk.release()
     scheduler.tier.drain_jobs()
     assert serve().load(keys(0, 3)) == keys(0, 3)
+
+
+@pytest.mark.short_deadline
+@pytest.mark.timeout(60)
+def test_a_request_recomputes_when_a_sync_never_returns(serve, request):
+    scheduler = serve({"_machine": Machine(disk := GatedDisk(), PortableCopier), "io_timeout_s": 1})
+    request.addfinalizer(disk.release)
+    disk.hold("sync")
+    scheduler.begin_store(keys(0, 3))
+    assert scheduler.poll().success
+    assert scheduler.hits(keys(0, 3)) == [False] * 3
+    disk.release()
+    scheduler.tier.drain_jobs()
+    assert scheduler.hits(keys(0, 3)) == [True] * 3
+
+
+@pytest.mark.short_deadline
+@pytest.mark.timeout(60)
+def test_a_request_recomputes_when_the_catalog_never_answers(serve, monkeypatch, request):
+    scheduler, answer = serve({"io_timeout_s": 1}), threading.Event()
+    request.addfinalizer(answer.set)
+    scheduler.store(keys(0, 1))
+    monkeypatch.setattr(scheduler.tier._chunks, "refresh", answer.wait)
+    assert scheduler.hits(keys(0, 2)) == [True, False]
 
 
 def test_the_stores_of_one_step_share_a_sync(serve):

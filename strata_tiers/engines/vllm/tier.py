@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,12 @@ def _positions(request: Any) -> Positions:
     return dict(getattr(request, "_offload_key_positions", {}))
 
 
+@dataclass
+class _Request:
+    refresh: Future[None]  # Whether another process has a chunk is known only once the catalog has been read again.
+    waiting_since: float | None = None
+
+
 class StrataTier(base.SecondaryTierManager):
     medium = Medium.STORAGE
 
@@ -46,23 +53,29 @@ class StrataTier(base.SecondaryTierManager):
         self._new_stores: list[Any] = []
         self._to_store: deque[tuple[list[Any], Positions]] = deque()  # One request's jobs, and all its keys.
         self._running: list[Future[list[Any]]] = []
-        self._refreshes: dict[str, Future[None]] = {}
+        self._requests: dict[str, _Request] = {}
+        self._timeout_s = config.io_timeout_s
 
     def on_new_request(self, req_context: Any) -> Any:
-        self._refreshes[req_context.req_id] = self._clerk.submit(self._chunks.refresh)
+        self._requests[req_context.req_id] = _Request(self._clerk.submit(self._chunks.refresh))
         return getattr(base, "SecondaryTierRequestContext", RequestOffloadingContext)()
 
     def on_request_finished(self, req_context: Any) -> None:
-        self._refreshes.pop(req_context.req_id, None)
+        if request := self._requests.pop(req_context.req_id, None):
+            request.refresh.cancel()
         self._clerk.submit(self._chunks.touch, _positions(req_context))
 
     def lookup(self, key: bytes, req_context: Any) -> Any:
-        # Whether another process has stored it is known only once the catalog has been read again.
-        refreshing = (refresh := self._refreshes.get(req_context.req_id)) and not refresh.done()
+        request = self._requests.get(req_context.req_id)
+        refreshing = request and not request.refresh.done()
         entry = self._chunks.find(key)
         if entry and entry.record:
             return LookupResult.HIT
-        return LookupResult.RETRY if entry or refreshing else LookupResult.MISS
+        if not request or not (entry or refreshing):
+            return LookupResult.MISS
+        # vLLM retries without end, so a disk that hangs would stall the request.
+        request.waiting_since = request.waiting_since or time.monotonic()
+        return LookupResult.RETRY if time.monotonic() < request.waiting_since + self._timeout_s else LookupResult.MISS
 
     def _transfer(self, jobs: list[Any], positions: Positions) -> Transfer:
         addresses = [self._address + int(chunk) * self.block_size_bytes for job in jobs for chunk in job.chunk_ids]
