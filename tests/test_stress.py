@@ -1,9 +1,13 @@
 import json
 import os
+import signal
 import subprocess
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from .test_cuda import needs_standin
@@ -40,6 +44,30 @@ def test_it_passes_scaled_down(tmp_path):
     report = stress(tmp_path, "--tokens", "4096")
     assert_passed(report)
     assert "scaled down" in report["note"]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs signals")
+@pytest.mark.parametrize(("name", "workers"), [("SIGINT", 1), ("SIGTERM", 1), ("SIGTERM", 2), ("SIGHUP", 2)])
+def test_a_signal_ends_the_workers_and_removes_the_directory(tmp_path, name, workers):
+    # Whatever started the tests may have left the signal ignored.
+    reset = f"import os, signal, sys; signal.signal(signal.{name}, signal.SIG_DFL); os.execv(sys.argv[1], sys.argv[1:])"
+    command = [sys.executable, "-m", "strata_tiers", "stress", "--json", "--tokens", "1024", "--cache-dir", tmp_path]
+    run, children = psutil.Popen([sys.executable, "-c", reset, *command], stdout=subprocess.PIPE), []
+    try:
+        while len(children := run.children()) < workers or not list(tmp_path.glob("*/*.alive")):
+            assert run.poll() is None
+            time.sleep(0.002)
+        for child in children:
+            with suppress(psutil.NoSuchProcess):
+                child.suspend()  # So that it cannot end by itself.
+        run.send_signal(getattr(signal, name))
+        assert (json.loads(run.communicate(timeout=60)[0]), run.returncode) == ({"error": "interrupted"}, 130)
+        assert not any(child.is_running() for child in children)
+        assert not list(tmp_path.iterdir())
+    finally:
+        for process in (run, *children):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 @needs_standin

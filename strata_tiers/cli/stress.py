@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import platform
 import secrets
+import signal
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
@@ -32,6 +35,22 @@ _EVENTS = (
 )
 
 
+@contextmanager
+def _scratch_in(folder: Path) -> Iterator[Path]:
+    """It can hold tens of gigabytes, so the signals that would leave it behind act as Ctrl-C does."""
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    fatal = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, signal.default_int_handler)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix="stress-", dir=folder.absolute()) as scratch:
+            yield Path(scratch)
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
+
+
 @click.command(short_help="Stress the tiers, and check every restored byte.")
 @click.option("--profile", type=click.Choice([*PROFILES, "auto"]), default="auto", show_default=True)
 @click.option("--seconds", type=click.FloatRange(1), help="How long to churn. Default: 300 at full size, else 20.")
@@ -57,9 +76,8 @@ def stress(
 ) -> Report:
     """Park, branch, stream, cancel, evict, kill and restart at once, and check every restored byte."""
     seed = secrets.randbelow(10**6) if seed is None else seed
-    cache_dir.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="stress-", dir=cache_dir.absolute()) as scratch:
-        plan = make_plan(Path(scratch), profile, processes, tokens, full_size)
+    with _scratch_in(cache_dir) as scratch:
+        plan = make_plan(scratch, profile, processes, tokens, full_size)
         seconds = seconds or (300 if plan.shrink == 1 else 20)
         with tqdm(desc="stress", total=seconds, bar_format="{l_bar}{bar}| {elapsed}", leave=False, disable=None) as bar:
             run = Run(plan, seed, bar.update)

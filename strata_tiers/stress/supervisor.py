@@ -40,6 +40,7 @@ class Worker:
             [sys.executable, "-m", "strata_tiers.stress.worker"],
             stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._errors, text=True,
         )  # fmt: skip
+        run.running.add(self.process)
         orders = {"plan": asdict(run.plan), "roomy": roomy, "churn": churn, "longest": longest}
         orders |= {"seed": run.rng.getrandbits(62), "inherited": list(inherited.items()) if roomy else []}
         assert self.process.stdin
@@ -80,6 +81,7 @@ class Worker:
         except subprocess.TimeoutExpired:
             self.process.kill()
             self.process.wait()
+        self._run.running.remove(self.process)
         self._listener.join()
         with self.process:  # Closes its pipes.
             pass
@@ -98,6 +100,7 @@ class Run:
         self.counts: Counter[str] = Counter()
         self.speeds: dict[str, float] = {}
         self.failures: list[str] = []
+        self.running: set[subprocess.Popen[str]] = set()
 
     def all(self, seconds: float) -> None:
         steps: list[Callable[[], object]] = [
@@ -109,12 +112,16 @@ class Run:
             self._audit,
             self._give_back,
         ]
-        for step in steps:
-            if not self.failures:
-                try:
+        try:
+            for step in steps:
+                if not self.failures:
                     step()
-                except (AssertionError, OSError) as error:
-                    self.failures.append(repr(error))
+        except (AssertionError, OSError) as error:
+            self.failures.append(repr(error))
+        finally:
+            for process in self.running:  # They would go on writing to a directory that is about to be removed.
+                process.kill()
+                process.wait()
 
     def _ordering(self) -> None:
         if self.plan.cuda:
@@ -141,24 +148,22 @@ class Run:
         workers = [Worker(self, {}, roomy=roomy, churn=True) for _ in range(self.plan.processes)]
         lives = [self.rng.uniform(0, 2 * life_s) for _ in workers]
         finished = False
-        try:
-            while not finished and not self.failures:
-                time.sleep(_POLL_S)
-                self._progress(_POLL_S * (time.time() < until))
-                if (used := bytes_used(self._path)) > quota:
-                    self.failures.append(f"the directory took {used} bytes of a quota of {quota}")
-                for index, worker in enumerate(workers):
-                    lives[index] -= _POLL_S * worker.is_busy.is_set()
-                    if lives[index] < 0 or worker.process.poll() is not None:
-                        self.counts["killed"] += 1
-                        workers[index] = Worker(self, worker.end(kill=True), roomy=roomy, churn=True)
-                        lives[index] = self.rng.uniform(0, 2 * life_s)
-                lacking = [event for event in needed if self.counts[event] == before[event]]
-                finished = time.time() > until and not lacking
-                if time.time() > until + _GRACE_S:
-                    self.failures.append(f"the workers hang or are too slow: nothing was {', '.join(lacking)}")
-        finally:
-            left = {seed: parks for worker in workers for seed, parks in worker.end(kill=not finished).items()}
+        while not finished and not self.failures:
+            time.sleep(_POLL_S)
+            self._progress(_POLL_S * (time.time() < until))
+            if (used := bytes_used(self._path)) > quota:
+                self.failures.append(f"the directory took {used} bytes of a quota of {quota}")
+            for index, worker in enumerate(workers):
+                lives[index] -= _POLL_S * worker.is_busy.is_set()
+                if lives[index] < 0 or worker.process.poll() is not None:
+                    self.counts["killed"] += 1
+                    workers[index] = Worker(self, worker.end(kill=True), roomy=roomy, churn=True)
+                    lives[index] = self.rng.uniform(0, 2 * life_s)
+            lacking = [event for event in needed if self.counts[event] == before[event]]
+            finished = time.time() > until and not lacking
+            if time.time() > until + _GRACE_S:
+                self.failures.append(f"the workers hang or are too slow: nothing was {', '.join(lacking)}")
+        left = {seed: parks for worker in workers for seed, parks in worker.end(kill=not finished).items()}
         if roomy and not self.failures:
             Worker(self, left, roomy=True).end(kill=False)
 
