@@ -150,9 +150,11 @@ class Writer:
 
     def _must_tidy(self) -> bool:
         forest = self._forest
-        if self.agenda.must_check and not self.is_failing:
+        if self.is_failing:
+            return False
+        if self.agenda.must_check:
             return True
-        if self.is_failing or self._save == "shutdown" or time.monotonic() < self._rested_at + _HOUSEKEEPING_S:
+        if self._save == "shutdown" or time.monotonic() < self._rested_at + _HOUSEKEEPING_S:
             return False
         replaceable = any(
             (new := old.replacement()) and new.record and not old.leases for old in self._ledger.replacing

@@ -31,10 +31,11 @@ def hit_rate(requests: Sequence[Request], capacity_blocks: int, policy: Lru) -> 
         last = forest.entries[_key(blocks[found - 1])] if found else None
         # A prompt's last block is partly filled, so the next turn has another in its place.
         cohort = policy.visit(lambda: blocks[:-1], now)  # noqa: B023 - called at once.
-        for position in range(found, min(len(blocks), capacity_blocks)):
+        end = min(len(blocks), capacity_blocks)
+        for position in range(found, end):
             entry = Entry(1, 1)
             entry.key, entry.position, entry.used_at, entry.cohort = _key(blocks[position]), position, now, cohort
-            forest.add(entry, last, has_children=True)  # The last has none, and is tracked when it is touched.
+            forest.add(entry, last, has_children=position + 1 < end)
             last = entry
         if last:
             forest.touch(last, now, cohort)

@@ -105,7 +105,7 @@ class Request:
         self._step_until(lambda: not manager.has_pending_work())
 
     def load(self):
-        """How many chunks come back, each with the right bytes."""
+        """Which chunks come back, each with the right bytes."""
         results, hit = self._base.LookupResult, []
 
         def look_up():
