@@ -8,6 +8,7 @@ import json
 import multiprocessing
 import os
 import platform
+import random
 import statistics
 import tempfile
 import time
@@ -15,7 +16,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import psutil
@@ -31,6 +32,7 @@ LAYOUT = reference_layout()
 ROWS_ONLY = Layout(dict(LAYOUT.per_token))
 TOKEN_BYTES, STATE_BYTES = 15_264, 118_063_152
 TOKENS = 97_100  # With one state, 1.6 GB.
+T = TypeVar("T")
 Trial = Callable[[], float]  # Sets itself up, and returns the seconds that its measured part took.
 
 
@@ -57,9 +59,15 @@ class Bench:
         print(json.dumps({"hardware": hardware, "figures": self.figures}))
 
     def side_by_side(self, trials: Mapping[str, Trial]) -> dict[str, np.ndarray]:
-        """Each round runs every trial once, so that a drifting machine affects all alike. The first is a warm-up."""
-        rounds = [[trial() for trial in trials.values()] for _ in range(self.options.repeats + 1)]
-        return dict(zip(trials, np.array(rounds[1:]).T, strict=True))
+        """After a warm-up, each round runs every trial once, so that a drifting machine affects all alike."""
+        for trial in trials.values():
+            trial()
+        rounds = [{name: trials[name]() for name in order} for order in self.orders(list(trials))]
+        return {name: np.array([seconds[name] for seconds in rounds]) for name in trials}
+
+    def orders(self, contenders: list[T]) -> list[list[T]]:
+        """One for each round, so that none always meets the machine as the same other one left it."""
+        return [random.Random(seed).sample(contenders, len(contenders)) for seed in range(self.options.repeats)]
 
     def report(self, name: str, values: Any, target: str = "", detail: str = "") -> None:
         values = np.atleast_1d(values).tolist()

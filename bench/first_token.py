@@ -50,7 +50,7 @@ def chat(directory: Path, text: Path, dtype: str) -> dict:
 
 def restart(bench: Bench, scratch: Path) -> None:
     (text := scratch / "log.txt").write_text(document(bench.options.tokens))
-    seconds, dtype = [], fastest_dtype()
+    seconds, dtype = [], bench.options.dtype or fastest_dtype()
     for repeat in range(bench.options.repeats):
         cold = chat(scratch / str(repeat), text, dtype)
         if sys.platform == "linux":
@@ -73,6 +73,7 @@ def restart(bench: Bench, scratch: Path) -> None:
 
 def _options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokens", type=int, default=7500)
+    parser.add_argument("--dtype", choices=["bfloat16", "float32"], help="default: the faster one on this machine")
     parser.set_defaults(repeats=5)
 
 

@@ -203,16 +203,17 @@ class OurVllmTier(OurVllmTierReported):
         self._tier.drain_jobs()
 
 
-# Each store, and the one that it is measured against.
-AGAINST = {
-    Ours: Ours,
-    Safetensors: Ours,
-    LmCache: Ours,
-    VllmFileTier: Ours,
-    OurVllmTier: VllmFileTier,
-    VllmFileTierReported: Ours,
-    OurVllmTierReported: VllmFileTierReported,
-}
+# Each store, the one that it is measured against, and the target for a save and a cold restore.
+PAIRS = [
+    (Ours, Ours, ""),
+    (Safetensors, Ours, ""),
+    (LmCache, Ours, ""),
+    (VllmFileTier, Ours, ""),
+    (VllmFileTierReported, Ours, ""),
+    (OurVllmTier, VllmFileTier, ">= 0.9"),
+    (OurVllmTierReported, VllmFileTierReported, ">= 0.9"),
+    (OurVllmTier, VllmFileTierReported, ""),
+]
 
 
 def _measure(action: Callable[[], object]) -> np.ndarray:
@@ -254,23 +255,25 @@ def peers(bench: Bench, scratch: Path) -> None:
     arena = RamArena(len(KEYS), BLOCK)
     memory = randomise(memory_at(arena.address, arena.size)).reshape(-1, BLOCK)
     checksum, kinds = zlib.crc32(memory[:, ::4096].copy()), []
-    for kind in AGAINST:
+    for kind in dict.fromkeys(pair[0] for pair in PAIRS):
         if importlib.util.find_spec(kind.needs):
             kinds.append(kind)
         else:
             print(f"{kind.__name__}: skipped, because {kind.needs} is not installed")
-    costs = defaultdict(list)
-    for _ in range(bench.options.repeats):
-        for kind in kinds:
+    costs = defaultdict(lambda: defaultdict(list))
+    for order in bench.orders(kinds):
+        for kind in order:
             for step, cost in _one_round(kind, scratch / "store", memory, checksum).items():
-                costs[kind, step].append(cost)
-    for (kind, step), own in costs.items():
-        seconds, cpu_s, written = np.median(own, 0)
-        against = AGAINST[kind]
-        ratios = np.array(costs[against, step])[:, 0] / np.array(own)[:, 0]
-        detail = f"{seconds:.3f} s, {cpu_s:.2f} CPU s, {written / 1e6:.0f} MB written"
-        target = ">= 0.9" if against is not Ours and step in ("save", "cold restore") else ""
-        bench.report(f"{step}, speed of {kind.__name__} / {against.__name__}", ratios, target, detail)
+                costs[kind][step].append(cost)
+    for kind, against, target in PAIRS:
+        for step, own in costs[kind].items():
+            seconds, cpu_s, written = np.median(own, 0)
+            bench.report(
+                f"{step}, speed of {kind.__name__} / {against.__name__}",
+                np.array(costs[against][step])[:, 0] / np.array(own)[:, 0],
+                target if step in ("save", "cold restore") else "",
+                f"{seconds:.3f} s, {cpu_s:.2f} CPU s, {written / 1e6:.0f} MB written",
+            )
 
 
 if __name__ == "__main__":
