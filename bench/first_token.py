@@ -13,9 +13,10 @@ import numpy as np
 
 from strata_tiers.tiers.native import load_core
 
-from .common import Bench, drop_page_cache
+from .common import Bench, drop_page_cache, timed
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DTYPES = ["bfloat16", "float32"]
 _TOKENS_PER_LINE = 21.4
 
 
@@ -38,8 +39,12 @@ def fastest_dtype() -> str:
     """Emulated bfloat16 would make the cold read several times slower, and flatter the restore."""
     import torch
 
-    native = torch.cuda.is_available() or torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return "bfloat16" if native else "float32"
+    # Timed, because torch also claims support on the CPUs that emulate it.
+    def product_seconds(dtype: str) -> float:
+        matrix = torch.ones(512, 512, dtype=getattr(torch, dtype))
+        return min(timed(lambda: matrix @ matrix.T) for _ in range(10))
+
+    return "bfloat16" if torch.cuda.is_available() else min(DTYPES, key=product_seconds)
 
 
 def chat(directory: Path, text: Path, dtype: str) -> dict:
@@ -73,7 +78,7 @@ def restart(bench: Bench, scratch: Path) -> None:
 
 def _options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokens", type=int, default=7500)
-    parser.add_argument("--dtype", choices=["bfloat16", "float32"], help="default: the faster one on this machine")
+    parser.add_argument("--dtype", choices=DTYPES, help="default: the faster one on this machine")
     parser.set_defaults(repeats=5)
 
 
