@@ -86,8 +86,10 @@ def answer_then_die(
 
 
 def _serve(orders: Path) -> None:
+    import torch
     from vllm import LLM, SamplingParams
 
+    torch.ones(1).cos()  # MKL's first call races between threads, and could change the rotary table.
     given = json.loads(orders.read_text())
     length = max(map(len, given["prompts"])) + 64
     options = {"max_model_len": max(length, 2048), "enforce_eager": True, "enable_prefix_caching": True}

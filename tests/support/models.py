@@ -9,6 +9,8 @@ SMOL_LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 IMAGE_TOKEN = 250
 
+torch.ones(1).cos()  # MKL's first call races between threads, and could change a reference's last bits.
+
 _COMMON = {
     "vocab_size": 256,
     "hidden_size": 64,
