@@ -14,12 +14,12 @@ def main(outputs: list[str], picture: str) -> None:
     figures = [each for each in figures if each["target"].startswith(">=") and float(each["target"][2:]) < 1][::-1]
     names, medians = [each["name"] for each in figures], [each["median"] for each in figures]
     spread = [[each["median"] - each["low"] for each in figures], [each["high"] - each["median"] for each in figures]]
-    axes = (figure := Figure(figsize=(8, 1 + 0.36 * len(figures)), layout="constrained")).subplots()
+    axes = (figure := Figure(figsize=(9, 1 + 0.36 * len(figures)), layout="constrained")).subplots()
     axes.barh(names, medians, 0.6, xerr=spread, color="#9ecae1", label="median and range")
     axes.scatter(
         [float(each["target"][2:]) for each in figures], names, s=200, c="#d62728", marker="|", label="target", zorder=3
     )
-    axes.set_xlabel("speed, as a share of the baseline in the same run")
+    axes.set_xlabel("speed / the baseline in the same run")
     figure.legend(loc="outside upper right", ncols=2, frameon=False)
     figure.savefig(picture)
 
