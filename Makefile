@@ -12,8 +12,9 @@ NATIVE := $(wildcard native/*.cpp native/*.h)
 demo: $(VENV)/installed
 	$(BIN)/python -m bench.first_token --tokens 3000 --repeats 1
 
+# On two cores, torch's own threads would spin against the other worker.
 test: $(VENV)/installed
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
