@@ -85,6 +85,11 @@ class Ours(Store):
 class Safetensors(Store):
     needs = "safetensors"
 
+    def __init__(self, directory: Path, memory: np.ndarray) -> None:
+        import safetensors.torch  # noqa: F401 - or the first load would be timed with torch's import.
+
+        super().__init__(directory, memory)
+
     def save(self, start: int, end: int) -> None:
         from safetensors.numpy import save_file
 
