@@ -53,15 +53,20 @@ def chat(directory: Path, text: Path, dtype: str) -> dict:
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 
+def cold_and_restored(directory: Path, text: Path, dtype: str) -> tuple[dict, dict]:
+    cold = chat(directory, text, dtype)
+    if sys.platform == "linux":
+        drop_page_cache(directory)
+    restored = chat(directory, text, dtype)
+    assert (cold["reused_tokens"], restored["reused_tokens"]) == (0, restored["prompt_tokens"] - 1)
+    return cold, restored
+
+
 def restart(bench: Bench, scratch: Path) -> None:
     (text := scratch / "log.txt").write_text(document(bench.options.tokens))
     seconds, dtype = [], bench.options.dtype or fastest_dtype()
     for repeat in range(bench.options.repeats):
-        cold = chat(scratch / str(repeat), text, dtype)
-        if sys.platform == "linux":
-            drop_page_cache(scratch / str(repeat))
-        restored = chat(scratch / str(repeat), text, dtype)
-        assert (cold["reused_tokens"], restored["reused_tokens"]) == (0, restored["prompt_tokens"] - 1)
+        cold, restored = cold_and_restored(scratch / str(repeat), text, dtype)
         seconds.append((cold["ttft_s"], restored["ttft_s"]))
     cold_s, restored_s = np.array(seconds).T
     path = "portable" if isinstance(load_core(), str) else "native"

@@ -11,6 +11,10 @@ from strata_tiers.cli import main
 
 from .support.engine import Engine
 
+# The same tests run on every machine, so a card is hidden from them and their children. `make test-gpu` uses it.
+if os.environ.get("STRATA_TEST_CUDA") != "real":
+    os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+
 
 @pytest.fixture(autouse=True)
 def private_digest_memo(tmp_path_factory, monkeypatch):

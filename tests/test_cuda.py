@@ -1,21 +1,23 @@
 """Runs tests/cuda on the stand-in runtime, and shows that those tests miss no wait."""
 
-import importlib.util
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+STANDIN_PYTHON = Path(__file__).parent.parent / ".venv-standin/bin/python"
 pytestmark = needs_standin = pytest.mark.skipif(
-    sys.platform != "linux" or not importlib.util.find_spec("cupy"), reason="the stand-in needs Linux and cupy"
+    sys.platform != "linux" or not STANDIN_PYTHON.exists(),
+    reason="the stand-in needs Linux, and the environment that `make test` sets up for it",
 )
 
 
 def on_standin(*arguments):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     result = subprocess.run(
-        [sys.executable, *arguments], env=environment | {"STRATA_TEST_CUDA": "standin"}, capture_output=True, text=True
+        [STANDIN_PYTHON, *arguments], env=environment | {"STRATA_TEST_CUDA": "standin"}, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-3000:]
     return result.stdout

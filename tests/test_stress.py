@@ -10,24 +10,14 @@ from pathlib import Path
 import psutil
 import pytest
 
-from .test_cuda import needs_standin
+from .test_cuda import STANDIN_PYTHON, needs_standin
 
 ROOT = Path(__file__).parent.parent
 
 
-def stress(tmp_path, *arguments, site=None):
+def stress(tmp_path, *arguments, site=None, python=sys.executable):
     environment = os.environ | ({"PYTHONPATH": os.pathsep.join(map(str, (site, ROOT)))} if site else {})
-    command = [
-        sys.executable,
-        "-m",
-        "strata_tiers",
-        "stress",
-        "--json",
-        "--seed",
-        "1",
-        "--cache-dir",
-        tmp_path / "disk",
-    ]
+    command = [python, "-m", "strata_tiers", "stress", "--json", "--seed", "1", "--cache-dir", tmp_path / "disk"]
     result = subprocess.run([*command, "--seconds", "2", *arguments], env=environment, capture_output=True, text=True)
     report = json.loads(result.stdout)
     assert result.returncode == (report["result"] == "fail")
@@ -73,7 +63,8 @@ def test_a_signal_ends_the_workers_and_removes_the_directory(tmp_path, name, wor
 @needs_standin
 @pytest.mark.parametrize(("profile", "stages"), [("rtx3090", 1), ("rtx3080x2", 2)])
 def test_each_profile_passes_on_the_standin(tmp_path, profile, stages):
-    report = stress(tmp_path, "--profile", profile, "--tokens", "1024", site=ROOT / "tests/support/cuda/site")
+    site = ROOT / "tests/support/cuda/site"
+    report = stress(tmp_path, "--profile", profile, "--tokens", "1024", site=site, python=STANDIN_PYTHON)
     assert_passed(report)
     assert (report["stages"], report["ordering_scenarios"]) == (stages, 8)
     assert "no figure here is a GPU's" in report["note"]
