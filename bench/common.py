@@ -24,8 +24,7 @@ import psutil
 from strata_tiers import Config, Identity, Layout, TieredCache
 from strata_tiers.stress.devices import cuda_devices
 from strata_tiers.stress.synthetic import reference_layout
-from strata_tiers.tiers.ram import RamArena
-from strata_tiers.tiers.views import memory_at
+from strata_tiers.tiers.ram import RamArena, memory_at
 
 BLOCK = 2 << 20
 LAYOUT = reference_layout()

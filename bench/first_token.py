@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from strata_tiers.tiers.native import load_core
+from strata_tiers.transfer.native import load_core
 
 from .common import Bench, drop_page_cache, timed
 

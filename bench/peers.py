@@ -22,8 +22,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from strata_tiers import Identity, Layout, TieredCache
-from strata_tiers.tiers.ram import RamArena
-from strata_tiers.tiers.views import memory_at
+from strata_tiers.tiers.ram import RamArena, memory_at
 
 from .common import BLOCK, Bench, drop_page_cache, make_cold, open_cache, random_tokens, randomise, written_bytes
 

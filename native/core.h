@@ -1,37 +1,45 @@
-// The tables that Python fills in. Every field is 64 bits wide, so a table is a flat array of integers.
-// strata_tiers/tiers/jobs.py and views.py describe the same fields.
+// The native core's jobs, and what its files offer one another. strata_tiers/transfer/jobs.py has the same fields.
 #pragma once
 #include <cstddef>
-#include <cstdint>
 
-constexpr int MAX_DIMS = 6;
+#include "tables.h"
+#include "xxh3.h"
+
 constexpr int64_t PAGE_BYTES = 4096;
 
-// An array as runs of contiguous bytes, outermost dimension first. Address 0 means "not in host memory".
-struct View {
-    int64_t address, run_bytes, dims, extents[MAX_DIMS], strides[MAX_DIMS];
-};
-
-// `size` bytes at `offset` in a block are the view's bytes, in C order, from `start` past the origin's row.
-struct Piece {
-    int64_t view, offset, size, start, row_bytes, every;
-};
-
-enum Op : int64_t { GATHER, SCATTER, READ, WRITE };
+enum Op : int64_t { GATHER, SCATTER, DIGEST, DIGEST_MORE, TOUCH, READ, WRITE };
 
 // Positive statuses are errno values.
 enum Status : int64_t { DONE = 0, NOT_RUN = -1, MISMATCH = -2, SHORT = -3, IN_FLIGHT = -4 };
 
-// One block's work. A READ is checked and then scattered; a WRITE returns its checksum.
+// One block's work. A WRITE returns its checksum, and a DIGEST its digest.
 struct Job {
     int64_t op, address, size;
     int64_t fd, direct_fd, mapping, slot_bytes, offset;
     int64_t seed, checksum;
     int64_t pieces, piece_count, origin;
     int64_t status;
+    unsigned char digest[16];
+};
+
+// XXH3-128 of more than 240 bytes, which may come in any number of runs.
+class Hasher {
+public:
+    explicit Hasher(int64_t size);
+    void add(const char* data, int64_t size);
+    void finish(unsigned char* digest);
+
+private:
+    uint64_t lanes[xxh3::LANES];
+    char partial[xxh3::STRIPE_BYTES], last[xxh3::STRIPE_BYTES];
+    int64_t total, seen = 0;
 };
 
 uint32_t crc32c(uint32_t seed, const char* data, size_t size);
-void copy_pieces(const Job& job, const View* views);
+// With a hasher, what is gathered is hashed too, while it is still in the CPU's cache.
+void copy_pieces(const Job& job, const View* views, Hasher* hasher = nullptr);
+// `count` jobs are one entry's blocks. The first gets the digest.
+void digest_blocks(Job* jobs, int64_t count, const View* views);
+void touch(const Job& job);
 int64_t read_block(const Job& job);
 int64_t write_block(Job& job);

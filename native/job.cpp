@@ -1,4 +1,4 @@
-// One block to or from a slab file.
+// The jobs that make system calls: one block to or from a slab file, and touching memory.
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/uio.h>
@@ -35,7 +35,8 @@ int64_t transfer_fastest(Call call, const Job& job) {
 }
 
 #ifdef __linux__
-constexpr int POPULATE_READ = 22;  // Linux 5.14. Older kernels refuse it, and the copy faults the pages in.
+// Since Linux 5.14. Older kernels refuse them, and the first use faults the pages in.
+constexpr int POPULATE_READ = 22, POPULATE_WRITE = 23;
 
 bool is_cached(void* source, int64_t size) {
     std::vector<unsigned char> pages(size / PAGE_BYTES);
@@ -63,6 +64,13 @@ bool read_mapped(const Job&) { return false; }
 #endif
 
 }  // namespace
+
+// Changes no byte, so the memory may be in use meanwhile.
+void touch([[maybe_unused]] const Job& job) {
+#ifdef __linux__
+    madvise(reinterpret_cast<void*>(job.address), job.size, POPULATE_WRITE);
+#endif
+}
 
 int64_t read_block(const Job& job) {
     if (!job.mapping || !read_mapped(job))

@@ -19,6 +19,17 @@ constexpr int MAX_THREADS = 96;
 // A read through the page cache is copied once more. With more at once, its pages have left the CPU's cache by then.
 constexpr int MAX_BUFFERED_READS = 10;
 
+// An entry's blocks are hashed in order, so one worker takes them together.
+int64_t jobs_together(const Job* first, const Job* end) {
+    return std::find_if(first + 1, end, [](const Job& job) { return job.op != DIGEST_MORE; }) - first;
+}
+
+void run_in_memory(Job* jobs, int64_t count, const View* views) {
+    if (jobs->op == DIGEST) digest_blocks(jobs, count, views);
+    else if (jobs->op == TOUCH) touch(*jobs);
+    else copy_pieces(*jobs, views);
+}
+
 struct Batch {
     Job* jobs;
     int64_t count;
@@ -66,15 +77,17 @@ struct Pool : std::enable_shared_from_this<Pool> {
                 continue;
             }
             Batch& batch = *queue->front();
-            Job& job = batch.jobs[batch.started++];
+            Job& job = batch.jobs[batch.started];
+            const int64_t count = jobs_together(&job, batch.jobs + batch.count);
+            batch.started += count;
             if (batch.started == batch.count) queue->pop_front();
             if (next_queue()) work.notify_one();
-            run(batch, job, lock);
-            if (++batch.finished == batch.count || batch.abandoned) batch.changed.notify_all();
+            run(batch, job, count, lock);
+            if ((batch.finished += count) == batch.count || batch.abandoned) batch.changed.notify_all();
         }
     }
 
-    void run(Batch& batch, Job& job, std::unique_lock<std::mutex>& lock) {
+    void run(Batch& batch, Job& job, int64_t count, std::unique_lock<std::mutex>& lock) {
         int64_t status = DONE;
         if (job.op == READ || job.op == WRITE) {
             int& running = batch.background ? background_running : foreground_reading;
@@ -86,14 +99,14 @@ struct Pool : std::enable_shared_from_this<Pool> {
             if (batch.abandoned) return;  // The arrays are the engine's again.
             running--;
         }
-        if (status == DONE && job.piece_count) {
+        if (status == DONE && (job.piece_count || job.op < READ)) {
             batch.copying++;
             lock.unlock();
-            copy_pieces(job, batch.views);
+            run_in_memory(&job, count, batch.views);
             lock.lock();
             batch.copying--;
         }
-        job.status = status;
+        for (int64_t i = 0; i < count; i++) (&job)[i].status = status;
     }
 };
 
@@ -159,7 +172,7 @@ API int64_t batch_finish(Handle* handle, Batch* batch, double timeout_s) {
 // For copies so small that waking a worker would cost more.
 API void copy_now(Job* jobs, int64_t count, const View* views) {
     for (int64_t i = 0; i < count; i++) {
-        copy_pieces(jobs[i], views);
+        if (jobs[i].op != DIGEST_MORE) run_in_memory(jobs + i, jobs_together(jobs + i, jobs + count), views);
         jobs[i].status = DONE;
     }
 }

@@ -10,6 +10,9 @@
 
 namespace {
 
+// So few that the hash runs while the copy's next loads and its last stores are under way.
+constexpr int64_t HASH_STEP_BYTES = 512;
+
 // Nobody reads these bytes soon. Storing past the cache saves the read that an ordinary store begins with.
 void copy_run(char* to, const char* from, int64_t size) {
 #if defined(__x86_64__)
@@ -31,7 +34,15 @@ void copy_run(char* to, const char* from, int64_t size) {
     if (size) memcpy(to, from, size);
 }
 
-void copy_range(const View& view, int64_t start, char* flat, int64_t size, bool gather) {
+void gather_and_hash(char* to, const char* from, int64_t size, Hasher& hasher) {
+    for (int64_t at = 0; at < size; at += HASH_STEP_BYTES) {
+        const int64_t count = std::min(size - at, HASH_STEP_BYTES);
+        copy_run(to + at, from + at, count);
+        hasher.add(from + at, count);
+    }
+}
+
+void copy_range(const View& view, int64_t start, char* flat, int64_t size, bool gather, Hasher* hasher) {
     int64_t index[MAX_DIMS] = {};
     int64_t run = view.address, skip = start % view.run_bytes, rest = start / view.run_bytes;
     for (int dim = view.dims - 1; dim >= 0; dim--) {
@@ -42,7 +53,9 @@ void copy_range(const View& view, int64_t start, char* flat, int64_t size, bool 
     while (size > 0) {
         int64_t count = std::min(size, view.run_bytes - skip);
         char* strided = reinterpret_cast<char*>(run + skip);
-        gather ? copy_run(flat, strided, count) : copy_run(strided, flat, count);
+        if (hasher) gather_and_hash(flat, strided, count, *hasher);
+        else if (gather) copy_run(flat, strided, count);
+        else copy_run(strided, flat, count);
         flat += count, size -= count, skip = 0;
         for (int dim = view.dims - 1; dim >= 0; dim--) {
             run += view.strides[dim];
@@ -55,14 +68,14 @@ void copy_range(const View& view, int64_t start, char* flat, int64_t size, bool 
 
 }  // namespace
 
-void copy_pieces(const Job& job, const View* views) {
+void copy_pieces(const Job& job, const View* views, Hasher* hasher) {
     auto pieces = reinterpret_cast<const Piece*>(job.pieces);
+    const bool gather = job.op != SCATTER && job.op != READ;
     for (int64_t i = 0; i < job.piece_count; i++) {
         const Piece& piece = pieces[i];
         if (!views[piece.view].address) continue;
-        int64_t start = piece.start + job.origin / piece.every * piece.row_bytes;
         char* flat = reinterpret_cast<char*>(job.address + piece.offset);
-        copy_range(views[piece.view], start, flat, piece.size, job.op == GATHER);
+        copy_range(views[piece.view], piece.start_at(job.origin), flat, piece.size, gather, hasher);
     }
 #if defined(__x86_64__)
     _mm_sfence();

@@ -6,8 +6,8 @@ import atexit
 import math
 import threading
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from .blocks.manager import BlockManager
@@ -15,6 +15,7 @@ from .config import Config
 from .conversations import checkpoints
 from .conversations.arguments import Named, require_rows, row_arrays, state_views, views_of
 from .conversations.context import Chain, Context
+from .conversations.gate import Gate
 from .conversations.geometry import Geometry
 from .conversations.live import LiveSequence
 from .conversations.parking import Parking
@@ -26,16 +27,17 @@ from .errors import StorageError, UsageError
 from .identity import Identity, Media
 from .layout import Layout, is_count
 from .results import Closed, Parked, Restored, Stats
-from .tiers.machine import Machine
+from .transfer.machine import Machine
+from .transfer.resident import AHEAD_SHARE, window_bytes
 
 Salt = str | bytes | None
 
 
-def _window_bytes(geometry: Geometry, tokens: int) -> int:
-    """The VRAM for a window of tokens. A quarter of an arena is for fetching ahead, and two blocks for tables."""
-    tracks = [geometry.chunk, *([geometry.side(geometry.optional)] if geometry.optional else [])]
-    blocks = sum(math.ceil(tokens / rows.tokens) * rows.blocks for rows in tracks)
-    return math.ceil((blocks + 2) * 4 / 3) * geometry.block_bytes
+def _arena_bytes(layout: Layout, tokens: int, block_bytes: int) -> int:
+    """The VRAM for a live sequence's window of this many tokens, and for fetching ahead."""
+    sizes = [(part.row_bytes, part.every) for part in layout.per_token.values()]
+    blocks = math.ceil(window_bytes(sizes, tokens) / block_bytes)
+    return math.ceil((blocks + 2) * AHEAD_SHARE / (AHEAD_SHARE - 1)) * block_bytes
 
 
 class TieredCache:
@@ -50,23 +52,15 @@ class TieredCache:
             config,
             machine,
             entry_blocks=lambda block_bytes: Geometry(layout, block_bytes).largest_entry_blocks,
-            vram_bytes=None if window is None else lambda size: _window_bytes(Geometry(layout, size), window),
+            vram_bytes=None if window is None else lambda size: _arena_bytes(layout, window, size),
         )
         self._context = Context(self._manager, identity, layout)
         self._geometry = self._context.geometry
-        self._closing, self._accepting = threading.RLock(), True
+        self._gate, self._closing = Gate(self._manager), threading.RLock()
         self._closed: Closed | None = None
         warm = config.warm and machine.threads and self._manager.pool.retains and self._manager.forest.entries
         self._warming = Warming(self._context) if warm else None
         atexit.register(self.close)
-
-    @contextmanager
-    def _call(self) -> Iterator[None]:
-        self._manager.check_process()
-        with self._manager.ledger.request():
-            if not self._accepting:
-                raise UsageError("the cache is closed")
-            yield
 
     def restore(
         self,
@@ -78,7 +72,7 @@ class TieredCache:
         salt: Salt = None,
     ) -> Restored:
         """Fill the first rows of `kv`, and `state`, from the longest stored prefix that is shorter than the prompt."""
-        with self._call():
+        with self._gate:
             checked = Prompt(prompt, media, salt)
             rows = row_arrays(self._geometry, kv, writing=True, complete=True)
             return restore(self._context, checked, rows, state_views(self._geometry, state, writing=True))
@@ -99,7 +93,7 @@ class TieredCache:
         `base` is an earlier result for these same arrays, and promises that its rows are unchanged.
         `keep` exempts this state from thinning.
         """
-        with self._call():
+        with self._gate:
             prompt = Prompt(tokens, media, salt)
             rows = row_arrays(self._geometry, kv, writing=False, complete=True)
             require_rows(rows, prompt.length)
@@ -122,9 +116,9 @@ class TieredCache:
         self, prompt: Any, state: Named | None = None, *, media: Iterable[Media] | None = None, salt: Salt = None
     ) -> LiveSequence:
         """Start a live sequence at the prompt's longest match, and fill `state`. Its rows stay in the tiers."""
-        with self._call():
+        with self._gate:
             checked = Prompt(prompt, media, salt)
-            return LiveSequence(self._context, checked, state_views(self._geometry, state, writing=True), self._call)
+            return LiveSequence(self._context, checked, state_views(self._geometry, state, writing=True), self._gate)
 
     def next_checkpoint(
         self, position: int, end: int, *, boundaries: Iterable[int] = (), media: Iterable[Media] | None = None
@@ -139,7 +133,7 @@ class TieredCache:
     def drop(self, tokens: Any, *, media: Iterable[Media] | None = None, salt: Salt = None) -> int:
         """Forget what is stored at the end of `tokens`, and all that was built on it. Returns the bytes dropped."""
         manager = self._manager
-        with self._call():
+        with self._gate:
             prompt = Prompt(tokens, media, salt)
             with manager.ledger.lookup():
                 entries = self._context.index.built_on(self._context.root(prompt), prompt)
@@ -153,7 +147,7 @@ class TieredCache:
 
     def stats(self) -> Stats:
         self._manager.check_process()
-        if not self._accepting:
+        if not self._gate.is_open:
             raise UsageError("the cache is closed")
         return self._manager.stats(self._context.usage)
 
@@ -164,9 +158,7 @@ class TieredCache:
         manager, deadline_s, started = self._manager, self._manager.config.engine_close_s, time.monotonic()
         with self._closing:
             if self._closed is None:
-                with manager.lock:
-                    self._accepting = False
-                    manager.lock.wait_for(lambda: not manager.ledger.requests)
+                self._gate.shut()
                 if self._warming:
                     self._warming.stop()
                 for sequence in list(self._context.sequences):

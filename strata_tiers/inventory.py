@@ -18,8 +18,8 @@ from .errors import ConfigError, StorageError
 from .tiers.catalog import read_snapshot
 from .tiers.directory import CATALOG, check_usable, slab_files
 from .tiers.disk import Disk
-from .tiers.machine import best_copier
 from .tiers.slabs import Slabs
+from .transfer.machine import best_copier
 
 ID_DIGITS = 12
 

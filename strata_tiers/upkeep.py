@@ -14,8 +14,8 @@ from .config import Config
 from .errors import StorageError, UsageError
 from .inventory import Snapshot, conversations, is_link, model_of, require_cache
 from .tiers.directory import bytes_used
-from .tiers.machine import Machine
 from .tiers.quota import Quota
+from .transfer.machine import Machine
 
 Removal = Callable[[Forest, int], object]  # Changes a forest, given its block size.
 _SHORTEST_ID = 4

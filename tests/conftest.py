@@ -50,7 +50,7 @@ def start(directory):
     yield start
     for engine in engines:
         try:
-            if engine.cache._accepting and engine.check_at_end:
+            if engine.cache._gate.is_open and engine.check_at_end:
                 invariants.check(engine.manager, idle=False)
         finally:
             engine.close()

@@ -9,7 +9,7 @@ import pytest
 from strata_tiers.cli import main
 from strata_tiers.stress import synthetic
 from strata_tiers.tiers.directory import CATALOG, bytes_used
-from strata_tiers.tiers.machine import Machine
+from strata_tiers.transfer.machine import Machine
 
 from .support.disks import flip
 from .support.engine import ATTENTION, BLOCK, CHUNK, HYBRID, tokens

@@ -13,14 +13,14 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from strata_tiers import ConfigError, StorageError, upkeep
-from strata_tiers.blocks.mover import Move
+from strata_tiers.blocks.moves import Move
 from strata_tiers.conversations.keys import CHUNK as CHUNK_KIND
 from strata_tiers.conversations.keys import STATE
-from strata_tiers.tiers import portable
 from strata_tiers.tiers.catalog import Catalog, is_damage
 from strata_tiers.tiers.directory import CATALOG, SET_ASIDE, slab_path
-from strata_tiers.tiers.machine import Machine
 from strata_tiers.tiers.slabs import split
+from strata_tiers.transfer import portable
+from strata_tiers.transfer.machine import Machine
 
 from .support.disks import GatedDisk, flip, overwrite
 from .support.engine import BLOCK, CHUNK, EVERYTHING, HYBRID, Engine, stepped, tokens

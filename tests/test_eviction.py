@@ -6,8 +6,8 @@ import pytest
 
 from strata_tiers import Layout
 from strata_tiers.tiers.directory import bytes_used
-from strata_tiers.tiers.machine import Machine
-from strata_tiers.tiers.portable import PortableCopier
+from strata_tiers.transfer.machine import Machine
+from strata_tiers.transfer.portable import PortableCopier
 
 from .support.disks import GatedDisk
 from .support.engine import ATTENTION, AWKWARD, BLOCK, CHUNK, HYBRID, WITH_DRAFT, tokens

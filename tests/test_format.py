@@ -12,9 +12,8 @@ from strata_tiers.conversations.keys import ROOT, derive
 from strata_tiers.engines.vllm.chunks import Chunks, Transfer
 from strata_tiers.inventory import Snapshot
 from strata_tiers.tiers.catalog import FORMAT_VERSION
-from strata_tiers.tiers.machine import Machine
-from strata_tiers.tiers.ram import RamArena
-from strata_tiers.tiers.views import memory_at
+from strata_tiers.tiers.ram import RamArena, memory_at
+from strata_tiers.transfer.machine import Machine
 
 from .support.engine import ATTENTION, BLOCK, EVERYTHING, Engine
 

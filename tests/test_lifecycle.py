@@ -8,8 +8,8 @@ import pytest
 
 from strata_tiers import Usage
 from strata_tiers.stress import synthetic
-from strata_tiers.tiers.machine import Machine
-from strata_tiers.tiers.portable import PortableCopier
+from strata_tiers.transfer.machine import Machine
+from strata_tiers.transfer.portable import PortableCopier
 
 from .support.disks import GatedDisk, WatchedDisk
 from .support.engine import BLOCK, CHUNK, stepped, tokens

@@ -1,5 +1,6 @@
 """Live sequences. The CUDA tests run this file again with the arrays on a device."""
 
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 
 from strata_tiers import UsageError
 from strata_tiers.stress import synthetic
-from strata_tiers.tiers.machine import Machine
+from strata_tiers.transfer.machine import Machine
 
 from .support.engine import ATTENTION, AWKWARD, BLOCK, CHUNK, EVERYTHING, WITH_DRAFT, tokens
 
@@ -62,6 +63,76 @@ def test_the_window_serves_recent_rows_and_the_next_part_is_fetched_ahead(window
         before = sequence.usage
         assert_reads(engine, sequence, ids, "k", np.arange(8 * CHUNK, 12 * CHUNK))
         assert sequence.usage.pcie_bytes == before.pcie_bytes
+
+
+def test_the_parts_that_came_next_last_time_are_fetched_ahead(windowed):
+    engine, ids = windowed(AWKWARD, vram=200 * BLOCK, resident_tokens=0), tokens(120)
+    with engine.cache.open([]) as sequence:
+        append(engine, sequence, ids, 0, len(ids))
+        for _ in range(2):
+            assert_reads(engine, sequence, ids, "index")
+            before = sequence.usage
+            assert_reads(engine, sequence, ids, "v")
+            assert_reads(engine, sequence, ids, "k")
+        assert sequence.usage.ram_bytes == before.ram_bytes
+        assert engine.stats().usage == sequence.usage
+    assert engine.stats().usage == sequence.usage
+
+
+def test_short_sequences_each_get_a_window_and_give_it_back(windowed):
+    engine, ids = windowed(vram=160 * BLOCK), tokens(50)
+    with engine.cache.open([]) as first, engine.cache.open([]) as second:
+        for sequence in (first, second):
+            append(engine, sequence, ids, 0, 50)
+            assert_reads(engine, sequence, ids, "k")
+            assert (sequence.usage.vram_bytes, sequence.usage.ram_bytes) == (50 * 128, 0)
+        assert engine.stats().vram.used_bytes == 128 * BLOCK
+    assert engine.stats().vram.used_bytes == 0
+
+
+@pytest.mark.parametrize("on_host", [False, True])
+def test_without_the_check_a_bad_row_number_gives_zeros(start, windowed, on_host):
+    engine, ids = start(AWKWARD) if on_host else windowed(AWKWARD), tokens(100)
+    place = (lambda arrays: arrays) if on_host else engine.to_device
+    numbers = [24, -1, 25, 99, 100, 2**40, 0]
+    with engine.cache.open([]) as sequence:
+        append(engine, sequence, ids, 0, 100)
+        rows = {name: engine.rows(ids)[name] for name in ("k", "index")}
+        out = place({name: np.ones_like(array[:7]) for name, array in rows.items()})
+        sequence.read(out, numbers, check=False)
+        for name, array in (out if on_host else engine.to_host(out)).items():
+            for row, number in zip(array, numbers, strict=True):
+                expected = rows[name][number] if 0 <= number < len(rows[name]) else np.zeros_like(row)
+                assert row.tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize(("seed", "settings"), list(enumerate([
+    {"vram": 0}, {"vram": 40 * BLOCK, "resident_tokens": 20}, {"vram": 9 * BLOCK}, {"vram": 400 * BLOCK},
+    {"vram": 30 * BLOCK, "ram": 40 * BLOCK},
+])))  # fmt: skip
+def test_any_mix_of_appends_reads_truncations_and_parks(windowed, monkeypatch, seed, settings):
+    monkeypatch.setattr("strata_tiers.transfer.resident.LEAST_TABLE_BLOCKS", 1)
+    monkeypatch.setattr("strata_tiers.transfer.resident.LEAST_WINDOW_TOKENS", 1)
+    engine, rng, ids = windowed(AWKWARD, **settings), random.Random(seed), []
+    with engine.cache.open([]) as sequence:
+        for step in range(150):
+            action = rng.choice(["append", "append", "read", "read", "read", "truncate", "park"])
+            if action == "append" and len(ids) < 400:
+                if "ram" in settings:
+                    sequence.park(ids)
+                start, ids = len(ids), ids + tokens(rng.choice([1, 1, 3, 40]), step)
+                rows = synthetic.rows(AWKWARD, engine.hashes(ids), start, len(ids))
+                sequence.append(engine.to_device(rows) if rng.random() < 0.8 else rows)
+            elif action == "truncate":
+                sequence.truncate(len(ids := ids[: max(0, len(ids) - rng.choice([1, 2, 30]))]))
+            elif action == "park":
+                sequence.park(ids)
+            elif len(ids) >= 4:
+                name = rng.choice(list(AWKWARD.per_token))
+                count = len(ids) // AWKWARD.per_token[name].every
+                some = slice(*sorted(rng.choices(range(count + 1), k=2)))
+                assert_reads(engine, sequence, ids, name, rng.choice([None, some, rng.choices(range(count), k=9)]))
+    engine.check()
 
 
 def test_parking_hands_over_the_blocks_that_are_in_ram(windowed):

@@ -9,16 +9,18 @@ import sys
 import google_crc32c
 import numpy as np
 import pytest
+import xxhash
 
-from strata_tiers.tiers import jobs
 from strata_tiers.tiers.disk import Disk, SlabFile
-from strata_tiers.tiers.jobs import Job, Pattern, Piece
-from strata_tiers.tiers.machine import Machine
-from strata_tiers.tiers.native import NativeCopier, load_core
-from strata_tiers.tiers.portable import PortableCopier
-from strata_tiers.tiers.ram import RamArena
-from strata_tiers.tiers.views import describe, memory_at
+from strata_tiers.tiers.ram import RamArena, memory_at
+from strata_tiers.transfer import jobs
+from strata_tiers.transfer.jobs import Job, Pattern, Piece
+from strata_tiers.transfer.machine import Machine
+from strata_tiers.transfer.native import NATIVE_DIRECTORY, NativeCopier, load_core
+from strata_tiers.transfer.portable import PortableCopier
+from strata_tiers.transfer.views import Views, describe
 
+from .support.arrays import strided
 from .support.engine import EVERYTHING, tokens
 
 pytestmark = pytest.mark.skipif(isinstance(load_core(), str), reason="no native core")
@@ -32,15 +34,39 @@ def copier(request):
     copier.close()
 
 
-def strided(rng):
-    shape = [rng.randint(1, 6) for _ in range(rng.randint(0, 3))] + [rng.choice([1, 7, 80, 300])]
-    array = (
-        np.random.default_rng(rng.randrange(99))
-        .integers(0, 99, [2 * extent for extent in shape])
-        .astype(rng.choice("bhq"))
-    )
-    view = array[tuple(slice(None, None, rng.choice([1, 1, 2, -1])) for _ in shape)][tuple(map(slice, shape))]
-    return view.transpose(rng.sample(range(len(shape)), len(shape))) if rng.random() < 0.5 else view
+@pytest.mark.parametrize("gathered", ["all", "some", "none"])
+def test_digests_are_xxh3s_however_an_entry_is_cut(copier, gathered):
+    rng, arena = random.Random(0), RamArena(40, 8192)
+    sizes = [241, 255, 256, 257, 1023, 1024, 1025, 1088, 8192, 8193, 8192 + 63, 300_000]
+    for size in [*sizes, *(rng.randint(241, 30_000) for _ in range(40))]:
+        width = rng.choice([1, 7, 64, 200, 4096])
+        view = np.random.default_rng(size).integers(0, 256, (-(-size // width), width + 1), np.uint8)[:, :width]
+        data, batch = view.tobytes()[:size], []
+        for address, start in zip(rng.sample(arena.addresses(), 40), range(0, size, 8192), strict=False):
+            used = min(8192, size - start)
+            cut = rng.randrange(used)
+            pieces = [Piece(0, 0, cut, start), Piece(0, cut, used - cut, start + cut)]
+            memory_at(address, used)[:] = np.frombuffer(data, np.uint8, used, start) if gathered != "all" else 0
+            pattern = Pattern(pieces[: {"all": 2, "some": 1, "none": 0}[gathered]])
+            batch.append(Job(jobs.DIGEST_MORE if start else jobs.DIGEST, address, used, pattern))
+        outcome = copier.submit(batch, Views({0: describe(view).view})).finish(60)
+        assert not any(outcome.statuses)
+        assert outcome.digests[:16] == xxhash.xxh3_128_digest(data)
+        assert b"".join(memory_at(job.address, job.size).tobytes() for job in batch) == data
+
+
+def test_the_digest_without_avx2_is_the_same(tmp_path, monkeypatch):
+    flags = ["-std=c++17", "-O1", "-pthread", "-shared", "-fPIC", "-DWITHOUT_AVX2"]
+    subprocess.run(["g++", *flags, *NATIVE_DIRECTORY.glob("*.cpp"), "-o", tmp_path / "plain.so"], check=True)
+    monkeypatch.setenv("STRATA_TIERS_NATIVE", str(tmp_path / "plain.so"))
+    test_digests_are_xxh3s_however_an_entry_is_cut(NativeCopier(load_core.__wrapped__()), "all")
+
+
+def test_touching_changes_no_byte(copier):
+    arena = RamArena(1, 1 << 20)
+    memory_at(arena.address, 4096)[:] = 7
+    assert list(copier.submit([Job(jobs.TOUCH, arena.address, arena.size)]).finish(60).statuses) == [jobs.DONE]
+    assert memory_at(arena.address, arena.size).sum() == 7 * 4096
 
 
 def test_strided_copies_are_numpys(copier):
@@ -53,7 +79,9 @@ def test_strided_copies_are_numpys(copier):
         size = rng.randint(1, len(flat) - start)
         pattern = Pattern([Piece(2, offset, size, start - 10, 5, 4), Piece(1, 0, 9, 0)])  # View 1 is not given.
         for op in (jobs.GATHER, jobs.SCATTER):
-            outcome = copier.submit([Job(op, arena.address, 0, pattern, origin=9)], {2: describe(view).view}).finish(60)
+            outcome = copier.submit(
+                [Job(op, arena.address, 0, pattern, origin=9)], Views({2: describe(view).view})
+            ).finish(60)
             assert list(outcome.statuses) == [jobs.DONE]
             assert view.tobytes() == flat.tobytes()
             assert np.array_equal(block[offset : offset + size], flat[start : start + size])
@@ -73,7 +101,7 @@ def test_blocks_are_written_padded_and_read_checked(copier, tmp_path, disk_io):
         Job(jobs.WRITE, arena.addresses()[i], size, file=file, offset=i * SIZE, seed=2**32 - 1 - i)
         for i, size in enumerate(sizes)
     ]
-    statuses, checksums = copier.submit(writes, {}, background=True).finish(60)
+    statuses, checksums, _ = copier.submit(writes, background=True).finish(60)
     assert not any(statuses)
     assert list(checksums) == [
         google_crc32c.extend(job.seed, row[: job.size]) for job, row in zip(writes, data, strict=True)
@@ -86,7 +114,7 @@ def test_blocks_are_written_padded_and_read_checked(copier, tmp_path, disk_io):
     reads[1] = reads[1]._replace(seed=0)
     os.truncate(path, arena.size - SIZE)
     memory[:] = 0
-    assert list(copier.submit(reads, {}).finish(60).statuses) == [0, jobs.MISMATCH, 0, 0, 0, 0, jobs.SHORT]
+    assert list(copier.submit(reads).finish(60).statuses) == [0, jobs.MISMATCH, 0, 0, 0, 0, jobs.SHORT]
     assert all(np.array_equal(memory[i, :size], data[i, :size]) for i, size in enumerate(sizes[:-1]))
 
 
@@ -105,7 +133,7 @@ def test_a_cold_mapped_read_of_part_of_a_block_leaves_nothing_in_the_page_cache(
     if cached_pages(file):
         pytest.skip("this file system keeps its files in memory")
     read = Job(jobs.READ, arena.address, size, file=file, offset=block, checksum=google_crc32c.value(b"x" * size))
-    assert list(NativeCopier(load_core()).submit([read], {}).finish(60).statuses) == [jobs.DONE]
+    assert list(NativeCopier(load_core()).submit([read]).finish(60).statuses) == [jobs.DONE]
     assert cached_pages(file) < 64  # Small pages that a CPU has only just added cannot be dropped.
 
 
@@ -121,8 +149,8 @@ def test_a_batch_that_is_given_up_never_touches_the_arrays_again(copier, tmp_pat
     reads = [
         read._replace(address=address, pattern=pattern, origin=row) for row, address in enumerate(arena.addresses())
     ]
-    statuses = np.array(copier.submit(reads, {0: describe(out).view}).finish(0).statuses)
-    copier.submit([read._replace(address=arena.addresses()[-1])], {}).finish(60)
+    statuses = np.array(copier.submit(reads, Views({0: describe(out).view})).finish(0).statuses)
+    copier.submit([read._replace(address=arena.addresses()[-1])]).finish(60)
     assert jobs.NOT_RUN in statuses
     assert np.array_equal(out.any(1), statuses == jobs.DONE)
 

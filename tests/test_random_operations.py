@@ -7,7 +7,7 @@ import pytest
 
 from strata_tiers import Media
 from strata_tiers.stress import synthetic
-from strata_tiers.tiers.machine import Machine
+from strata_tiers.transfer.machine import Machine
 
 from .support.engine import ATTENTION, AWKWARD, BLOCK, EVERYTHING, HYBRID, stepped
 

@@ -8,7 +8,7 @@ transformers = pytest.importorskip("transformers")
 
 from strata_tiers import Config, UsageError
 from strata_tiers.engines.transformers import CachedModel, StreamingCache
-from strata_tiers.tiers.machine import Machine
+from strata_tiers.transfer.machine import Machine
 
 from .support import models
 from .support.models import generate, ids, same_logits, tiny

@@ -15,10 +15,9 @@ from strata_tiers.blocks import invariants
 from strata_tiers.engines import vllm as engine
 from strata_tiers.inventory import Snapshot
 from strata_tiers.tiers.directory import bytes_used, slab_files
-from strata_tiers.tiers.machine import Machine
-from strata_tiers.tiers.portable import PortableCopier
-from strata_tiers.tiers.ram import RamArena
-from strata_tiers.tiers.views import memory_at
+from strata_tiers.tiers.ram import RamArena, memory_at
+from strata_tiers.transfer.machine import Machine
+from strata_tiers.transfer.portable import PortableCopier
 
 from .support.disks import FailingDisk, GatedDisk, WatchedDisk, flip
 from .support.engine import tokens

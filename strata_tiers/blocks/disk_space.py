@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable
 
 from ..tiers.directory import Holds
-from ..tiers.jobs import Copier
+from ..transfer.jobs import Copier
 from .entry import Entry
 from .ledger import Ledger
 from .scrubbing import read_through, write_out

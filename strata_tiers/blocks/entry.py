@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 import xxhash
 
 from ..tiers.catalog import PLACE, ROW_OVERHEAD_BYTES, Record
-from ..tiers.views import memory_at
+from ..tiers.ram import memory_at
 
 # An entry that is of no use unless something follows it. As a leaf, it is evicted first.
 PARTIAL = 1

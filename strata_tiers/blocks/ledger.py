@@ -57,7 +57,8 @@ class Lease:
 
 class Ledger:
     def __init__(self, pool: RamPool, policy: Lru, store: Store | None, clock_ns: Callable[[], int]) -> None:
-        self.lock = threading.Condition(threading.RLock())
+        self._mutex = threading.RLock()  # The same as `lock`, and quicker to take.
+        self.lock = threading.Condition(self._mutex)
         self.pool, self.store, self.clock_ns = pool, store, clock_ns
         self.forest = Forest(policy, pool.settle)
         self.mirror = Mirror(store, self.forest, self.lock, pool.settle) if store else None
@@ -66,7 +67,7 @@ class Ledger:
         self.counts: Counter[str] = Counter()
         self.refusals: dict[str, Counter[str]] = {"ram": Counter(), "disk": Counter()}
         self.requests = 0
-        self._sheltered = False
+        self._sheltered = self._draining = False
         self.idle_since = time.monotonic()
         self._warned_at: dict[str, float] = {}
 
@@ -84,18 +85,30 @@ class Ledger:
                 self._warned_at[reason] = time.monotonic()
                 log.warning("%s", message)
 
+    def begin_request(self) -> None:
+        """Marks a call of the engine's, which background work yields to."""
+        with self._mutex:
+            self.requests += 1
+
+    def end_request(self) -> None:
+        with self._mutex:
+            self.requests -= 1
+            self.idle_since = time.monotonic()
+            if self.forest.unsaved or self._draining:  # Else this would wake the writer for nothing, at every token.
+                self.lock.notify_all()
+
+    def drain_requests(self) -> None:
+        with self.lock:
+            self._draining = True
+            self.lock.wait_for(lambda: not self.requests)
+
     @contextmanager
     def request(self) -> Iterator[None]:
-        """Marks a call of the engine's, which background work yields to."""
-        with self.lock:
-            self.requests += 1
+        self.begin_request()
         try:
             yield
         finally:
-            with self.lock:
-                self.requests -= 1
-                self.idle_since = time.monotonic()
-                self.lock.notify_all()
+            self.end_request()
 
     @contextmanager
     def lookup(self) -> Iterator[None]:

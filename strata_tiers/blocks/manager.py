@@ -16,10 +16,11 @@ from ..results import Closed, Stats, TierStats, Usage
 from ..tiers import capacity
 from ..tiers.catalog import read_header
 from ..tiers.directory import CATALOG, check_usable
-from ..tiers.machine import Machine
 from ..tiers.quota import Quota
 from ..tiers.ram import RamArena
 from ..tiers.store import Store
+from ..transfer.devices import Devices
+from ..transfer.machine import Machine
 from .adaptive import Adaptive
 from .entry import Entry
 from .ledger import Lease, Ledger
@@ -27,7 +28,6 @@ from .mover import Mover
 from .policy import Lru
 from .ram_pool import RamPool
 from .scrubbing import read_through
-from .vram_tier import VramTier
 from .writer import Writer
 
 log = logging.getLogger("strata_tiers")
@@ -102,7 +102,7 @@ class BlockManager:
         self.writer = Writer(self.ledger, self.copier, config, threaded=machine.threads) if self.store else None
         self.mover = Mover(self.ledger, self.copier, self.writer, config.io_timeout_s)
         vram = vram_bytes(self.block_bytes) if vram_bytes and config.vram == "auto" else config.vram
-        self.vram = VramTier(self.pool.arena, vram, on_host=machine.host_vram)
+        self.devices = Devices(self.pool.arena, self.copier, vram, on_host=machine.host_vram)
 
     def _open_pool(self, entry_blocks: int) -> RamPool:
         config = self.config
@@ -144,42 +144,46 @@ class BlockManager:
         """Whether this much fits once everything else is evicted."""
         return blocks <= (self.store.quota.most_blocks(row_bytes) if self.store else self.pool.lasting_blocks)
 
-    def new_entries(self, sizes: Sequence[int], *, wait: bool = True) -> list[Entry]:
-        """Private, pinned entries for as many of the sizes as there is room for, up to a window."""
+    def allocate(self, entries: Sequence[Entry], *, wait: bool = True) -> int:
+        """Give RAM and a pin to new private entries, up to a window. Returns for how many there was room."""
 
-        def attempt() -> list[Entry]:
-            entries: list[Entry] = []
-            room = self.mover.window_blocks
-            for size in sizes:
-                if room <= 0 or not (entry := self.pool.new_entry(size)):
+        def attempt() -> int:
+            count, room = 0, self.mover.window_blocks
+            for entry in entries:
+                if room <= 0 or not self.pool.allocate(entry):
                     break
-                entries.append(entry)
-                room -= entry.blocks
-            return entries
+                count, room = count + 1, room - entry.blocks
+            return count
 
         with self.lock:
-            entries = attempt()
-        return entries or (self.mover.with_ram(attempt) if wait else None) or []
+            count = attempt()
+        return count or (self.mover.with_ram(attempt) if wait else None) or 0
+
+    def new_entry(self, size: int) -> Entry | None:
+        """A private, pinned entry, if room can be made."""
+        entry = Entry(size, self.block_bytes)
+        return entry if self.allocate([entry]) else None
 
     def unpin(self, entries: Sequence[Entry]) -> None:
         with self.lock:
             self.pool.unpin(entries)
             self.lock.notify_all()
 
-    def trim_ram(self, extra_blocks: int = 0) -> bool:
-        """Without a disk, RAM is the last tier: evict until the ring is free again. Returns whether it is."""
+    def has_ram_for(self, blocks: int) -> bool:
+        """Without a disk, RAM is the last tier: whether this much more would leave the ring free. Needs the lock."""
+        pool = self.pool
+        room = pool.lasting_blocks - self.forest.blocks - blocks
+        return room >= pool.held_blocks or room >= sum([entry.blocks for entry in pool.held if not entry.listed])
+
+    def trim_ram(self, blocks: int = 0) -> bool:
+        """Without a disk, evict until there is RAM for this much more. Returns whether there is."""
         if self.store:
             return True
         with self.lock:
-            private = extra_blocks + sum(entry.blocks for entry in self.pool.held if not entry.listed)
-
-            def fits() -> bool:
-                return self.forest.blocks + private <= self.pool.lasting_blocks
-
-            if not fits():
+            if not self.has_ram_for(blocks):
                 self.ledger.run_replacements()
-                self.pool.evictions += self.forest.evict_until(fits, self.ledger.now())
-            return fits()
+                self.pool.evictions += self.forest.evict_until(lambda: self.has_ram_for(blocks), self.ledger.now())
+            return self.has_ram_for(blocks)
 
     def drop_if_damaged(self, entries: Sequence[Entry]) -> None:
         """Check copies on disk that a park is about to rely on, so that parking again heals them."""
@@ -204,15 +208,14 @@ class BlockManager:
 
     def stats(self, usage: Usage) -> Stats:
         size, counts, refusals = self.block_bytes, self.ledger.counts, self.ledger.refusals
-        arenas, pool = [arena for arena in self.vram.arenas.values() if arena.caching], self.pool
-        self.mover.reap_uploads()
+        arenas, pool = [link.arena for link in list(self.devices.links.values())], self.pool
         with self.ledger.lookup():
             vram = TierStats(
                 capacity_bytes=sum(arena.blocks for arena in arenas) * size,
                 used_bytes=sum(arena.used_blocks for arena in arenas) * size,
                 hits=sum(arena.hits for arena in arenas),
                 evictions=sum(arena.evictions for arena in arenas),
-                refusals=dict(+self.vram.refusals),
+                refusals=dict(+self.devices.refusals),
             )
             ram = TierStats(
                 capacity_bytes=pool.blocks * size * pool.retains,
@@ -244,7 +247,7 @@ class BlockManager:
     def close(self, deadline_s: float | None = None) -> Closed:
         while self.mover.reap_uploads(wait=True):
             pass
-        self.vram.close()
+        self.devices.close()
         idle = self.writer.close(deadline_s) if self.writer else True
         report = self._unsaved()
         if report.unsaved_bytes:

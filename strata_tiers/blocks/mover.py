@@ -1,45 +1,31 @@
-"""Promotion and demotion: the one path between the disk, RAM, VRAM and the engine's arrays."""
+"""Promotion: the one path from the disk, through RAM and VRAM, to the engine's arrays. It also finds RAM."""
 
 from __future__ import annotations
 
 import time
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple, TypeVar
 
 from ..errors import StorageError
 from ..tiers.catalog import Record
-from ..tiers.device import Event
-from ..tiers.jobs import GATHER, IN_FLIGHT, NOT_RUN, SCATTER, Batch, Copier, Job, Pattern, explain
-from ..tiers.vram import VramArena
+from ..transfer.device import Event, wait_for
+from ..transfer.devices import NO_ARRAYS, Arrays
+from ..transfer.jobs import IN_FLIGHT, NO_PIECES, NOT_RUN, SCATTER, Batch, Copier, Job, explain
+from ..transfer.link import WINDOW_BYTES
+from .disk_jobs import read_jobs
 from .entry import Entry
 from .ledger import Ledger
-from .vram_tier import Arrays, Lane, Plan
+from .moves import Move, Tally, blocks_of, bytes_of, lane_bytes
 from .writer import Writer
 
 T = TypeVar("T")
-Fence = tuple[VramArena, Event]
-Tally = Counter[str]  # The byte counts of `Usage`.
 
-_WINDOW_BYTES = 64 << 20
 _WINDOW_BLOCKS = 512
 _WINDOWS_IN_FLIGHT = 3
-_FOREVER_S = 3600.0  # Copies in memory cannot hang.
-NO_ARRAYS = Arrays({}, ())
-
-
-class Move(NamedTuple):
-    """An entry, a pattern for each of its blocks, and the token at which it begins. No patterns: just into RAM."""
-
-    entry: Entry
-    patterns: Sequence[Pattern] = ()
-    origin: int = 0
-
-    @property
-    def size(self) -> int:
-        return sum(pattern.size for pattern in self.patterns) if self.patterns else self.entry.size
 
 
 @dataclass
@@ -49,51 +35,42 @@ class Promotion:
     late: list[Move] = field(default_factory=list)  # These may be fine, but did not come in time.
 
 
-class _Claim(NamedTuple):
+class _Call(NamedTuple):
+    """What the windows of one promotion share."""
+
+    arrays: Arrays
+    tally: Tally
+    result: Promotion
+    while_pinned: Callable[[list[Move]], None] | None = None
+    background: bool = False
+    cache: bool = True
+
+
+class _Read(NamedTuple):
     move: Move
-    copy: Entry | None  # Where its read lands. None if it is in RAM already.
+    landing: Entry
     record: Record | None
-    first_job: int
 
 
-def wait_for(fences: Iterable[Fence]) -> None:
-    for arena, event in fences:
-        arena.device.synchronize(event)
+class _Window(NamedTuple):
+    """Pinned entries that were in RAM already, and reads. Their jobs are in that order, an entry's together."""
 
-
-def _lane_blocks(move: Move, lane: Lane) -> Iterator[tuple[int, Plan]]:
-    for block, pattern in enumerate(move.patterns):
-        if (plan := lane.plan(pattern)).size:
-            yield block, plan
-
-
-class Demotion:
-    """Copies from the engine's arrays into private entries, under way."""
-
-    def __init__(self, batch: Batch | None, fences: Sequence[Fence]) -> None:
-        self._batch, self.fences = batch, fences
-
-    def finish_host(self) -> None:
-        if self._batch and any(self._batch.finish(_FOREVER_S).statuses):
-            raise RuntimeError("a copy from the engine's arrays did not run")
-        self._batch = None
-
-    def finish(self) -> None:
-        self.finish_host()
-        wait_for(self.fences)
+    in_ram: list[Move]
+    reads: list[_Read]
+    batch: Batch | None
 
 
 class Mover:
     def __init__(self, ledger: Ledger, copier: Copier, writer: Writer | None, timeout_s: float) -> None:
         self._ledger, self._pool, self._copier, self._writer = ledger, ledger.pool, copier, writer
         self._timeout_s = timeout_s
-        self._uploads: deque[tuple[list[Fence], list[Entry]]] = deque()
+        self._uploads: deque[tuple[list[Event], list[Entry]]] = deque()
 
     @property
     def window_blocks(self) -> int:
         pool = self._pool
         room = (pool.blocks - pool.held_blocks) // (_WINDOWS_IN_FLIGHT + 1) if self._writer else pool.ring_blocks // 2
-        return max(1, min(_WINDOW_BYTES // pool.block_bytes, _WINDOW_BLOCKS, room))
+        return max(1, min(WINDOW_BYTES // pool.block_bytes, _WINDOW_BLOCKS, room))
 
     # Finding RAM.
 
@@ -134,7 +111,7 @@ class Mover:
                 if not self._uploads:
                     return reaped
                 fences, entries = self._uploads[0]
-                if (reaped or not wait) and not all(arena.device.is_done(event) for arena, event in fences):
+                if (reaped or not wait) and not all(event.is_done() for event in fences):
                     return reaped
                 self._uploads.popleft()
             wait_for(fences)
@@ -142,7 +119,7 @@ class Mover:
                 self._pool.unpin(entries)
             reaped = True
 
-    # Up.
+    # Moving.
 
     def promote(
         self,
@@ -152,197 +129,166 @@ class Mover:
         *,
         while_pinned: Callable[[list[Move]], None] | None = None,
         background: bool = False,
+        cache: bool = True,
     ) -> Promotion:
         """Bring entries into RAM, checked, and on into the arrays. Stops at the first failure.
 
         Windows of blocks overlap: while one is uploaded or accounted for, the next ones are being read.
+        A `background` call evicts nothing and makes no CUDA call. Without `cache`, VRAM is neither asked nor filled.
         """
-        result, tally = Promotion(), Counter() if tally is None else tally
-        self.reap_uploads()
-        waiting: list[Move] = []
-        for move in moves:
-            (result.done if self._scatter_cached(move, arrays, tally) else waiting).append(move)
-        # What is in RAM goes first, before reading the rest can push it out.
-        pending = deque(sorted(waiting, key=lambda move: move.entry.ram is None))
-        flights: deque[tuple[list[_Claim], Batch]] = deque()
+        result = Promotion()
+        call = _Call(arrays, Tally() if tally is None else tally, result, while_pinned, background, cache)
+        if not background:
+            self.reap_uploads()
+        waiting = self._serve_from_vram(list(moves), call)
+        with self._ledger.lock:  # What is in RAM goes first, before reading the rest can push it out.
+            pending = deque([move for move in waiting if move.entry.ram is not None])
+            pending += [move for move in waiting if move.entry.ram is None]
+        windows: deque[_Window] = deque()
         try:
-            while pending or flights:
-                flight = None
-                if pending and len(flights) < _WINDOWS_IN_FLIGHT:
-                    flight = self._take_off(pending, arrays, result, background, wait=not flights)
-                if flight:
-                    flights.append(flight)
-                elif flights:
-                    self._land(*flights.popleft(), arrays, tally, result, while_pinned)
+            while pending or windows:
+                window = None
+                if pending and len(windows) < _WINDOWS_IN_FLIGHT:
+                    window = self._submit(pending, call, wait=not windows)
+                if window:
+                    windows.append(window)
+                elif windows:
+                    self._complete(windows.popleft(), call)
                 elif not result.dropped:
                     result.late.append(pending[0])
                 if result.dropped or result.late:
                     pending.clear()
         finally:
-            while flights:
-                self._land(*flights.popleft(), NO_ARRAYS, Counter(), Promotion(), None)
+            while windows:
+                self._complete(windows.popleft(), _Call(NO_ARRAYS, Tally(), Promotion()))
         return result
 
-    def _take_off(
-        self, pending: deque[Move], arrays: Arrays, result: Promotion, background: bool, *, wait: bool
-    ) -> tuple[list[_Claim], Batch] | None:
-        def attempt() -> list[tuple[Move, Entry | None]]:
-            return self._claim(pending, evict=not background)
+    @staticmethod
+    def _serve_from_vram(moves: list[Move], call: _Call) -> list[Move]:
+        """Complete the moves that VRAM has whole, and return the others."""
+        arrays = call.arrays
+        if not call.cache or not any(lane.link.arena.cached_blocks for lane in arrays.lanes):
+            return moves
+        host = frozenset(arrays.host)
+        on_host = {each for each in {each for move in moves for each in move.patterns} if each.share(host).size}
+        missed = {move.entry for move in moves if not move.patterns}
+        missed |= {move.entry for move in moves for each in move.patterns if each in on_host}
+        for lane in arrays.lanes:
+            candidates = [move for move in moves if move.entry not in missed]
+            found = lane.link.scatter_cached(lane, blocks := blocks_of(candidates, lane))
+            missed |= {tag[0] for (tag, _, _, _), hit in zip(blocks, found, strict=True) if tag and not hit}
+        served = [move for move in moves if move.entry not in missed]
+        for lane in arrays.lanes:
+            lane.link.arena.hits += len(blocks := blocks_of(served, lane))
+            call.tally["vram_bytes"] += lane_bytes(blocks, lane)
+        call.result.done += served
+        return [move for move in moves if move.entry in missed]
+
+    def _submit(self, pending: deque[Move], call: _Call, *, wait: bool) -> _Window | None:
+        def attempt() -> _Window | None:
+            return self._claim(pending, evict=not call.background)
 
         with self._ledger.lock:
             claimed = attempt()
-        if not claimed and wait and not background:
-            claimed = self.with_ram(attempt) or []
-        claims: list[_Claim] = []
-        jobs: list[Job] = []
-        for move, copy in claimed:
-            claim, (entry, patterns, origin) = _Claim(move, copy, move.entry.record, len(jobs)), move
-            if not copy:
-                if arrays.host:
-                    jobs += (
-                        Job(SCATTER, at, 0, each, origin) for at, each in zip(entry.ram or (), patterns, strict=False)
-                    )
-                claims.append(claim)
-                continue
-            try:
-                if not (entry.listed and claim.record and self._ledger.store):
-                    raise FileNotFoundError("it is no longer in the cache")
-                jobs += self._ledger.store.slabs.read_jobs(claim.record, copy.ram or (), patterns, origin)
-                claims.append(claim)
-            except OSError as error:
-                with self._ledger.lock:
-                    self._pool.unpin([copy])
-                if isinstance(error, FileNotFoundError):
-                    self._ledger.drop_damaged(claim.record, str(error))
-                    result.dropped = True
-                else:
-                    self._ledger.refuse("disk", "unreadable", f"cannot open a slab: {error}")
-                    result.late.append(move)
-        return (claims, self._copier.submit(jobs, arrays.host, background=background)) if claims else None
+        if not (claimed := claimed or (self.with_ram(attempt) if wait and not call.background else None)):
+            return None
+        jobs = [
+            Job(SCATTER, address, 0, patterns[index] if patterns else NO_PIECES, origin)
+            for entry, patterns, origin in (claimed.in_ram if call.arrays.host else ())
+            for index, address in enumerate(entry.ram or ())
+        ]
+        reads = [read for read in claimed.reads if self._add_jobs(read, jobs, call.result)]
+        if not claimed.in_ram and not reads:
+            return None
+        batch = self._copier.submit(jobs, call.arrays.host, background=call.background) if jobs else None
+        return _Window(claimed.in_ram, reads, batch)
 
-    def _claim(self, pending: deque[Move], *, evict: bool) -> list[tuple[Move, Entry | None]]:
-        claimed, room = [], self.window_blocks
-        while pending and room > 0:
-            entry, copy = pending[0].entry, None
-            if entry.ram is not None:
-                self._pool.pin(entry)
-            elif not (copy := self._pool.new_entry(entry.size, evict=evict)):
+    def _claim(self, pending: deque[Move], *, evict: bool) -> _Window | None:
+        """Take a window's worth of moves: pin those in RAM at its head, and find RAM for those that follow."""
+        in_ram, reads, room = [], [], self.window_blocks
+        for move in islice(pending, room):
+            if room <= 0 or move.entry.ram is None:
                 break
-            claimed.append((pending.popleft(), copy))
+            in_ram.append(move)
+            room -= move.entry.blocks
+        self._pool.pin([pending.popleft().entry for _ in in_ram])
+        while pending and room > 0 and (entry := pending[0].entry).ram is None:
+            if not self._pool.allocate(landing := Entry(entry.size, entry.block_bytes), evict=evict):
+                break
+            reads.append(_Read(pending.popleft(), landing, entry.record))
             room -= entry.blocks
-        return claimed
+        return _Window(in_ram, reads, None) if in_ram or reads else None
 
-    def _land(
-        self,
-        claims: list[_Claim],
-        batch: Batch,
-        arrays: Arrays,
-        tally: Tally,
-        result: Promotion,
-        while_pinned: Callable[[list[Move]], None] | None,
-    ) -> None:
-        ledger, pool = self._ledger, self._pool
-        statuses = batch.finish(self._timeout_s).statuses
-        ends = [*(claim.first_job for claim in claims[1:]), len(statuses)]
-        ready, failed = [], []
-        with ledger.lock:
-            for claim, end in zip(claims, ends, strict=True):
-                move, copy = claim.move, claim.copy
-                if any(own := statuses[claim.first_job : end]):
-                    failed.append((claim, own))
-                    continue
-                if copy:
-                    pool.adopt(move.entry, copy)
-                    move.entry.verified = True
-                tier = "disk" if copy else "ram"
-                tally[f"{tier}_bytes"] += move.size
-                ledger.counts[f"{tier}_hits"] += move.entry.blocks
-                ready.append(move)
-        fences: list[Fence] = []
+    def _add_jobs(self, read: _Read, jobs: list[Job], result: Promotion) -> bool:
+        (entry, patterns, origin), landing, record = read
         try:
-            for claim, own in failed:
-                self._fail(claim, own, result)
-            for lane in arrays.lanes:
-                self._upload(ready, lane, fences, tally)
-            if while_pinned and ready:
-                while_pinned(ready)
-            result.done += ready
+            if not (entry.listed and record and self._ledger.store):
+                raise FileNotFoundError("it is no longer in the cache")
+            jobs += read_jobs(self._ledger.store.slabs, record, landing.ram or (), patterns, origin)
+        except OSError as error:
+            with self._ledger.lock:
+                self._pool.unpin([landing])
+            if isinstance(error, FileNotFoundError):
+                self._ledger.drop_damaged(record, str(error))
+                result.dropped = True
+            else:
+                self._ledger.refuse("disk", "unreadable", f"cannot open a slab: {error}")
+                result.late.append(read.move)
+            return False
+        return True
+
+    def _complete(self, window: _Window, call: _Call) -> None:
+        ledger = self._ledger
+        statuses = window.batch.finish(self._timeout_s).statuses if window.batch else ()
+        if any(statuses):
+            window = self._without_failures(window, statuses, call)
+        read = [each.move for each in window.reads]
+        ready, fences = window.in_ram + read, list[Event]()
+        with ledger.lock:
+            for move, landing, _ in window.reads:
+                self._pool.adopt(move.entry, landing)
+                move.entry.verified = True
+            for tier, moves in (("ram", window.in_ram), ("disk", read)):
+                if moves:
+                    call.tally[f"{tier}_bytes"] += bytes_of(moves)
+                    ledger.counts[f"{tier}_hits"] += sum([move.entry.blocks for move in moves])
+        try:
+            for lane in call.arrays.lanes:
+                if blocks := blocks_of(ready, lane, cache=call.cache):
+                    fences += lane.link.move(lane, blocks, gather=False)
+                    call.tally["pcie_bytes"] += lane_bytes(blocks, lane)
+            if call.while_pinned and ready:
+                call.while_pinned(ready)
+            call.result.done += ready
         finally:
             with ledger.lock:
                 if fences:
                     self._uploads.append((fences, [move.entry for move in ready]))
                 else:
-                    pool.unpin(move.entry for move in ready)
+                    self._pool.unpin([move.entry for move in ready])
                 ledger.lock.notify_all()
 
-    def _fail(self, claim: _Claim, statuses: Sequence[int], result: Promotion) -> None:
-        move, copy = claim.move, claim.copy
+    def _without_failures(self, window: _Window, statuses: Sequence[int], call: _Call) -> _Window:
+        remaining = iter(statuses)
+
+        def succeeded(move: Move, read: _Read | None) -> bool:
+            if any(own := list(islice(remaining, move.entry.blocks))):
+                self._fail(move, read, own, call.result)
+            return not any(own)
+
+        have_jobs = len(statuses) > sum(read.move.entry.blocks for read in window.reads)
+        in_ram = [move for move in window.in_ram if not have_jobs or succeeded(move, None)]
+        return _Window(in_ram, [read for read in window.reads if succeeded(read.move, read)], None)
+
+    def _fail(self, move: Move, read: _Read | None, statuses: Sequence[int], result: Promotion) -> None:
         with self._ledger.lock:
-            if copy and IN_FLIGHT in statuses:
-                self._pool.retire(copy)
+            if read and IN_FLIGHT in statuses:
+                self._pool.retire(read.landing)
             else:
-                self._pool.unpin([copy or move.entry])
-        if fault := next((status for status in statuses if status and status not in (IN_FLIGHT, NOT_RUN)), 0):
-            self._ledger.drop_damaged(claim.record, explain(fault))
+                self._pool.unpin([read.landing if read else move.entry])
+        if read and (fault := next((each for each in statuses if each and each not in (IN_FLIGHT, NOT_RUN)), 0)):
+            self._ledger.drop_damaged(read.record, explain(fault))
             result.dropped = True
         else:
             self._ledger.refuse("disk", "timeout", f"a read took more than {self._timeout_s:g} s and was given up")
             result.late.append(move)
-
-    @staticmethod
-    def _scatter_cached(move: Move, arrays: Arrays, tally: Tally) -> bool:
-        """Serve a move from VRAM alone, if all of it is there."""
-        if not arrays.lanes or any(piece.view in arrays.host for pattern in move.patterns for piece in pattern.pieces):
-            return False
-        blocks = [(lane, block, plan) for lane in arrays.lanes for block, plan in _lane_blocks(move, lane)]
-        for lane, block, plan in blocks:
-            with lane.arena.locked():
-                if not (slot := lane.arena.cached((move.entry, block), plan.ranges)):
-                    return False
-                lane.arena.scatter(slot, plan.prepared, move.origin, lane.stream)
-        for lane, _, plan in blocks:
-            lane.arena.hits += 1
-            tally["vram_bytes"] += plan.size
-        return bool(blocks)
-
-    @staticmethod
-    def _upload(moves: Sequence[Move], lane: Lane, fences: list[Fence], tally: Tally) -> None:
-        arena, last = lane.arena, None
-        try:
-            with arena.locked():
-                for move in moves:
-                    for block, plan in _lane_blocks(move, lane):
-                        assert move.entry.ram
-                        if not (slot := arena.cached((move.entry, block), plan.ranges)):
-                            slot = arena.claim((move.entry, block))
-                            last = arena.upload(slot, move.entry.ram[block], plan.ranges)
-                            tally["pcie_bytes"] += plan.size
-                        arena.scatter(slot, plan.prepared, move.origin, lane.stream)
-        finally:
-            if last:
-                fences.append((arena, last))
-
-    # Down.
-
-    def demote(self, moves: Sequence[Move], arrays: Arrays, tally: Tally) -> Demotion:
-        """Start to fill private entries from the arrays. What passes through VRAM stays cached there."""
-        fences: dict[VramArena, Event] = {}
-        try:
-            for lane in arrays.lanes:
-                with lane.arena.locked():
-                    for move in moves:
-                        for block, plan in _lane_blocks(move, lane):
-                            assert move.entry.ram
-                            slot = lane.arena.claim((move.entry, block))
-                            lane.arena.gather(slot, plan.prepared, move.origin, lane.stream)
-                            fences[lane.arena] = lane.arena.download(slot, move.entry.ram[block], plan.ranges)
-                            tally["pcie_bytes"] += plan.size
-        except BaseException:
-            wait_for(fences.items())  # The caller is about to free the blocks that these copies fill.
-            raise
-        jobs = [
-            Job(GATHER, address, 0, pattern, origin)
-            for entry, patterns, origin in (moves if arrays.host else ())
-            for address, pattern in zip(entry.ram or (), patterns, strict=True)
-        ]
-        return Demotion(self._copier.submit(jobs, arrays.host) if jobs else None, list(fences.items()))

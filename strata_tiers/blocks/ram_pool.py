@@ -28,23 +28,27 @@ class RamPool:
         """How many blocks may be kept from transfers."""
         return self.blocks - self.ring_blocks - self.retired_blocks if self.retains else 0
 
-    def new_entry(self, size: int, *, evict: bool = True) -> Entry | None:
-        """A private, pinned entry, if there is room."""
-        entry = Entry(size, self.block_bytes)
-        if entry.blocks > len(self.free) + (self.clean_blocks if evict else 0):
-            return None
-        while entry.blocks > len(self.free):
+    def allocate(self, entry: Entry, *, evict: bool = True) -> bool:
+        """Give blocks and a pin to a new private entry, if there is room."""
+        if (lacking := entry.blocks - len(self.free)) > (self.clean_blocks if evict else 0):
+            return False
+        while lacking > 0:
             victim = next(iter(self.clean))
             self.evictions += victim.blocks
+            lacking -= victim.blocks
             self._release(victim)
-        entry.ram = [self.free.pop() for _ in range(entry.blocks)]
-        self.pin(entry)
-        return entry
+        entry.ram, entry.pins = self.free[: -entry.blocks - 1 : -1], 1
+        del self.free[: -entry.blocks - 1 : -1]
+        self.pinned_blocks += entry.blocks
+        return True
 
-    def pin(self, entry: Entry) -> None:
-        self._unlist(entry)
-        self.pinned_blocks += entry.blocks * (not entry.pins and not entry.borrowed)
-        entry.pins += 1
+    def pin(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            if entry in self.clean:
+                del self.clean[entry]
+                self.clean_blocks -= entry.blocks
+            self.pinned_blocks += entry.blocks * (not entry.pins and not entry.borrowed)
+            entry.pins += 1
 
     def unpin(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
@@ -60,7 +64,7 @@ class RamPool:
             self.held_blocks += entry.blocks
             self.held.add(entry)
         entry.holds += 1
-        self.pin(entry)
+        self.pin([entry])
         return True
 
     def unhold(self, entry: Entry) -> None:
@@ -74,7 +78,7 @@ class RamPool:
         """Move the pin from a private copy to its listed twin, and the blocks too if the twin has none."""
         if entry.ram is None:
             entry.ram, copy.ram = copy.ram, None
-        self.pin(entry)
+        self.pin([entry])
         self.unpin([copy])
 
     def give_back(self, entry: Entry) -> None:
@@ -99,13 +103,10 @@ class RamPool:
             self.clean[entry] = None
             self.clean_blocks += entry.blocks
 
-    def _unlist(self, entry: Entry) -> None:
+    def _release(self, entry: Entry) -> None:
         if entry in self.clean:
             del self.clean[entry]
             self.clean_blocks -= entry.blocks
-
-    def _release(self, entry: Entry) -> None:
-        self._unlist(entry)
         if entry.ram and not entry.borrowed:
-            self.free.extend(entry.ram)
+            self.free += entry.ram[::-1]
         entry.ram, entry.borrowed = None, False

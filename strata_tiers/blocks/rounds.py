@@ -9,7 +9,7 @@ from itertools import takewhile
 
 from ..errors import StorageError
 from ..tiers.directory import Holds
-from ..tiers.jobs import Copier
+from ..transfer.jobs import Copier
 from .disk_space import DiskSpace
 from .entry import Entry
 from .ledger import Lease, Ledger
@@ -91,7 +91,7 @@ class Rounds:
             batch = [entry for entry in batch if entry.listed and not entry.record]
             payloads = [Payload(entry.key, entry.size, entry.ram or ()) for entry in batch]
             for entry in batch:
-                ledger.pool.pin(entry)
+                ledger.pool.pin([entry])
         given_back: set[Entry] = set()
 
         def give_back() -> None:

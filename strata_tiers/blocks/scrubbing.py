@@ -8,12 +8,12 @@ from typing import NamedTuple
 from ..errors import StorageError
 from ..tiers.catalog import PLACE, Record
 from ..tiers.disk import padded
-from ..tiers.jobs import IN_FLIGHT, NOT_RUN, Copier, Job, explain
-from ..tiers.portable import transfer
-from ..tiers.ram import RamArena
+from ..tiers.ram import RamArena, memory_at
 from ..tiers.slabs import Slabs
 from ..tiers.store import Store
-from ..tiers.views import memory_at
+from ..transfer.jobs import IN_FLIGHT, NOT_RUN, Copier, Job, explain
+from ..transfer.portable import transfer
+from .disk_jobs import read_jobs, write_jobs
 from .entry import blocks_for
 
 _SCRATCH_BYTES = 16 << 20
@@ -35,8 +35,8 @@ def write_out(
 ) -> list[bytes]:
     """Write and sync, and return each payload's places. After any failure none of them may be trusted."""
     chosen = [[next(slots) for _ in payload.addresses] for payload in payloads]
-    jobs = [job for payload, own in zip(payloads, chosen, strict=True) for job in store.slabs.write_jobs(*payload, own)]
-    statuses, checksums = copier.submit(jobs, {}, background=True).finish(timeout_s)
+    jobs = [job for each, own in zip(payloads, chosen, strict=True) for job in write_jobs(store.slabs, *each, own)]
+    statuses, checksums, _ = copier.submit(jobs, background=True).finish(timeout_s)
     if any(statuses):
         flat = (slot for own in chosen for slot in own)
         store.slabs.retired.update(slot for slot, status in zip(flat, statuses, strict=True) if status == IN_FLIGHT)
@@ -64,11 +64,11 @@ def read_through(
             record, addresses = records[index], [free.pop() for _ in range(sizes[index])]
             try:
                 group.append((record, Payload(record.key, record.size, addresses), len(jobs)))
-                jobs += slabs.read_jobs(record, addresses)
+                jobs += read_jobs(slabs, record, addresses)
             except FileNotFoundError:
                 group[-1] = (record, None, 0)
             index += 1
-        statuses = copier.submit(jobs, {}).finish(timeout_s).statuses
+        statuses = copier.submit(jobs).finish(timeout_s).statuses
         if IN_FLIGHT in statuses or NOT_RUN in statuses:
             scratch.never_free()
             raise StorageError("a read timed out")

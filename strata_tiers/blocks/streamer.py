@@ -1,222 +1,173 @@
-"""A live sequence's traffic: rows written through VRAM to RAM, and read back from wherever is nearest.
+"""A live sequence's traffic: rows written to RAM, and read back from wherever is nearest.
 
-RAM is authoritative. Nothing here waits on the host, so the sequence calls `settle` before it lets go of a block
-or touches one itself.
+RAM is authoritative. The host does not wait for a device here, so the sequence calls `settle` before it lets go of a
+block or touches one itself. Only rows that kernels cannot reach, on disk or in pageable RAM, go through the mover.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from ..errors import StorageError
-from ..tiers.device import Event, Spans
-from ..tiers.jobs import SCATTER, Copier, Job, Pattern, Piece
-from ..tiers.views import View
-from ..tiers.vram import Slot, VramArena
+from ..transfer.block_table import BlockTable, Integers, LivePart, Selection
+from ..transfer.device import Event, wait_for
+from ..transfer.devices import Arrays
+from ..transfer.jobs import GATHER, NO_PIECES, SCATTER, Copier, Job, Pattern, finished, pieces_of
+from ..transfer.link import Lane, Link
+from ..transfer.resident import Resident
+from ..transfer.rows import DeviceNumbers
+from .demotion import Demotion
 from .entry import Entry
-from .mover import Demotion, Move, Mover, Tally, wait_for
-from .vram_tier import Arrays, Lane
+from .mover import Mover
+from .moves import Move, Tally
 
-_ALIGN_BYTES = 16
-
-
-class Runs(NamedTuple):
-    """Byte runs to read. A row of `table` is (index in `entries`, offset in the entry, size, start in the view)."""
-
-    entries: Sequence[Entry]
-    table: Spans
-    dense: bool
-
-
-class _Block(NamedTuple):
-    """The runs that lie in one block, as (offset in the block, start in the view, size)."""
-
-    entry: Entry
-    ordinal: int
-    block: int
-    spans: Spans
-    low: int
-    high: int
-
-    @property
-    def address(self) -> int:
-        assert self.entry.ram
-        return self.entry.ram[self.block]
-
-
-def _by_block(runs: Runs, block_bytes: int) -> Iterator[_Block]:
-    table, parts = runs.table, []
-    while len(table):  # Cut the runs that cross the end of a block.
-        index, offset, size, start = table.T
-        block, within = np.divmod(offset, block_bytes)
-        count = np.minimum(size, block_bytes - within)
-        parts.append(np.stack([index, block, within, start, count], 1))
-        table = np.stack([index, offset + count, size - count, start + count], 1)[size > count]
-    if not parts:
-        return
-    cut = np.concatenate(parts)
-    cut = cut[np.lexsort((cut[:, 1], cut[:, 0]))]
-    firsts = np.flatnonzero(np.concatenate([[True], (cut[1:, :2] != cut[:-1, :2]).any(1)]))
-    lows, highs = np.minimum.reduceat(cut[:, 2], firsts), np.maximum.reduceat(cut[:, 2] + cut[:, 4], firsts)
-    groups = np.column_stack([cut[firsts, :2], firsts, [*firsts[1:], len(cut)], lows, highs])
-    for entry, number, first, end, low, high in groups.tolist():
-        yield _Block(runs.entries[entry], entry, number, cut[first:end, 2:], low, high)
-
-
-def _spans(located: Sequence[tuple[int, Spans]]) -> Spans:
-    spans = np.concatenate([own for _, own in located])
-    spans[:, 0] += np.repeat([base for base, _ in located], [len(own) for _, own in located])
-    return spans
-
-
-def ahead_blocks(arena: VramArena) -> int:
-    return arena.blocks // 4
+_JOB_BYTES, _MOST_JOBS = 1 << 20, 16
 
 
 class Streamer:
-    def __init__(self, mover: Mover, copier: Copier, block_bytes: int, tally: Tally) -> None:
-        self.held: dict[Entry, None] = {}  # What the sequence holds in RAM, oldest first.
-        self._mover, self._copier, self._block_bytes, self._tally = mover, copier, block_bytes, tally
-        self._writes: dict[VramArena, Event] = {}
-        self._reads: dict[tuple[VramArena, int], Event] = {}
-        # (entry, block, low) -> (tag, offset in that slot, size), for each arena.
-        self._ahead: dict[VramArena, dict[tuple[Entry, int, int], tuple[object, int, int]]] = {}
+    def __init__(
+        self, mover: Mover, copier: Copier, parts: Sequence[LivePart], entries: Mapping[BlockTable, Sequence[Entry]],
+        resident_tokens: int | None,
+    ) -> None:  # fmt: skip
+        """`parts` are in the layout's order, and `entries` are what each of their tables stands for."""
+        self._mover, self._copier, self._parts, self._entries = mover, copier, parts, entries
+        self._resident_tokens = resident_tokens
+        self.tally: Tally = Tally()
+        self._residents: dict[Link, Resident] = {}
+        self._writes: dict[Link, Event] = {}
 
     def settle(self) -> None:
-        self._finish_writes()
-        self._finish_reads()
-
-    def _finish_writes(self) -> None:
-        wait_for(self._writes.items())
+        wait_for([resident.last for resident in self._residents.values() if resident.last])
         self._writes.clear()
 
-    def _finish_reads(self) -> None:
-        wait_for((arena, event) for (arena, _), event in self._reads.items())
-        self._reads.clear()
+    def cut(self) -> None:
+        """Rows past each part's `filled` are about to be overwritten, so no copy of them may serve a read."""
+        for resident in self._residents.values():
+            resident.cut()
 
-    def forget(self, entry: Entry, arenas: Sequence[VramArena]) -> None:
-        """The entry's rows are about to be overwritten, so no copy of them may serve a read."""
-        self._ahead.clear()
-        for arena in arenas:
-            with arena.locked():
-                for block in range(entry.blocks):
-                    arena.forget((entry, block))
+    def close(self) -> None:
+        """Call after `settle`."""
+        while self._residents:
+            self._residents.popitem()[1].close()
 
-    def write(self, moves: Sequence[Move], arrays: Arrays) -> None:
-        demotion = self._mover.demote(moves, arrays, self._tally)
-        self._writes.update(demotion.fences)
-        demotion.finish_host()
+    def _resident(self, link: Link) -> Resident:
+        if link not in self._residents:
+            parts = [part for part in self._parts if part.stage in (None, link.index)]
+            self._residents[link] = Resident(link, parts, self._resident_tokens, self.tally)
+        return self._residents[link]
 
-    def read(self, runs: Runs, arrays: Arrays, hot_from: int) -> None:
-        """Fill the one view in `arrays`. A dense read leaves the entries from `hot_from` on in VRAM."""
-        blocks = list(_by_block(runs, self._block_bytes))
-        elsewhere: dict[Entry, list[_Block]] = {}
-        for block in blocks:
-            if block.entry not in self.held:
-                elsewhere.setdefault(block.entry, []).append(block)
+    def append(self, counts: Mapping[LivePart, int], arrays: Arrays) -> None:
+        """Add rows to the end of each part. Its entries must be there, and in RAM."""
+        try:
+            for lane in arrays.lanes:
+                if own := {part: count for part, count in counts.items() if part.view in lane.views}:
+                    self._append_on_device(own, lane)
+            if arrays.host:
+                new = {part: _next_rows(part, count) for part, count in counts.items() if part.view in arrays.host}
+                self._copy_on_host(GATHER, [_in_ram(part, part.spans(rows)) for part, rows in new.items()], arrays)
+        except BaseException:
+            self.cut()
+            raise
+        for part, count in counts.items():
+            part.filled += count
 
-        def copy(some: Sequence[_Block]) -> None:
-            if arrays.lanes:
-                self._collect(some, arrays.lanes[0], hot_from if runs.dense else len(runs.entries))
-            else:
-                self._copy_on_host(some, arrays)
+    def _append_on_device(self, counts: Mapping[LivePart, int], lane: Lane) -> None:
+        resident = self._resident(lane.link)
+        for part, entries in resident.prepare(counts, lane.stream).items():
+            if entries[-1] >= part.filled // part.entry_rows:
+                moves = self._moves(part, _among(part, part.spans(_next_rows(part, counts[part])), entries))
+                Demotion(self._copier, moves, Arrays.of(lane), Tally(), to_keep=False).finish()
+        self._writes[lane.link] = resident.append(lane, counts)
 
-        def copy_passing(moves: list[Move]) -> None:
-            copy([block for move in moves for block in elsewhere[move.entry]])
-            self._finish_reads()
+    def read_ranges(self, wanted: Mapping[LivePart, range], arrays: Arrays, ahead: slice) -> None:
+        """Fill each array with a range of rows. That slice of the parts which come next is fetched meanwhile."""
+        for lane in arrays.lanes:
+            if own := {part: wanted[part] for part in wanted if part.view in lane.views}:
+                self._prepared(own, lane).read_ranges(lane, own, self._writes.values(), ahead)
+        if arrays.host:
+            self._read_on_host(wanted, arrays)
 
-        copy([block for block in blocks if block.entry not in elsewhere])
-        if elsewhere:
-            passing: Tally = Tally()
-            promotion = self._mover.promote(map(Move, elsewhere), tally=passing, while_pinned=copy_passing)
-            self._tally["disk_bytes"] += passing["disk_bytes"]
-            if len(promotion.done) < len(elsewhere):
+    def read_numbers(self, parts: Sequence[LivePart], numbers: Integers, arrays: Arrays) -> None:
+        """Fill the arrays with the same numbered rows. A bad number gives zeros."""
+        for lane in arrays.lanes:
+            if own := {part: numbers for part in parts if part.view in lane.views}:
+                self._prepared(own, lane).read_numbers(lane, own, numbers, self._writes.values())
+        if arrays.host:
+            self._read_on_host(dict.fromkeys(parts, numbers), arrays)
+
+    def read_unseen(self, parts: Sequence[LivePart], numbers: DeviceNumbers, arrays: Arrays) -> bool:
+        """Read by row numbers that stay on the device. Returns False if the host must see them after all."""
+        if arrays.host or len(arrays.lanes) != 1:
+            return False
+        lane = arrays.lanes[0]
+        resident = self._resident(lane.link)
+        if (numbers.device, numbers.stream) != (lane.link.index, lane.stream) or resident.prepare(parts, lane.stream):
+            return False
+        resident.read_numbers(lane, parts, numbers, self._writes.values())
+        return True
+
+    def _prepared(self, wanted: Mapping[LivePart, Selection], lane: Lane) -> Resident:
+        """Read the rows that a kernel can find nowhere. It then does the rest."""
+        resident = self._resident(lane.link)
+        for part, entries in resident.prepare(wanted, lane.stream).items():
+            rows, near = wanted[part], resident.resident_rows(part)
+            spans = _among(part, part.spans(rows), entries)
+            first, last = spans[:, 3] // part.row_bytes, (spans[:, 3] + spans[:, 2] - 1) // part.row_bytes
+            first, last = (rows.start + first, rows.start + last) if isinstance(rows, range) else (rows[first],) * 2
+            self._read_through_mover(part, spans[(first < near.start) | (last >= near.stop)], Arrays.of(lane))
+        return resident
+
+    def _read_on_host(self, wanted: Mapping[LivePart, Selection], arrays: Arrays) -> None:
+        wait_for(self._writes.values())
+        wanted = {part: rows for part, rows in wanted.items() if part.view in arrays.host}
+        zeros, pieces = np.zeros(max([part.row_bytes for part in wanted], default=0), np.uint8), []
+        for part, rows in wanted.items():
+            spans = part.spans(rows)
+            is_held = part.table.as_array()[spans[:, 0]] != 0
+            self._read_through_mover(part, spans[~is_held], arrays)
+            pieces.append(_in_ram(part, spans[is_held]))
+            self.tally["ram_bytes"] += int(spans[:, 2].sum())
+            if not isinstance(rows, range):
+                bad = np.flatnonzero((rows < 0) | (rows >= part.filled))
+                pieces.append(pieces_of(part.view, zeros.ctypes.data, part.row_bytes, bad * part.row_bytes))
+        self._copy_on_host(SCATTER, pieces, arrays)
+
+    def _copy_on_host(self, op: int, pieces: Sequence[Integers], arrays: Arrays) -> None:
+        """These pieces have addresses for offsets, so that one job can span many blocks."""
+        if pieces and len(table := np.concatenate(pieces)):
+            count = min(len(table), 1 + int(table[:, 2].sum()) // _JOB_BYTES, _MOST_JOBS)
+            step = -(-len(table) // count)
+            jobs = [Job(op, 0, 0, Pattern(table[first : first + step])) for first in range(0, len(table), step)]
+            finished(self._copier.submit(jobs, arrays.host))
+
+    def _read_through_mover(self, part: LivePart, spans: Integers, arrays: Arrays) -> None:
+        if len(spans):
+            moves, passing = self._moves(part, spans), Tally()
+            promotion = self._mover.promote(moves, arrays, passing, cache=False)
+            self.tally["disk_bytes"] += passing["disk_bytes"]
+            if len(promotion.done) < len(moves):
                 raise StorageError("rows of a live sequence that is larger than the RAM tier were lost on disk")
 
-    def _copy_on_host(self, blocks: Sequence[_Block], arrays: Arrays) -> None:
-        self._finish_writes()
-        (view,) = arrays.host
-        jobs = [
-            Job(
-                SCATTER,
-                block.address,
-                0,
-                Pattern(Piece(view, at, size, start) for at, start, size in block.spans.tolist()),
-            )
-            for block in blocks
-        ]
-        self._tally["ram_bytes"] += sum(job.pattern.size for job in jobs)
-        Demotion(self._copier.submit(jobs, arrays.host), ()).finish_host()
+    def _moves(self, part: LivePart, spans: Integers) -> list[Move]:
+        spans = spans[np.argsort(spans[:, 0], kind="stable")]
+        blocks, firsts = np.unique(spans[:, 0], return_index=True)
+        patterns: dict[int, list[Pattern]] = {}
+        for block, own in zip(blocks.tolist(), np.split(spans, firsts[1:]), strict=False):
+            entry, index = divmod(block, part.table.entry_blocks)
+            pieces = pieces_of(part.view, own[:, 1], own[:, 2], own[:, 3])
+            patterns.setdefault(entry, [NO_PIECES] * part.table.entry_blocks)[index] = Pattern(pieces)
+        return [Move(self._entries[part.table][entry], own) for entry, own in patterns.items()]
 
-    def _after_writes(self, arena: VramArena, stream: int) -> None:
-        for event in self._writes.values():
-            arena.device.wait(stream, event)
 
-    def _collect(self, blocks: Sequence[_Block], lane: Lane, hot_from: int) -> None:
-        arena, (view,) = lane.arena, lane.views.values()
-        located: list[tuple[int, Spans]] = []
-        slots: dict[Slot, None] = {}
-        with arena.locked():
-            self._after_writes(arena, lane.stream)
-            for block in blocks:
-                base, slot = self._locate(block, arena, hot=block.ordinal >= hot_from and arena.caching)
-                located.append((base, block.spans))
-                if slot:
-                    slots[slot] = None
-                if len(slots) == arena.blocks - 1 or block is blocks[-1]:
-                    self._reads[arena, lane.stream] = arena.collect(view, _spans(located), list(slots), lane.stream)
-                    located, slots = [], {}
+def _next_rows(part: LivePart, count: int) -> range:
+    return range(part.filled, part.filled + count)
 
-    def _locate(self, block: _Block, arena: VramArena, *, hot: bool) -> tuple[int, Slot | None]:
-        """The address at which a kernel finds this block, and the slot that it is in."""
-        tag, wanted = (block.entry, block.block), [(block.low, block.high)]
-        size = int(block.spans[0, 2] if len(block.spans) == 1 else block.spans[:, 2].sum())
-        early_tag, early_offset, early_size = self._ahead.get(arena, {}).get((*tag, block.low), (None, 0, 0))
-        if slot := arena.cached(tag, wanted):
-            base = slot.address
-        elif early_size >= block.high - block.low and (slot := arena.cached(early_tag)):
-            base = slot.address + early_offset - block.low
-        else:
-            self._tally["ram_bytes"] += size
-            if not hot and (mapped := arena.device.reachable(block.address)):
-                self._tally["pcie_bytes"] += size
-                return mapped, None
-            self._tally["pcie_bytes"] += block.high - block.low
-            self._after_writes(arena, arena.device.upload_stream)
-            arena.upload(slot := arena.claim(tag), block.address, wanted)
-            return slot.address, slot
-        arena.hits += 1
-        self._tally["vram_bytes"] += size
-        return base, slot
 
-    def fetch_ahead(self, wanted: Sequence[Runs], arena: VramArena, hot_from: int) -> None:
-        """Pack rows outside the window into a few slots, on the upload stream, while the engine computes."""
-        stream = arena.device.upload_stream
-        slots: list[Slot] = []
-        spans, fetched, used = [], {}, self._block_bytes
-        with arena.locked():
-            for block in (block for runs in wanted for block in _by_block(runs, self._block_bytes)):
-                size = block.high - block.low
-                if (
-                    block.ordinal >= hot_from
-                    or block.entry not in self.held
-                    or not (source := arena.device.reachable(block.address))
-                ):
-                    continue
-                if used + size > self._block_bytes:
-                    if len(slots) == ahead_blocks(arena):
-                        break
-                    slots.append(arena.claim((id(self), "ahead", len(slots))))
-                    used = 0
-                spans.append((source + block.low, slots[-1].address - arena.address + used, size))
-                fetched[block.entry, block.block, block.low] = (slots[-1].tag, used, size)
-                used += -(-size // _ALIGN_BYTES) * _ALIGN_BYTES
-            self._ahead[arena] = fetched
-            if spans:
-                self._after_writes(arena, stream)
-                whole = View(arena.address, arena.blocks * self._block_bytes)
-                self._reads[arena, stream] = arena.collect(whole, np.array(spans, np.int64), slots, stream)
-                self._tally["pcie_bytes"] += sum(size for _, _, size in spans)
+def _among(part: LivePart, spans: Integers, entries: Sequence[int]) -> Integers:
+    return spans[np.isin(spans[:, 0] // part.table.entry_blocks, entries)]
+
+
+def _in_ram(part: LivePart, spans: Integers) -> Integers:
+    return pieces_of(part.view, part.table.as_array()[spans[:, 0]] + spans[:, 1], spans[:, 2], spans[:, 3])

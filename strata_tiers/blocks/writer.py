@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from ..config import Config
 from ..errors import StorageError
-from ..tiers.jobs import Copier
+from ..transfer.jobs import Copier
 from .entry import Entry
 from .ledger import Ledger
 from .rounds import Agenda, Rounds, surviving

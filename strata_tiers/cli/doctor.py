@@ -16,7 +16,7 @@ from ..stress.devices import cuda_devices
 from ..tiers import capacity
 from ..tiers.catalog import read_header
 from ..tiers.directory import CATALOG, check_usable
-from ..tiers.native import load_core
+from ..transfer.native import load_core
 from .common import PATH, Report, print_table, reporting
 
 _SET = "set in the config"
@@ -27,7 +27,7 @@ def _vram(config: Config) -> Report:
         return {"bytes": 0, "why": "cupy is not installed; with a GPU, install the cu12 or cu13 extra"}
     if not (devices := cuda_devices()):
         return {"bytes": 0, "why": "cupy finds no CUDA device or driver"}
-    from ..tiers.cuda import free_bytes
+    from ..transfer.cuda import free_bytes
 
     where = f"on each device in use, of: {', '.join(devices)}"
     if isinstance(config.vram, int):

@@ -19,7 +19,7 @@ from ..config.sizes import format_size
 from ..stress.devices import cuda_devices
 from ..stress.plan import PROFILES, make_plan
 from ..stress.supervisor import Run
-from ..tiers.native import load_core
+from ..transfer.native import load_core
 from .common import Report, print_table, reporting
 
 _EVENTS = (

@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import UsageError
-from ..tiers.views import Described, View, describe
+from ..transfer.views import Described, Streams, View, describe
 from .geometry import Column, Geometry
 
 Named = Mapping[str, Any]
 
 
-def _describe(column: Column, array: Any, what: str, writing: bool) -> Described:
+def _describe(column: Column, array: Any, what: str, writing: bool, streams: Streams) -> Described:
     try:
-        found = describe(array)
+        found = describe(array, streams)
     except UsageError as error:
         raise UsageError(f"{what} {error}") from None
     if found.dtype != column.part.dtype:
@@ -41,10 +41,10 @@ def _check_names(arrays: Any, argument: str, columns: Mapping[str, Column], comp
 
 def row_arrays(geometry: Geometry, kv: Named, *, writing: bool, complete: bool) -> dict[Column, Described]:
     _check_names(kv, "kv", geometry.per_token, complete)
-    described = {}
+    described, streams = {}, Streams()
     for name, array in kv.items():
         column = geometry.per_token[name]
-        found = described[column] = _describe(column, array, f"kv[{name!r}]", writing)
+        found = described[column] = _describe(column, array, f"kv[{name!r}]", writing, streams)
         if not found.shape or found.shape[1:] != column.part.shape:
             wanted = ", ".join(map(str, ("rows", *column.part.shape)))
             raise UsageError(f"kv[{name!r}] has shape {found.shape}, and the layout says ({wanted})")
@@ -67,9 +67,9 @@ def state_views(geometry: Geometry, state: Named | None, *, writing: bool) -> di
             raise UsageError(f"this layout has a state ({', '.join(geometry.per_state)}): pass arrays for it as state=")
         return {}
     _check_names(state, "state", geometry.per_state, complete=True)
-    views = {}
+    views, streams = {}, Streams()
     for name, column in geometry.per_state.items():
-        found = _describe(column, state[name], f"state[{name!r}]", writing)
+        found = _describe(column, state[name], f"state[{name!r}]", writing, streams)
         if found.shape != column.part.shape:
             raise UsageError(f"state[{name!r}] has shape {found.shape}, and the layout says {column.part.shape}")
         views[column.view] = found.view

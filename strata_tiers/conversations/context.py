@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..blocks.entry import Entry
 from ..blocks.manager import BlockManager
-from ..blocks.vram_tier import Arrays
 from ..identity import Identity
 from ..layout import Layout
 from ..results import Usage
-from ..tiers.jobs import Views
+from ..transfer.devices import Arrays
+from ..transfer.views import View
 from .geometry import Geometry
 from .index import Index
 from .keys import Space
@@ -39,18 +39,24 @@ class Context:
         self.index = Index(manager.forest, self.geometry)
         # Two long parks could each take half of the last tier and wait for the other.
         self.parking = threading.Lock()
-        self.usage = Usage()
-        self.sequences: set[Any] = set()  # The open live sequences.
+        self._usage = Usage()
+        # The open live sequences, each with what its reads and appends have cost. A token has no time for adding up.
+        self.sequences: dict[Any, Counter[str]] = {}
         self.residences: set[Residence] = set()  # Their RAM, also while they open.
 
     def root(self, prompt: Prompt) -> Entry | None:
         return self.manager.forest.entries.get(self.space.root_key(prompt.salt))
 
-    def arrays(self, views: Views) -> Arrays:
-        return self.manager.vram.sort(views, self.geometry.stages)
+    def arrays(self, views: Mapping[int, View]) -> Arrays:
+        return self.manager.devices.sort(views, self.geometry.stages)
 
     def account(self, tally: Counter[str], **more: float) -> Usage:
         usage = Usage(**tally, **more)  # type: ignore[arg-type]
         with self.manager.lock:
-            self.usage += usage
+            self._usage += usage
         return usage
+
+    @property
+    def usage(self) -> Usage:
+        with self.manager.lock:
+            return sum((Usage(**tally) for tally in self.sequences.values()), self._usage)

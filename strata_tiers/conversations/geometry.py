@@ -5,12 +5,12 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from ..blocks.entry import blocks_for
 from ..identity import canonical_json
 from ..layout import Layout, Part
-from ..tiers.jobs import Pattern, Piece
+from ..transfer.jobs import Pattern, Piece
 
 _MOST_PADDING = 0.07
 _MOST_CHUNK_BLOCKS = 64
@@ -18,7 +18,8 @@ _CACHED_PATTERNS = 64
 SIGNATURE_BYTES = 16
 
 
-class Column(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Column:
     """A part, with the number of its view."""
 
     view: int
@@ -55,7 +56,6 @@ class Rows:
         self.columns, self.tokens, self.block_bytes = columns, tokens, block_bytes
         self.whole_size = self.size(tokens)
         self.blocks = blocks_for(self.whole_size, block_bytes)
-        self.whole_offsets = {column.name: offset for column, offset in self.offsets(tokens)}
         self.signatures = b"".join(column.signature() for column in columns)
         self._patterns: dict[tuple[int, int], list[Pattern]] = {}
 

@@ -14,11 +14,10 @@ _DOMAIN = b"strata_tiers key 1"
 
 
 def derive(kind: int, *fields: bytes) -> bytes:
-    digest = hashlib.sha256(_DOMAIN + bytes([kind]))
+    message = _DOMAIN + bytes([kind])
     for field in fields:
-        digest.update(len(field).to_bytes(8, "little"))
-        digest.update(field)
-    return digest.digest()
+        message += len(field).to_bytes(8, "little") + field
+    return hashlib.sha256(message).digest()
 
 
 class Space:

@@ -5,16 +5,16 @@ from __future__ import annotations
 import functools
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import xxhash
 
 from ..blocks.entry import KEPT, Entry
 from ..blocks.ledger import Lease
-from ..blocks.mover import Tally
+from ..blocks.moves import Tally
 from ..results import Parked
 from ..tiers.directory import KEY_BYTES
-from ..tiers.jobs import Views
+from ..transfer.views import View
 from . import checkpoints
 from .context import Chain, Context
 from .fitting import fitting
@@ -29,7 +29,9 @@ from .sources import ArraySource, Source
 class Parking:
     """One park, of the engine's arrays or of a live sequence."""
 
-    def __init__(self, context: Context, prompt: Prompt, state: Views, optional: Sequence[Column], keep: bool) -> None:
+    def __init__(
+        self, context: Context, prompt: Prompt, state: Mapping[int, View], optional: Sequence[Column], keep: bool
+    ) -> None:
         self._context, self._manager, self._geometry = context, context.manager, context.geometry
         self._forest, self._rows = context.manager.forest, context.geometry.chunk
         self._prompt, self._keep = prompt, keep

@@ -11,24 +11,29 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .. import limits
 from ..errors import UsageError
 from ..identity import Media
+from ..transfer.capture import refuse_capture
+from ..transfer.views import is_on_device
 
 TOKEN_BYTES = 4
 _IMAGE = struct.Struct("<II32s")  # Its start, its length, and the SHA-256 of its digest.
 
 
-def integer_bytes(values: Any, name: str) -> bytes:
-    """A list, or an array on any device, as little-endian 32-bit numbers."""
+def integers(values: Any, name: str) -> NDArray[np.integer[Any]]:
+    """A list, or an array on any device, as an array on the host."""
     if not isinstance(values, Sized) or isinstance(values, str | bytes) or getattr(values, "ndim", 1) != 1:
         kind = f"an array of shape {tuple(values.shape)}" if hasattr(values, "shape") else f"a {type(values).__name__}"
         raise UsageError(f"{name} must be a list or a one-dimensional array of integers, not {kind}")
     if len(values) > limits.MAX_TOKENS:
         raise UsageError(f"{len(values)} {name} are past the limit of {limits.MAX_TOKENS}")
     if not len(values):
-        return b""
+        return np.zeros(0, np.int64)
+    if is_on_device(values):
+        refuse_capture()
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     try:
         if torch and isinstance(values, torch.Tensor):
@@ -38,8 +43,17 @@ def integer_bytes(values: Any, name: str) -> bytes:
         raise UsageError(f"{name} must be integers: {error}") from None
     if array.ndim != 1 or array.dtype.kind not in "iu":
         raise UsageError(f"{name} must be a flat run of integers, not {array.dtype} of shape {array.shape}")
+    return array
+
+
+def require_32_bits(array: NDArray[np.integer[Any]], name: str) -> None:
     if not 0 <= int(np.bitwise_or.reduce(array)) <= limits.MAX_TOKEN_ID:
         raise UsageError(f"{name} must be from 0 to {limits.MAX_TOKEN_ID}, not {array.min()} to {array.max()}")
+
+
+def integer_bytes(values: Any, name: str) -> bytes:
+    """The same as little-endian 32-bit numbers."""
+    require_32_bits(array := integers(values, name), name)
     return array.astype("<u4", copy=False).tobytes()
 
 

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
+from contextlib import ExitStack
 
+from ..blocks.demotion import digest_in_ram
 from ..blocks.entry import Entry
 from ..blocks.manager import BlockManager
-from ..blocks.mover import Move
+from ..blocks.moves import Move
 from ..blocks.streamer import Streamer
 from ..errors import StorageError, UsageError
 from .geometry import Rows
-from .sources import Windows, spans
+from .sources import Skip, Windows
 from .track import Track
 
 
@@ -25,13 +27,14 @@ class Residence:
         self, manager: BlockManager, streamer: Streamer, tracks: Sequence[Track], residences: set[Residence]
     ) -> None:
         self._manager, self._streamer, self._tracks, self._residences = manager, streamer, tracks, residences
-        self._held = streamer.held
+        self._held: dict[Entry, None] = {}  # Oldest first.
         self.lock = threading.RLock()
         with manager.lock:
             residences.add(self)
 
     def leave(self) -> None:
         self.let_go(list(self._held))
+        self._streamer.close()
         with self._manager.lock:
             self._residences.discard(self)
 
@@ -49,6 +52,17 @@ class Residence:
                     del self._held[entry]
                     self._manager.pool.unhold(entry)
 
+    def give_way(self, entry: Entry) -> None:
+        """Let go of an entry that the sequence still has, and will from now on read from disk."""
+        self.let_go([entry])
+        for track in self._tracks:
+            if entry in track.entries:
+                track.changed(track.entries.index(entry))
+
+    def update_tables(self) -> None:
+        for track in self._tracks:
+            track.update_table(self._held)
+
     def let_go_of_unused(self) -> None:
         used = {entry for track in self._tracks for entry in track.entries}
         self.let_go([entry for entry in self._held if entry not in used])
@@ -56,12 +70,12 @@ class Residence:
     def new_entry(self, rows: Rows) -> Entry:
         manager = self._manager
         while self._make_room(rows.blocks) and manager.trim_ram(rows.blocks):
-            if not (taken := manager.new_entries([rows.whole_size])):
+            if not (taken := manager.new_entry(rows.whole_size)):
                 break
-            held = self.try_hold(taken[0])  # Another thread may have taken the room.
-            manager.unpin(taken)
+            held = self.try_hold(taken)  # Another thread may have taken the room.
+            manager.unpin([taken])
             if held:
-                return taken[0]
+                return taken
         message = "the rows of live sequences that are not parked yet must fit in the RAM tier: park, or raise ram"
         manager.ledger.refuse("ram", "live_sequence", message)
         raise UsageError(message)
@@ -85,7 +99,7 @@ class Residence:
                     return False
             with giver.lock:
                 if oldest := giver._oldest_listed():
-                    giver.let_go([oldest])
+                    giver.give_way(oldest)
 
     def copy_rows(self, source: Entry, rows: Rows, stored: int, target: Entry, room: int, tokens: int) -> bool:
         """Copy the first `tokens` from an entry laid out for `stored` tokens to one laid out for `room`."""
@@ -108,33 +122,46 @@ class Residence:
         if not self.copy_rows(source, rows, source.position - index * rows.tokens, copy, rows.tokens, tokens):
             self.let_go([copy])
             raise StorageError("rows of a live sequence that is larger than the RAM tier were lost on disk")
-        track.entries[index], track.sealed = copy, min(track.sealed, index)
+        track.replace(index, copy)
+        track.sealed = min(track.sealed, index)
 
     # As the source of a park.
 
     def _track(self, rows: Rows) -> Track:
         return next(track for track in self._tracks if track.rows is rows)
 
-    def produce(self, rows: Rows, first: int, tokens: int) -> Windows:
+    def produce(self, rows: Rows, first: int, tokens: int, skip: Skip) -> Windows:
         manager, track = self._manager, self._track(rows)
-        for index, (_, count) in enumerate(spans(rows, first, tokens), first):
-            entry = track.entries[index] if index < len(track.entries) else None
-            if entry and index >= track.sealed and count == rows.tokens:
+        index, whole = first, min(tokens // rows.tokens, len(track.entries))
+        while index * rows.tokens < tokens:
+            if track.sealed <= index < whole:  # As they are: no row is copied.
+                window = track.entries[index : min(whole, index + manager.mover.window_blocks)]
                 with manager.lock:
-                    manager.pool.pin(entry)
-                yield [entry]  # As it is: no row is copied.
-                continue
-            # The sequence goes on writing to its last entry, so the cache gets a copy of the rows so far.
-            if not (copies := manager.new_entries([rows.size(count)])):
+                    manager.pool.pin(window)
+            elif copy := self._copy_for_parking(track, index, min(rows.tokens, tokens - index * rows.tokens)):
+                window = [copy]
+            else:
                 return
-            if entry and not self.copy_rows(entry, rows, rows.tokens, copies[0], count, count):
-                manager.unpin(copies)
-                return
-            yield copies
+            with ExitStack() as on_failure:
+                on_failure.callback(manager.unpin, window)
+                digest_in_ram(manager.copier, window)
+                on_failure.pop_all()
+            yield window
+            index += len(window)
+
+    def _copy_for_parking(self, track: Track, index: int, tokens: int) -> Entry | None:
+        """The sequence goes on writing to its last entry, so the cache gets a copy of the rows so far."""
+        rows, copy = track.rows, self._manager.new_entry(track.rows.size(tokens))
+        entry = track.entries[index] if index < len(track.entries) else None
+        if copy and entry and not self.copy_rows(entry, rows, rows.tokens, copy, tokens, tokens):
+            self._manager.unpin([copy])
+            return None
+        return copy
 
     def published(self, rows: Rows, index: int, entry: Entry) -> None:
         track = self._track(rows)
-        own, track.entries[index], track.sealed = track.entries[index], entry, max(track.sealed, index + 1)
+        own, track.sealed = track.entries[index], max(track.sealed, index + 1)
         if own is not entry:
+            track.replace(index, entry)
             self.let_go([own])
             self.try_hold(entry)

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from ..blocks.entry import Entry
 from ..blocks.ledger import Lease
-from ..blocks.mover import Move, Tally
-from ..blocks.vram_tier import Arrays
+from ..blocks.moves import Move, Tally
 from ..errors import UsageError
 from ..results import Reason, Restored
-from ..tiers.jobs import Pattern, Piece, Views
-from ..tiers.views import Described
+from ..transfer.devices import Arrays
+from ..transfer.jobs import Pattern, Piece
+from ..transfer.views import Described, View
 from .arguments import require_rows, views_of
 from .context import Chain, Context
 from .geometry import Column, Rows
@@ -24,43 +25,51 @@ from .prompt import Prompt
 _MOST_TIMEOUTS = 2
 
 
-def row_moves(entries: Sequence[Entry], rows: Rows, tokens: int) -> Iterator[Move]:
-    whole = rows.patterns(rows.tokens, rows.tokens)
-    for index, entry in enumerate(entries):
-        origin = index * rows.tokens
-        stored, wanted = entry.position - origin, min(entry.position, tokens) - origin
-        yield Move(entry, whole if wanted == rows.tokens else rows.patterns(stored, wanted), origin)
+def row_moves(entries: Sequence[Entry], rows: Rows, tokens: int) -> list[Move]:
+    whole, step = rows.patterns(rows.tokens, rows.tokens), rows.tokens
+    return [
+        Move(entry, whole, origin)
+        if origin + step == entry.position <= tokens
+        else Move(entry, rows.patterns(entry.position - origin, min(entry.position, tokens) - origin), origin)
+        for entry, origin in zip(entries, itertools.count(0, step), strict=False)
+    ]
 
 
 class Resumption:
     """One restore, or the opening of one live sequence, which has no `kv` and keeps the entries in RAM instead."""
 
-    def __init__(self, context: Context, prompt: Prompt, kv: Mapping[Column, Described] | None, state: Views) -> None:
+    def __init__(
+        self, context: Context, prompt: Prompt, kv: Mapping[Column, Described] | None, state: Mapping[int, View]
+    ) -> None:
         self._context, self._manager, self._geometry = context, context.manager, context.geometry
         self._prompt, self._kv, self._state = prompt, kv, state
         self._started = time.perf_counter()
         self._arrays = context.arrays({**views_of(kv or {}), **state})
-        self._filled: dict[tuple[int, int], Move] = {}
         self.tally: Tally = Counter()
 
     def run(self, lease: Lease, while_pinned: Callable[[list[Move]], None] | None = None) -> Match:
         limit, timeouts, state_touched, with_sides = self._prompt.length - 1, 0, False, True
         fault: Reason | None = None
         longest = -1
+        filled: list[Move] = []  # What earlier rounds put in the arrays, and nothing has overwritten.
         while True:
             match = self._match(lease, limit, with_sides)
             longest = max(longest, match.tokens)
             if self._kv is not None:
                 require_rows(self._kv, match.tokens)
-            moves = {place: move for place, move in self._moves(match) if self._filled.get(place) != move}
-            for place in moves:
-                self._filled.pop(place, None)
+            moves = self._moves(match)
+            # A side chain with other parts, or other spans, overwrites places that these origins do not name.
+            filled = [move for move in filled if move.entry.kind != SIDE]
+            if filled:
+                wanted = {move.entry: move for move in moves}
+                filled = [move for move in filled if wanted.get(move.entry) == move]
+                there = {move.entry for move in filled}
+                moves = [move for move in moves if move.entry not in there]
             state_touched |= bool(match.state)
-            promotion = self._manager.mover.promote(moves.values(), self._arrays, self.tally, while_pinned=while_pinned)
-            done = {move.entry for move in promotion.done}
-            self._filled |= {place: move for place, move in moves.items() if move.entry in done}
+            promotion = self._manager.mover.promote(moves, self._arrays, self.tally, while_pinned=while_pinned)
             if not promotion.dropped and not promotion.late:
                 break
+            filled += promotion.done
             fault = "timeout" if promotion.late else "damaged"
             timeouts += bool(promotion.late)
             for entry, _, origin in promotion.late:
@@ -83,18 +92,13 @@ class Resumption:
             lease.move_to(match.ends)
         return match
 
-    def _moves(self, match: Match) -> Iterator[tuple[tuple[int, int], Move]]:
-        """Each move, under the place in the arrays that it fills."""
-        geometry = self._geometry
-        for kind, entries in ((CHUNK, match.chunks), (SIDE, match.sides)):
-            if entries:
-                rows = geometry.chunk if kind == CHUNK else geometry.side(match.side_columns)
-                for index, move in enumerate(row_moves(entries, rows, match.tokens)):
-                    yield (kind, index), move if self._kv is not None else Move(move.entry, (), move.origin)
-        for index, entry in enumerate(match.state):
-            yield (STATE, index), Move(entry, geometry.state_patterns[index : index + 1])
-        # A side chain with other parts, or other spans, overwrote places that these numbers do not name.
-        self._filled = {place: move for place, move in self._filled.items() if place[0] != SIDE}
+    def _moves(self, match: Match) -> list[Move]:
+        geometry, moves = self._geometry, row_moves(match.chunks, self._geometry.chunk, match.tokens)
+        if match.sides:
+            moves += row_moves(match.sides, geometry.side(match.side_columns), match.tokens)
+        if self._kv is None:
+            moves = [Move(entry, (), origin) for entry, _, origin in moves]
+        return moves + [Move(entry, geometry.state_patterns[at : at + 1]) for at, entry in enumerate(match.state)]
 
     def _touch(self, match: Match) -> None:
         with self._manager.lock:
@@ -133,21 +137,21 @@ class Resumption:
 def clear(context: Context, arrays: Arrays, ranges: Sequence[tuple[Column, int, int]]) -> None:
     """Zero byte ranges of the arrays, on whichever device, by scattering one block of zeros over them."""
     manager, block_bytes = context.manager, context.manager.block_bytes
-    if not (taken := manager.new_entries([block_bytes])):
+    if not (zeros := manager.new_entry(block_bytes)):
         raise UsageError("the RAM tier has no block left with which to clear the rows that were not restored")
     try:
-        taken[0].clear()
+        zeros.clear()
         pieces = (
             Piece(column.view, 0, min(block_bytes, end - at), at)
             for column, start, end in ranges
             for at in range(start, end, block_bytes)
         )
-        manager.mover.promote([Move(taken[0], [Pattern(pieces)])], arrays)
+        manager.mover.promote([Move(zeros, [Pattern(pieces)])], arrays, cache=False)
     finally:
-        manager.unpin(taken)
+        manager.unpin([zeros])
 
 
-def restore(context: Context, prompt: Prompt, kv: Mapping[Column, Described], state: Views) -> Restored:
+def restore(context: Context, prompt: Prompt, kv: Mapping[Column, Described], state: Mapping[int, View]) -> Restored:
     resumption = Resumption(context, prompt, kv, state)
     with context.manager.lease() as lease:
         match = resumption.run(lease)

@@ -1,19 +1,20 @@
-"""Sealing: hashes a conversation's entries, gives them keys, and lists those that are new."""
+"""Sealing: gives a conversation's entries their keys, and lists those that are new."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from functools import partial
 
 from ..blocks.entry import PARTIAL, Entry
 from ..blocks.ledger import Lease
-from ..blocks.mover import Move, Tally
+from ..blocks.moves import Move, Tally
 from .context import Context
 from .geometry import Rows
 from .index import NO_KEY, carriers, start_of
 from .keys import CHUNK, SIDE, STATE, derive
 from .prompt import Prompt
-from .sources import ArraySource, Source, Wanted, Windows
+from .sources import ArraySource, Skip, Source, Windows
 
 
 class Sealer:
@@ -42,48 +43,71 @@ class Sealer:
         last = self.path[-1] if self.path else self._root
         self._lease.move_to([last, *self.pieces[-1:], *self.sides, *self.likely])
 
-    def _seal(self, windows: Windows, name: Callable[[Entry], None], place: Callable[[Entry], Entry | None]) -> bool:
-        """Hash each entry, have it named, and have it placed in the forest. Returns False if one could not be."""
-        manager = self._manager
-        with closing(windows):
+    def _seal(
+        self, produce: Callable[[Skip], Windows], name: Callable[[Entry], None], place: Callable[[Entry], Entry | None]
+    ) -> None:
+        """Have each entry named, and placed in the forest, up to the first that cannot be."""
+        manager, named = self._manager, set[Entry]()
+
+        def place_leading(entries: Sequence[Entry], *, twins_only: bool) -> int:
+            with manager.lock:
+                twins = self._forest.find([entry.key for entry in entries])
+            manager.drop_if_damaged(twins)
+            with manager.lock:
+                try:
+                    for count, entry in enumerate(entries):
+                        if (twins_only and entry.key not in self._forest.entries) or not place(entry):
+                            return count
+                finally:
+                    self.hold()
+            return len(entries)
+
+        def skip(entries: Sequence[Entry]) -> int:
+            stored = []
+            for entry in entries:
+                if entry.digest:
+                    name(entry)
+                    named.add(entry)
+                if entry.key not in self._forest.entries:
+                    break
+                stored.append(entry)
+            return place_leading(stored, twins_only=True) if stored else 0
+
+        with closing(produce(skip)) as windows:
             for window in windows:
                 try:
                     for entry in window:
-                        entry.digest = entry.digest_of([(0, entry.size)])
-                        name(entry)
-                    with manager.lock:
-                        twins = self._forest.find(entry.key for entry in window)
-                    manager.drop_if_damaged(twins)
-                    with manager.lock:
-                        placed = all(place(entry) for entry in window)
-                        self.hold()
+                        if entry not in named:
+                            name(entry)
+                    placed = place_leading(window, twins_only=False)
                 finally:
                     manager.unpin(window)
-                if not placed:
-                    return False
-        return True
+                if placed < len(window):
+                    return
 
     def _publish(self, entry: Entry, parent: Entry) -> Entry | None:
         """List an entry, unless a twin is listed already. Returns the one that is."""
         manager = self._manager
         if not parent.listed:
             return None
-        if twin := self._forest.entries.get(entry.key):
+        if entry.key in self._forest.entries:
+            twin = self._forest.entries[entry.key]
             twin.successor = None  # It is wanted in its own right again.
-            if twin.ram is None:
-                manager.pool.pin(entry)
+            if twin.ram is None and entry.ram is not None:
+                manager.pool.pin([entry])
                 manager.pool.adopt(twin, entry)
                 manager.pool.unpin([twin])
             return twin
         if self.likely:
             self.likely = []
             self.hold()
-        if not manager.store:
-            with self._forest.shielding([parent, *self.path[-1:], *self.pieces[-1:], *self.sides]):
-                if not manager.trim_ram(0 if entry.holds else entry.blocks):
+        if not manager.store and not manager.has_ram_for(blocks := 0 if entry.holds else entry.blocks):
+            self.hold()  # Keeps what is placed so far from being evicted.
+            with self._forest.shielding([parent]):
+                if not manager.trim_ram(blocks):
                     return None
         entry.used_at = self._stamp
-        self._forest.add(entry, parent)
+        self._forest.add(entry, parent, has_children=True)  # Or else a lease: `hold` follows under this lock.
         self._forest.mark_parked(entry, self._stamp)
         self._tally["written_bytes"] += entry.size
         return entry
@@ -103,11 +127,11 @@ class Sealer:
 
         def place(entry: Entry) -> Entry | None:
             parent = self.path[-1] if self.path else self._root
-            cover = next(
-                (chunk for chunk in longer.get(entry.digest, ()) if chunk.parent is parent and chunk.listed), None
-            )
-            is_tail = entry.position % rows.tokens
-            if not (listed := cover if cover and is_tail else self._publish(entry, parent)):
+            is_tail, cover = entry.position % rows.tokens, None
+            if is_tail:
+                covers = longer.get(entry.digest, ())
+                cover = next((chunk for chunk in covers if chunk.parent is parent and chunk.listed), None)
+            if not (listed := cover or self._publish(entry, parent)):
                 return None
             if listed is entry and len(parent.children) > 1:
                 self.branch = self.branch or entry
@@ -117,7 +141,7 @@ class Sealer:
             self.path.append(listed)
             return listed
 
-        self._seal(source.produce(rows, len(self.path), self.tokens), name, place)
+        self._seal(partial(source.produce, rows, len(self.path), self.tokens), name, place)
         self.tokens = min(self.tokens, self.path[-1].position if self.path else 0)
 
     def _tails_of(self, chunk: Entry, parent: Entry) -> list[Entry]:
@@ -171,7 +195,8 @@ class Sealer:
                 self.pieces.append(listed)
             return listed
 
-        self._seal(source.gather([Wanted(pattern.size, [pattern]) for pattern in patterns]), name, place)
+        moves = [Move(Entry(pattern.size, self._geometry.block_bytes), [pattern]) for pattern in patterns]
+        self._seal(partial(source.gather, moves), name, place)
 
     def seal_sides(self, source: Source, rows: Rows) -> None:
         chunk_tokens, signatures = self._rows.tokens, rows.signatures
@@ -210,4 +235,4 @@ class Sealer:
             self.sides.append(listed)
             return listed
 
-        self._seal(source.produce(rows, len(self.sides), self.tokens), name, place)
+        self._seal(partial(source.produce, rows, len(self.sides), self.tokens), name, place)

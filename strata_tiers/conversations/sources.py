@@ -3,28 +3,24 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Generator, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Generator, Sequence
+from typing import Protocol
 
+from ..blocks.demotion import Demotion, digest_on_device
 from ..blocks.entry import Entry
 from ..blocks.manager import BlockManager
-from ..blocks.mover import Demotion, Move, Tally
-from ..blocks.vram_tier import Arrays
-from ..tiers.jobs import Pattern
+from ..blocks.moves import Move, Tally
+from ..transfer.devices import Arrays
 from .geometry import Rows
 
 Windows = Generator[list[Entry], None, None]
-
-
-class Wanted(NamedTuple):
-    size: int
-    patterns: Sequence[Pattern]
-    origin: int = 0
+# Takes entries that have no bytes yet but may have digests, and says how many of the first are stored already.
+Skip = Callable[[Sequence[Entry]], int]
 
 
 class Source(Protocol):
-    def produce(self, rows: Rows, first: int, tokens: int) -> Windows:
-        """Private, pinned entries with the rows from entry number `first` up to `tokens`, a window at a time.
+    def produce(self, rows: Rows, first: int, tokens: int, skip: Skip) -> Windows:
+        """Private, pinned and hashed entries with the rows from entry number `first` up to `tokens`, in windows.
 
         The taker unpins each window before it asks for the next. They end early if there is no RAM.
         """
@@ -33,43 +29,38 @@ class Source(Protocol):
         """A whole entry is now listed as `entry`, which may be an older twin."""
 
 
-def spans(rows: Rows, first: int, tokens: int) -> list[tuple[int, int]]:
-    """The origin and the length in tokens of each entry."""
-    return [(origin, min(rows.tokens, tokens - origin)) for origin in range(first * rows.tokens, tokens, rows.tokens)]
-
-
 class ArraySource:
-    """The engine's own arrays. One window is being copied while the one before it is hashed and published."""
+    """The engine's own arrays. One window is being copied while the one before it is published."""
 
     def __init__(self, manager: BlockManager, arrays: Arrays, tally: Tally) -> None:
         self._manager, self._arrays, self._tally = manager, arrays, tally
 
-    def produce(self, rows: Rows, first: int, tokens: int) -> Windows:
-        whole = rows.patterns(rows.tokens, rows.tokens)
-        return self.gather([
-            Wanted(rows.whole_size, whole, origin) if count == rows.tokens
-            else Wanted(rows.size(count), rows.patterns(count, count), origin)
-            for origin, count in spans(rows, first, tokens)
-        ])  # fmt: skip
+    def produce(self, rows: Rows, first: int, tokens: int, skip: Skip) -> Windows:
+        whole, rest = rows.patterns(rows.tokens, rows.tokens), tokens % rows.tokens
+        origins = range(first * rows.tokens, tokens - rest, rows.tokens)
+        moves = [Move(Entry(rows.whole_size, rows.block_bytes), whole, origin) for origin in origins]
+        if rest and first * rows.tokens < tokens:
+            moves.append(Move(Entry(rows.size(rest), rows.block_bytes), rows.patterns(rest, rest), tokens - rest))
+        return self.gather(moves, skip)
 
     def published(self, rows: Rows, index: int, entry: Entry) -> None:
         pass
 
-    def gather(self, wanted: Sequence[Wanted]) -> Windows:
-        manager, done = self._manager, 0
+    def gather(self, moves: Sequence[Move], skip: Skip) -> Windows:
+        """Fill these moves' entries, which have no RAM yet."""
+        manager, entries = self._manager, [move.entry for move in moves]
+        done = skip(entries) if digest_on_device(moves, self._arrays) else 0
         flights: deque[tuple[list[Entry], Demotion | None]] = deque()
         try:
             while True:
-                while done < len(wanted) and len(flights) < 2:
-                    upcoming = wanted[done : done + manager.mover.window_blocks]
-                    if not (entries := manager.new_entries([item.size for item in upcoming], wait=not flights)):
+                while done < len(moves) and len(flights) < 2:
+                    upcoming = entries[done : done + manager.mover.window_blocks]
+                    if not (count := manager.allocate(upcoming, wait=not flights)):
                         break
-                    moves = [
-                        Move(entry, item.patterns, item.origin) for entry, item in zip(entries, upcoming, strict=False)
-                    ]
-                    flights.append((entries, None))
-                    flights[-1] = (entries, manager.mover.demote(moves, self._arrays, self._tally))
-                    done += len(entries)
+                    flights.append((upcoming[:count], None))
+                    demotion = Demotion(manager.copier, moves[done : done + count], self._arrays, self._tally)
+                    flights[-1] = (upcoming[:count], demotion)
+                    done += count
                 if not flights:
                     return
                 yield self._land(flights)

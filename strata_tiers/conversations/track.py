@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Container, Iterable
 
 from ..blocks.entry import Entry
-from ..blocks.mover import Move
-from ..blocks.streamer import Runs
-from ..tiers.jobs import Piece
-from .geometry import Column, Rows, cut_at_blocks
-
-Selection = range | NDArray[np.int64]
+from ..transfer.block_table import BlockTable, LivePart
+from .geometry import Rows
 
 
 class Track:
@@ -21,44 +16,51 @@ class Track:
         self.rows = rows
         self.entries: list[Entry] = []
         self.sealed = 0
-        self.filled = dict.fromkeys(rows.columns, 0)
+        self.table = BlockTable(rows.blocks, rows.block_bytes)
+        self.stale_from: int | None = None  # The first entry in which `table` is out of date.
+        self.parts = {
+            column: LivePart(
+                column.view, self.table, offset, column.row_bytes, rows.tokens // column.part.every,
+                column.part.every, column.part.stage, column.part.optional,
+            )
+            for column, offset in rows.offsets(rows.tokens)
+        }  # fmt: skip
+
+    def changed(self, index: int) -> None:
+        """An entry was added, replaced or removed, or it left RAM."""
+        self.stale_from = index if self.stale_from is None else min(index, self.stale_from)
+
+    def replace(self, index: int, entry: Entry) -> None:
+        self.entries[index] = entry
+        self.changed(index)
+
+    def replace_from(self, index: int, entries: Iterable[Entry]) -> None:
+        self.changed(min(index, len(self.entries)))
+        self.entries[index:] = entries
+
+    def append(self, entry: Entry) -> None:
+        self.replace_from(len(self.entries), [entry])
+
+    def update_table(self, held: Container[Entry]) -> None:
+        """Only held entries count as in RAM: the others' blocks can go at any time."""
+        if self.stale_from is not None:
+            absent, entries = [0] * self.rows.blocks, self.entries[self.stale_from :]
+            addresses = [address for entry in entries for address in (entry in held and entry.ram) or absent]
+            self.table.set_from(self.stale_from, addresses)
+            self.stale_from = None
 
     @property
     def tokens(self) -> int:
         """The tokens for which every part has its rows."""
-        ends = [rows * column.part.every + column.part.every - 1 for column, rows in self.filled.items()]
-        return min(*ends, max(rows * column.part.every for column, rows in self.filled.items()))
+        return min(*self.reaches(), max([part.filled * part.every for part in self.parts.values()]))
+
+    def reaches(self) -> list[int]:
+        """For each part, the most tokens for which its rows are enough."""
+        return [part.filled * part.every + part.every - 1 for part in self.parts.values()]
 
     def has(self, tokens: int) -> bool:
-        return all(rows >= tokens // column.part.every for column, rows in self.filled.items())
-
-    def entries_for(self, column: Column, rows: int) -> int:
-        return -(-rows * column.part.every // self.rows.tokens)
+        return tokens <= min(self.reaches())
 
     def cut(self, tokens: int) -> None:
-        self.filled = {column: min(rows, tokens // column.part.every) for column, rows in self.filled.items()}
-
-    def append_moves(self, counts: dict[Column, int]) -> list[Move]:
-        pieces: dict[int, list[Piece]] = {}
-        for column, count in counts.items():
-            first = self.filled[column]
-            for index, offset, size, start in self.runs(column, range(first, first + count)).table.tolist():
-                pieces.setdefault(index, []).append(Piece(column.view, offset, size, start))
-        rows = self.rows
-        return [
-            Move(self.entries[index], cut_at_blocks(own, rows.blocks, rows.block_bytes))
-            for index, own in pieces.items()
-        ]
-
-    def runs(self, column: Column, selection: Selection) -> Runs:
-        per_entry, row_bytes = self.rows.tokens // column.part.every, column.row_bytes
-        if isinstance(selection, range):
-            edges = np.arange(selection.start // per_entry, -(-selection.stop // per_entry) + 1) * per_entry
-            edges = edges.clip(selection.start, selection.stop) if selection else edges[:1]
-            firsts, counts, places = edges[:-1], np.diff(edges), edges[:-1] - selection.start
-        else:
-            firsts, counts, places = selection, np.ones_like(selection), np.arange(len(selection))
-        index, within = np.divmod(firsts, per_entry)
-        offsets = self.rows.whole_offsets[column.name] + within * row_bytes
-        table = np.stack([index, offsets, counts * row_bytes, places * row_bytes], 1).astype(np.int64, copy=False)
-        return Runs(self.entries, table, dense=isinstance(selection, range))
+        for part in self.parts.values():
+            part.filled = min(part.filled, tokens // part.every)

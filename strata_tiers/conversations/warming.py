@@ -6,7 +6,7 @@ import threading
 import time
 
 from ..blocks.entry import PARTIAL, SPARE, Entry
-from ..blocks.mover import Move
+from ..blocks.moves import Move
 from .context import Context
 
 # An engine often has a request waiting as it starts. That one goes first.

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 
 from .. import Config, Identity, Layout, TieredCache
+from ..transfer.link import LEAST_STAGING_BLOCKS
 from . import synthetic
 from .devices import CudaArrays
 
 _LAYOUT = Layout({"k": ((2, 64), "float16"), "v": ((2, 64), "float16")})
 _CHUNK = 32
 _BLOCK = _CHUNK * 512
+
+Delay = Callable[[], None]  # Keeps the current stream busy for a while.
 
 
 class _Rig:
@@ -43,103 +46,129 @@ class _Rig:
 
 
 @contextmanager
-def _rig(vram_blocks: int, ram_blocks: int = 64) -> Iterator[_Rig]:
+def _rig(vram_blocks: int, ram_blocks: int = 64, resident_tokens: int | None = None) -> Iterator[_Rig]:
     arrays = CudaArrays(_LAYOUT)
-    config = Config(block=_BLOCK, vram=vram_blocks * _BLOCK, ram=ram_blocks * _BLOCK)
+    config = Config(block=_BLOCK, vram=vram_blocks * _BLOCK, ram=ram_blocks * _BLOCK, resident_tokens=resident_tokens)
     with arrays.streams(), TieredCache(config, Identity("ordering"), _LAYOUT) as cache:
         yield _Rig(cache, arrays)
 
 
-def park_after_a_slow_kernel(delay: Callable[[], None]) -> None:
-    with _rig(2) as rig:
-        tokens, rows = rig.conversation(0, 6)
-        kv = rig.blank(len(tokens))
-        delay()
-        _copy(kv, rig.arrays.put(rows))
-        rig.cache.park(tokens, kv)
-        _copy(kv, rig.blank(len(tokens)))  # The engine reuses its arrays at once.
-        rig.expect_parked(tokens, rows)
+def _direct_and_staged(ram_blocks: int = 64) -> Callable[[Callable[[_Rig, Delay], None]], Callable[[Delay], None]]:
+    """Runs a scenario with no VRAM arena, and with the smallest one that stages blocks."""
+
+    def decorate(scenario: Callable[[_Rig, Delay], None]) -> Callable[[Delay], None]:
+        def run(delay: Delay) -> None:
+            for vram_blocks in (0, LEAST_STAGING_BLOCKS):
+                with _rig(vram_blocks, ram_blocks) as rig:
+                    scenario(rig, delay)
+
+        run.__name__ = scenario.__name__
+        return run
+
+    return decorate
 
 
-def restore_into_rows_still_being_read(delay: Callable[[], None]) -> None:
-    with _rig(2) as rig:
-        (tokens, rows), (_, old_rows) = rig.conversation(0, 6), rig.conversation(1, 6)
+@_direct_and_staged()
+def park_after_a_slow_kernel(rig: _Rig, delay: Delay) -> None:
+    tokens, rows = rig.conversation(0, 20)
+    kv = rig.blank(len(tokens))
+    delay()
+    _copy(kv, rig.arrays.put(rows))
+    rig.cache.park(tokens, kv)
+    _copy(kv, rig.blank(len(tokens)))  # The engine reuses its arrays at once.
+    rig.expect_parked(tokens, rows)
+
+
+@_direct_and_staged()
+def restore_into_rows_still_being_read(rig: _Rig, delay: Delay) -> None:
+    (tokens, rows), (_, old_rows) = rig.conversation(0, 6), rig.conversation(1, 6)
+    rig.cache.park(tokens, rows)
+    kv, seen = rig.arrays.put(old_rows), rig.blank(len(tokens))
+    delay()
+    _copy(seen, kv)
+    rig.cache.restore([*tokens, 0], kv)
+    rig.expect(seen, old_rows)
+    rig.expect(kv, rows)
+
+
+@_direct_and_staged()
+def two_restores_through_the_same_slots(rig: _Rig, delay: Delay) -> None:
+    conversations = [rig.conversation(seed, 20) for seed in range(2)]
+    outputs = [rig.blank(len(tokens)) for tokens, _ in conversations]
+    for tokens, rows in conversations:
         rig.cache.park(tokens, rows)
-        kv, seen = rig.arrays.put(old_rows), rig.blank(len(tokens))
-        delay()
-        _copy(seen, kv)
-        rig.cache.restore([*tokens, 0], kv)
-        rig.expect(seen, old_rows)
-        rig.expect(kv, rows)
-
-
-def two_restores_through_two_staging_blocks(delay: Callable[[], None]) -> None:
-    with _rig(2) as rig:
-        conversations = [rig.conversation(seed, 5) for seed in range(2)]
-        outputs = [rig.blank(len(tokens)) for tokens, _ in conversations]
-        for tokens, rows in conversations:
-            rig.cache.park(tokens, rows)
-        delay()
-        for (tokens, _), out in zip(conversations, outputs, strict=True):
-            rig.cache.restore([*tokens, 0], out)
-        for (_, rows), out in zip(conversations, outputs, strict=True):
-            rig.expect(out, rows)
-
-
-def ram_is_reused_while_uploads_are_queued(delay: Callable[[], None]) -> None:
-    with _rig(2, ram_blocks=8) as rig:
-        tokens, rows = rig.conversation(0, 6)
-        rig.cache.park(tokens, rows)
-        out = rig.blank(len(tokens))
-        delay()
+    delay()
+    for (tokens, _), out in zip(conversations, outputs, strict=True):
         rig.cache.restore([*tokens, 0], out)
-        rig.cache.park(*rig.conversation(1, 7))
+    for (_, rows), out in zip(conversations, outputs, strict=True):
         rig.expect(out, rows)
 
 
-def a_park_takes_the_staging_of_a_queued_restore(delay: Callable[[], None]) -> None:
-    with _rig(2) as rig:
-        (tokens, rows), (other, other_rows) = rig.conversation(0, 2), rig.conversation(1, 2)
-        rig.cache.park(tokens, rows)
+@_direct_and_staged(ram_blocks=8)
+def ram_is_reused_while_uploads_are_queued(rig: _Rig, delay: Delay) -> None:
+    tokens, rows = rig.conversation(0, 6)
+    rig.cache.park(tokens, rows)
+    out = rig.blank(len(tokens))
+    delay()
+    rig.cache.restore([*tokens, 0], out)
+    rig.cache.park(*rig.conversation(1, 7))
+    rig.expect(out, rows)
+
+
+@_direct_and_staged()
+def other_streams_use_the_slots_of_a_queued_restore(rig: _Rig, delay: Delay) -> None:
+    for seed, way in enumerate(("restore", "park", "stream")):
+        (tokens, rows), (other, other_rows) = rig.conversation(seed, 8), rig.conversation(seed + 10, 16)
+        rig.cache.park(tokens, rig.arrays.put(rows) if way == "stream" else rows)
         out = rig.blank(len(tokens))
         delay()
         rig.cache.restore([*tokens, 0], out)
         with rig.arrays.streams():
-            rig.cache.park(other, rig.arrays.put(other_rows))
-        rig.expect(out, rows)
-        rig.expect_parked(other, other_rows)
-
-
-def closing_with_copies_queued(delay: Callable[[], None]) -> None:
-    with _rig(8) as rig:
-        tokens, rows = rig.conversation(0, 3)
-        rig.cache.park(tokens, rig.arrays.put(rows))
-        out = rig.blank(len(tokens))
-        delay()
-        rig.cache.restore([*tokens, 0], out)
-        rig.cache.close()
+            if way == "restore":
+                rig.cache.restore([*tokens, 0], again := rig.blank(len(tokens)))
+                rig.expect(again, rows)
+            elif way == "park":
+                rig.cache.park(other, rig.arrays.put(other_rows))
+                rig.expect_parked(other, other_rows)
+            else:
+                with rig.cache.open([]) as sequence:
+                    sequence.append(rig.arrays.put(other_rows))
         rig.expect(out, rows)
 
 
-def a_live_sequence_reads_what_it_just_wrote(delay: Callable[[], None]) -> None:
-    """The second part's rows push the first part's out of VRAM, so these come from RAM, as soon as they are there."""
+@_direct_and_staged()
+def closing_with_copies_queued(rig: _Rig, delay: Delay) -> None:
+    tokens, rows = rig.conversation(0, 3)
+    rig.cache.park(tokens, rig.arrays.put(rows))
+    out = rig.blank(len(tokens))
+    delay()
+    rig.cache.restore([*tokens, 0], out)
+    rig.cache.close()
+    rig.expect(out, rows)
+
+
+def a_live_sequence_reads_what_it_just_wrote(delay: Delay) -> None:
+    """Rows outside the window come from RAM, as soon as they are there, or are fetched ahead from it."""
     tokens, rows = _Rig.conversation(0, 20)
-    for vram_blocks, way in itertools.product((0, 16), ("sparse", "dense", "host", "park")):
-        with _rig(vram_blocks) as rig, rig.cache.open([]) as sequence:
-            out = synthetic.blank_rows(_LAYOUT, len(tokens)) if way == "host" else rig.blank(len(tokens))
+    for vram_blocks, way in itertools.product((0, 48), ("sparse", "dense", "host", "park", "other stream")):
+        with _rig(vram_blocks, resident_tokens=2 * _CHUNK) as rig, rig.cache.open([]) as sequence:
+            kv = rig.arrays.put(rows)
+            _current_stream().synchronize()
             delay()
-            for name, array in rig.arrays.put(rows).items():
-                sequence.append({name: array})
-            if way == "park":
-                sequence.park(tokens)
-                rig.expect_parked(tokens, rows)
-                continue
-            for name in out:
-                sequence.read({name: out[name]}, range(len(tokens)) if way == "sparse" else None)
-            rig.expect(rig.arrays.put(out) if way == "host" else out, rows)
+            sequence.append({name: array[:-_CHUNK] for name, array in kv.items()})
+            with rig.arrays.streams() if way == "other stream" else nullcontext():
+                sequence.append({name: array[-_CHUNK:] for name, array in kv.items()})
+                if way == "park":
+                    sequence.park(tokens[:-1])
+                    rig.expect_parked(tokens[:-1], {name: array[:-1] for name, array in rows.items()})
+                    continue
+                out = synthetic.blank_rows(_LAYOUT, len(tokens)) if way == "host" else rig.blank(len(tokens))
+                for name in out:
+                    sequence.read({name: out[name]}, range(len(tokens)) if way == "sparse" else None)
+                rig.expect(rig.arrays.put(out) if way == "host" else out, rows)
 
 
-def rows_are_rewritten_while_a_read_is_queued(delay: Callable[[], None]) -> None:
+def rows_are_rewritten_while_a_read_is_queued(delay: Delay) -> None:
     with _rig(0) as rig, rig.cache.open([]) as sequence:
         (tokens, rows), (_, other_rows) = rig.conversation(0, 4), rig.conversation(1, 4)
         sequence.append(rows)
@@ -162,7 +191,7 @@ def _copy(to: dict[str, Any], source: dict[str, Any]) -> None:
         array.data.copy_from_device_async(source[name].data, array.nbytes, _current_stream())
 
 
-def spinning_kernel() -> Callable[[], None]:
+def spinning_kernel() -> Delay:
     """For a real GPU: keeps the current stream busy for some tens of milliseconds."""
     import cupy
 
@@ -174,9 +203,9 @@ def spinning_kernel() -> Callable[[], None]:
 SCENARIOS = (
     park_after_a_slow_kernel,
     restore_into_rows_still_being_read,
-    two_restores_through_two_staging_blocks,
+    two_restores_through_the_same_slots,
     ram_is_reused_while_uploads_are_queued,
-    a_park_takes_the_staging_of_a_queued_restore,
+    other_streams_use_the_slots_of_a_queued_restore,
     closing_with_copies_queued,
     a_live_sequence_reads_what_it_just_wrote,
     rows_are_rewritten_while_a_read_is_queued,

@@ -67,7 +67,7 @@ def make_plan(directory: Path, profile: str, processes: int, most_tokens: int | 
     stages, card_bytes = PROFILES.get(profile, (min(2, len(devices)) or 1, 1 << 60))
     notes = []
     if devices:
-        from ..tiers.cuda import free_bytes
+        from ..transfer.cuda import free_bytes
 
         if stages > len(devices):
             stages = len(devices)

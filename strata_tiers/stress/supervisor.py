@@ -20,7 +20,7 @@ from ..blocks import invariants
 from ..blocks.manager import BlockManager
 from ..inventory import Snapshot
 from ..tiers.directory import bytes_used
-from ..tiers.machine import Machine
+from ..transfer.machine import Machine
 from .devices import STAND_IN, cuda_devices
 from .plan import Plan
 

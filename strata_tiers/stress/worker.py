@@ -15,7 +15,7 @@ import numpy as np
 
 from .. import Identity, Parked, TieredCache
 from ..blocks import invariants
-from ..tiers.machine import Machine
+from ..transfer.machine import Machine
 from .devices import CudaArrays, HostArrays
 from .engine import Engine, Tokens
 from .plan import Plan

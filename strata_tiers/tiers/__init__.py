@@ -1,1 +1,1 @@
-"""The three arenas, the catalog, and the copiers between them. This layer holds no policy."""
+"""The three arenas and the catalog. This layer holds no policy."""

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .views import Bytes
+from .ram import Bytes
 
 PAGE_BYTES = 4096
 _HUGE_PAGE_BYTES = 2 << 20

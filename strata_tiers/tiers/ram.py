@@ -5,13 +5,22 @@ from __future__ import annotations
 import mmap
 import sys
 from contextlib import suppress
+from types import SimpleNamespace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..errors import ConfigError
 
+Bytes = NDArray[np.uint8]
+
 # Arenas that the kernel may still write to, after a read that never returned.
 _stuck: list[RamArena] = []
+
+
+def memory_at(address: int, size: int) -> Bytes:
+    interface = {"version": 3, "data": (address, False), "shape": (size,), "typestr": "|u1"}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 class RamArena:

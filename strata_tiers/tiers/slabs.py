@@ -5,12 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-import google_crc32c
-
-from .catalog import PLACE, Record
 from .directory import slab_path
 from .disk import SlabFile
-from .jobs import NO_PIECES, READ, WRITE, Job, Pattern
 
 _INDEX_BITS = 32
 
@@ -92,28 +88,6 @@ class Slabs:
         if offset + self.block_bytes > file.size:
             raise FileNotFoundError(f"{file.path.name} is truncated")
         return file, offset
-
-    def read_jobs(
-        self, record: Record, addresses: Sequence[int], patterns: Sequence[Pattern] = (), origin: int = 0
-    ) -> list[Job]:
-        jobs = []
-        for index, (slot, checksum) in enumerate(PLACE.iter_unpack(record.places)):
-            pattern = patterns[index] if patterns else NO_PIECES
-            size, seed = self._block(record.key, record.size, index)
-            jobs.append(Job(READ, addresses[index], size, pattern, origin, *self.locate(slot), seed, checksum))
-        return jobs
-
-    def write_jobs(self, key: bytes, size: int, addresses: Sequence[int], slots: Sequence[int]) -> list[Job]:
-        jobs = []
-        for index, (address, slot) in enumerate(zip(addresses, slots, strict=True)):
-            used, seed = self._block(key, size, index)
-            jobs.append(Job(WRITE, address, used, NO_PIECES, 0, *self.locate(slot), seed))
-        return jobs
-
-    def _block(self, key: bytes, size: int, index: int) -> tuple[int, int]:
-        """A block's used bytes, and its checksum's seed, which ties it to its entry and its place there."""
-        block_bytes = self.block_bytes
-        return min(block_bytes, size - index * block_bytes), google_crc32c.value(key + index.to_bytes(4, "little"))
 
     def real_sizes(self) -> dict[int, int]:
         """The blocks that each file really has. A write to a deleted or replaced file would be lost unnoticed."""

@@ -1,151 +1,104 @@
-"""One device's VRAM arena: a cache of hot blocks, and the staging for gather and scatter.
+"""The VRAM arena: one allocation on a device, cut into slots. They cache and stage blocks, or are lent out.
 
-1. Copies over PCIe run on the arena's own streams. Kernels run on the caller's, so they are ordered with the
-   engine's work, and with its allocator, without any event.
-2. Each slot remembers the event of its last use, and every use first waits for it.
-3. A slot holds only the byte ranges that this device asked for, at their offsets in the block.
+A slot holds only the byte ranges that its device asked for, at their offsets in the block.
 """
 
 from __future__ import annotations
 
-import threading
-from bisect import bisect_left, bisect_right
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
-
-from .device import Device, Event, Spans
-from .views import View
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import groupby, islice
+from operator import attrgetter
+from typing import Generic, TypeVar
 
 Range = tuple[int, int]
-SPAN_BYTES = 24
+Use = TypeVar("Use")  # Whatever marks the end of a slot's last use.
 
 
-def merged(ranges: Iterable[Range]) -> list[Range]:
-    result: list[Range] = []
-    for start, end in sorted(ranges):
-        if result and start <= result[-1][1]:
-            result[-1] = (result[-1][0], max(end, result[-1][1]))
-        else:
-            result.append((start, end))
-    return result
-
-
-class Slot:
-    __slots__ = ("_edges", "address", "last_use", "tag")
+class Slot(Generic[Use]):
+    __slots__ = ("address", "last_use", "ranges", "tag")
 
     def __init__(self, address: int) -> None:
         self.address = address
         self.tag: Hashable = None
-        self.last_use: Event | None = None
-        self._edges: list[int] = []  # Valid ranges, as start, end, start, end...
+        self.ranges: Sequence[Range] = ()
+        self.last_use: Use | None = None
 
-    def retag(self, tag: Hashable) -> None:
-        self.tag, self._edges = tag, []
-
-    def has(self, start: int, end: int) -> bool:
-        index = bisect_right(self._edges, start)
-        return index % 2 == 1 and end <= self._edges[index]
-
-    def gain(self, start: int, end: int) -> None:
-        low, high = bisect_left(self._edges, start), bisect_right(self._edges, end)
-        self._edges[low:high] = [start] * (low % 2 == 0) + [end] * (high % 2 == 0)
+    def covers(self, ranges: Sequence[Range]) -> bool:
+        return all(any(low <= start and end <= high for low, high in self.ranges) for start, end in ranges)
 
 
-class VramArena:
-    def __init__(self, device: Device, blocks: int, block_bytes: int, *, caching: bool) -> None:
-        self.device, self.blocks, self.block_bytes, self.caching = device, blocks, block_bytes, caching
-        with device.current():
-            self.address = device.allocate(blocks * block_bytes)
-        slots = [Slot(self.address + index * block_bytes) for index in range(blocks)]
-        self._by_age: OrderedDict[Slot, None] = OrderedDict.fromkeys(slots)
-        self._by_tag: dict[Hashable, Slot] = {}
-        self._lock = threading.RLock()
+class VramArena(Generic[Use]):
+    """Its owner lets one thread use it at a time."""
+
+    def __init__(self, address: int, blocks: int, block_bytes: int) -> None:
+        self.blocks, self.block_bytes = blocks, block_bytes
+        self._slots: list[Slot[Use]] = [Slot(address + index * block_bytes) for index in range(blocks)]
+        self._by_age = OrderedDict.fromkeys(self._slots)  # Those that are not lent.
+        self._by_tag: dict[Hashable, Slot[Use]] = {}
         self.hits = self.evictions = 0
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Every method below needs this."""
-        with self._lock, self.device.current():
-            yield
+    @property
+    def cache_blocks(self) -> int:
+        return len(self._by_age)
+
+    @property
+    def cached_blocks(self) -> int:
+        return len(self._by_tag)
 
     @property
     def used_blocks(self) -> int:
-        return len(self._by_tag) if self.caching else 0
+        return self.cached_blocks + self.blocks - self.cache_blocks
 
-    def cached(self, tag: Hashable, ranges: Iterable[Range] = ()) -> Slot | None:
-        slot = self._by_tag.get(tag)
-        if not slot or not self.caching or not all(slot.has(start, end) for start, end in ranges):
-            return None
-        self._by_age.move_to_end(slot)
-        return slot
+    def find(self, wanted: Iterable[tuple[Hashable, Sequence[Range]]]) -> list[Slot[Use] | None]:
+        """For each tag, the slot that has these ranges of its block."""
+        by_tag = self._by_tag
+        return [
+            slot if tag in by_tag and ((slot := by_tag[tag]).ranges == ranges or slot.covers(ranges)) else None
+            for tag, ranges in wanted
+        ]
 
-    def claim(self, tag: Hashable) -> Slot:
-        """The slot with this tag, or else the least recently used one."""
-        if not (slot := self._by_tag.get(tag)):
-            slot = next(iter(self._by_age))
-            self.evictions += self._by_tag.pop(slot.tag, None) is not None and self.caching
-            slot.retag(tag)
-            self._by_tag[tag] = slot
-        self._by_age.move_to_end(slot)
-        return slot
+    def touch(self, slots: Iterable[Slot[Use]], use: Use) -> None:
+        for slot in slots:
+            slot.last_use = use
+            self._by_age.move_to_end(slot)
 
-    def forget(self, tag: Hashable) -> None:
-        if slot := self._by_tag.pop(tag, None):
-            slot.retag(None)
+    def claim(self, count: int) -> list[Slot[Use]]:
+        """Empty the least recently used slots. They come in the order of their addresses, so that copies merge."""
+        slots = sorted(islice(self._by_age, count), key=attrgetter("address"))
+        self._empty(slots)
+        return slots
+
+    def fill(self, slots: Sequence[Slot[Use]], tags: Iterable[Hashable], ranges: Iterable[Sequence[Range]]) -> None:
+        """Note what claimed slots now have. A tag of None marks bytes that may not be served again."""
+        for slot, tag, own in zip(slots, tags, ranges, strict=True):
+            if tag in self._by_tag:
+                self._by_tag[tag].tag = None
+            if tag is not None:
+                slot.tag, slot.ranges, self._by_tag[tag] = tag, own, slot
+
+    def _empty(self, slots: Iterable[Slot[Use]]) -> None:
+        for slot in slots:
+            if slot.tag is not None:
+                del self._by_tag[slot.tag]
+                slot.tag = None
+                self.evictions += 1
+
+    def lend(self, count: int) -> list[Slot[Use]]:
+        """Take adjacent slots out of the cache: this many, or the longest run that is left."""
+        runs = [list(run) for is_cache, run in groupby(self._slots, self._by_age.__contains__) if is_cache]
+        longest = max(runs, key=len, default=[])
+        slots = longest[max(0, len(longest) - count) :]  # From the end, which a cache fills last.
+        self._empty(slots)
+        for slot in slots:
+            del self._by_age[slot]
+        return slots
+
+    def take_back(self, slots: Sequence[Slot[Use]], use: Use | None) -> None:
+        for slot in reversed(slots):
+            slot.last_use = use or slot.last_use
+            self._by_age[slot] = None
             self._by_age.move_to_end(slot, last=False)
 
-    def _wait_for(self, slots: Iterable[Slot], stream: int) -> None:
-        for event in {slot.last_use for slot in slots}:
-            if event:
-                self.device.wait(stream, event)
-
-    def _mark(self, slots: Iterable[Slot], stream: int) -> Event:
-        event = self.device.record(stream)
-        for slot in slots:
-            slot.last_use = event
-        return event
-
-    def upload(self, slot: Slot, block: int, ranges: Sequence[Range]) -> Event:
-        stream = self.device.upload_stream
-        self._wait_for([slot], stream)
-        for start, end in ranges:
-            self.device.upload(slot.address + start, block + start, end - start, stream)
-            slot.gain(start, end)
-        return self._mark([slot], stream)
-
-    def download(self, slot: Slot, block: int, ranges: Sequence[Range]) -> Event:
-        stream = self.device.download_stream
-        self._wait_for([slot], stream)
-        for start, end in ranges:
-            self.device.download(block + start, slot.address + start, end - start, stream)
-            slot.gain(start, end)
-        return self._mark([slot], stream)
-
-    def scatter(self, slot: Slot, prepared: Sequence[Any], origin: int, stream: int) -> None:
-        self._wait_for([slot], stream)
-        self.device.move(prepared, slot.address, origin, False, stream)
-        self._mark([slot], stream)
-
-    def gather(self, slot: Slot, prepared: Sequence[Any], origin: int, stream: int) -> None:
-        self._wait_for([slot], stream)
-        self.device.move(prepared, slot.address, origin, True, stream)
-        self._mark([slot], stream)
-
-    def collect(self, view: View, spans: Spans, slots: Sequence[Slot], stream: int) -> Event:
-        """Copy spans of pinned RAM, and of `slots`, into a view. One other slot must be left for their table."""
-        scratch = self.claim(("spans", stream))
-        self._wait_for([*slots, scratch], stream)
-        step = self.block_bytes // SPAN_BYTES
-        for first in range(0, len(spans), step):
-            self.device.collect(view, spans[first : first + step], scratch.address, stream)
-        return self._mark([*slots, scratch], stream)
-
-    def close(self) -> None:
-        with self.locked():
-            for event in {slot.last_use for slot in self._by_age}:
-                if event:
-                    self.device.synchronize(event)
-            self._by_tag.clear()
-            self.device.close()
+    def last_uses(self) -> set[Use]:
+        return {slot.last_use for slot in self._slots if slot.last_use}

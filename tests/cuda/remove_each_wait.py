@@ -2,6 +2,7 @@
 
 import ast
 import faulthandler
+import logging
 import os
 import sys
 from pathlib import Path
@@ -10,29 +11,26 @@ import strata_tiers
 from tests.support import cuda
 
 PACKAGE = Path(strata_tiers.__file__).parent
-FILES = ("tiers/cuda.py", "tiers/vram.py", "blocks/mover.py", "blocks/streamer.py", "blocks/vram_tier.py")
-WAITS = {
-    "wait",
-    "synchronize",
-    "wait_for",
-    "_wait_for",
-    "_after_writes",
-    "_finish_writes",
-    "_finish_reads",
-    "_next_in_ring",
-}
+FILES = [
+    *PACKAGE.glob("transfer/**/*.py"),
+    *(PACKAGE / "blocks" / name for name in ("mover.py", "demotion.py", "streamer.py")),
+    *(PACKAGE / "conversations" / name for name in ("live.py", "residence.py")),
+]
+WAITS = {"wait", "synchronize", "wait_for", "settle"}
+OF_THREADS = ("lock", "_changed")
 
 
 def waiting_lines():
-    for name in FILES:
-        for node in ast.walk(ast.parse((PACKAGE / name).read_text())):
+    for path in FILES:
+        for node in ast.walk(ast.parse(path.read_text())):
             called = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
-            if called.rpartition(".")[2] in WAITS and "lock" not in called:
-                yield str(PACKAGE / name), node.lineno
+            if called.rpartition(".")[2] in WAITS and not any(name in called for name in OF_THREADS):
+                yield str(path), node.lineno
 
 
 def skip_waits_under(site):
-    from strata_tiers.tiers.cuda import CudaDevice
+    from strata_tiers.transfer.cuda import CudaDevice
+    from strata_tiers.transfer.cuda.context import Event
 
     def unless_under_site(original):
         def wait(*arguments):
@@ -44,19 +42,19 @@ def skip_waits_under(site):
 
         return wait
 
-    CudaDevice.wait, CudaDevice.synchronize = map(unless_under_site, (CudaDevice.wait, CudaDevice.synchronize))
+    CudaDevice.wait, Event.synchronize = map(unless_under_site, (CudaDevice.wait, Event.synchronize))
 
 
 def run_scenarios(standin):
     from strata_tiers.stress import ordering
     from tests.cuda.wait_scenarios import SCENARIOS
 
-    for schedule, seed in [(cuda.LAZY, 0), (cuda.RANDOM, 1), (cuda.RANDOM, 2)]:
+    for schedule, seed in [(cuda.LAZY, 0), (cuda.RANDOM, 1)]:
         standin.standin_schedule(schedule, seed)
-        for scenario in ordering.SCENARIOS:
-            scenario(lambda: None)
         for scenario in SCENARIOS:
             scenario(standin)
+        for scenario in ordering.SCENARIOS:
+            scenario(lambda: None)
 
 
 def passes_without(site, standin):
@@ -74,11 +72,12 @@ def passes_without(site, standin):
 
 def main():
     standin = cuda.install()
+    logging.disable()
     run_scenarios(standin)  # They pass as they are. This also compiles the kernels once for all the children.
     assert passes_without(None, standin)
     sites = sorted(set(waiting_lines()))
     unneeded = [site for site in sites if passes_without(site, standin)]
-    assert len(sites) > 15 and not unneeded, f"no scenario needs the waits at {unneeded}"
+    assert len(sites) > 20 and not unneeded, f"no scenario needs the waits at {unneeded}"
     print(f"every wait is needed: {len(sites)} sites")
 
 

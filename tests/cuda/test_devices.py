@@ -23,7 +23,7 @@ def test_hot_blocks_are_served_from_vram(start):
 
 
 def test_when_the_third_piece_fails_to_pin_the_rest_works_pageable(start, standin, monkeypatch, caplog):
-    monkeypatch.setattr("strata_tiers.tiers.cuda.PIN_PIECE_BYTES", 4 * BLOCK)
+    monkeypatch.setattr("strata_tiers.transfer.cuda.pinning.PIECE_BYTES", 4 * BLOCK)
     standin.standin_refuse_pinning_after(2)
     engine, ids = start(vram=8 * BLOCK, ram=64 * BLOCK), tokens(30 * CHUNK)
     with caplog.at_level(logging.WARNING):
@@ -45,7 +45,7 @@ def test_a_conversation_parked_under_one_split_restores_under_another(start, two
         with start(parker, **settings) as engine, CudaArrays(parker).streams():
             parked = engine.park(ids, salt=salt)
             assert parked.usage.pcie_bytes == parked.usage.written_bytes  # Each byte crosses to one device.
-            assert len(engine.manager.vram.arenas) == (parker is layouts[1]) + 1
+            assert len(engine.manager.devices.links) == (parker is layouts[1]) + 1
         with start(restorer, **settings) as engine, CudaArrays(restorer).streams():
             assert engine.reach(ids, salt=salt) == 90
 
@@ -58,7 +58,7 @@ def test_parts_may_be_split_between_the_host_and_a_device(start):
     assert engine.reach(ids) == 50
 
 
-def test_many_parts_take_several_launches(start):
+def test_many_small_parts(start):
     engine = start(Layout({f"layer{index}": ((3,), "float32") for index in range(60)}))
     assert engine.park(tokens(30)).tokens == engine.reach(tokens(30)) == 30
 

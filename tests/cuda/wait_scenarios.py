@@ -3,12 +3,14 @@
 import tempfile
 from unittest import mock
 
+import cupy
 import pytest
 
+from strata_tiers import Layout, Part
 from strata_tiers.stress import synthetic
 from strata_tiers.stress.devices import CudaArrays
-from strata_tiers.tiers import cuda
-from tests.support.engine import ATTENTION, BLOCK, CHUNK, Engine, tokens
+from strata_tiers.transfer.cuda import CudaDevice, tables
+from tests.support.engine import ATTENTION, BLOCK, CHUNK, ROWS, Engine, tokens
 from tests.test_live import append, assert_reads
 
 ARRAYS = CudaArrays(ATTENTION)
@@ -18,30 +20,27 @@ class OnDevice(Engine):
     to_device, to_host = staticmethod(ARRAYS.put), staticmethod(ARRAYS.get)
 
 
+def assert_rows(engine, arrays, ids):
+    found, expected = ARRAYS.get(arrays), engine.rows(ids)
+    assert all(synthetic.same_bytes(found[name], expected[name]) for name in found)
+
+
+def blank(ids):
+    return ARRAYS.put(synthetic.blank_rows(ATTENTION, len(ids)))
+
+
 def through_the_pinned_ring(standin):
-    standin.standin_refuse_pinning_after(0)
-    with OnDevice(None, vram=0) as engine:
-        first, second = tokens(8 * CHUNK), tokens(8 * CHUNK, 1)
-        engine.park(first)
-        out = ARRAYS.put(synthetic.blank_rows(ATTENTION, len(first)))
-        engine.cache.restore([*first, 0], out)
-        with ARRAYS.streams():
-            engine.park(second)
-        assert synthetic.same_bytes(ARRAYS.get(out)["k"], synthetic.rows(ATTENTION, engine.hashes(first))["k"])
-        assert engine.reach(second) == len(second)
-
-
-def a_download_takes_the_ring_from_queued_uploads(standin):
-    standin.standin_refuse_pinning_after(0)
-    with OnDevice(None, vram=32 * BLOCK) as engine:
-        first, second = tokens(4 * CHUNK), tokens(4 * CHUNK, 1)
-        rows = synthetic.rows(ATTENTION, engine.hashes(first))
-        engine.cache.park(first, rows)
-        out = ARRAYS.put(synthetic.blank_rows(ATTENTION, len(first)))
-        engine.cache.restore([*first, 0], out)
-        with ARRAYS.streams():
-            engine.park(second)
-        assert synthetic.same_bytes(ARRAYS.get(out)["k"], rows["k"])
+    for vram in (0, 32 * BLOCK):
+        standin.standin_refuse_pinning_after(0)
+        with OnDevice(None, vram=vram) as engine:
+            first, second = tokens(13 * CHUNK), tokens(13 * CHUNK, 1)
+            engine.cache.park(first, engine.rows(first))
+            engine.cache.restore([*first, 0], out := blank(first))
+            with ARRAYS.streams():
+                engine.park(second)
+            assert_rows(engine, out, first)
+            engine.cache.restore([*second, 0], on_host := synthetic.blank_rows(ATTENTION, len(second)))
+            assert_rows(engine, ARRAYS.put(on_host), second)
 
 
 def a_live_prefix_passes_through_ram(standin):
@@ -52,48 +51,52 @@ def a_live_prefix_passes_through_ram(standin):
             assert_reads(engine, sequence, ids, "k")
 
 
-def rows_are_fetched_ahead_as_they_are_written(standin):
-    with OnDevice(None, vram=64 * BLOCK, resident_tokens=CHUNK) as engine, engine.cache.open([]) as sequence:
-        ids = tokens(6 * CHUNK)
-        append(engine, sequence, ids, 0, len(ids))
-        out = ARRAYS.put(synthetic.blank_rows(ATTENTION, len(ids)))
-        sequence.read({"k": out["k"]})
-        for entry in sequence._main.entries:
-            engine.manager.vram.arenas[0].forget((entry, 0))
-        assert_reads(engine, sequence, ids, "v")
+def rows_written_from_one_device_are_read_on_another(standin):
+    with OnDevice(None) as engine, engine.cache.open([]) as sequence:
+        append(engine, sequence, ids := tokens(3 * CHUNK), 0, len(ids))
+        with cupy.cuda.Device(1):
+            out = {"k": cupy.empty((len(ids), 2, 4, 8), "float16")}
+        sequence.read(out)
+        assert_rows(engine, out, ids)
 
 
-def rows_are_uploaded_as_they_are_written(standin):
-    with OnDevice(None, vram=64 * BLOCK) as engine, engine.cache.open([]) as sequence:
-        ids, arena = tokens(6 * CHUNK), engine.manager.vram.arena(0)
-        append(engine, sequence, ids, 0, len(ids))
-        for entry in sequence._main.entries:  # As if they had been evicted, and the next slots were idle.
-            arena._by_tag.pop((entry, 0))
-        assert_reads(engine, sequence, ids, "v")
+def the_ring_of_tables_wraps_and_grows(standin):
+    with mock.patch.object(tables, "HALF_BYTES", 2048), OnDevice(None) as engine, engine.cache.open([]) as sequence:
+        ids = tokens(20 * CHUNK)
+        sequence.append(engine.rows(ids))
+        outputs = [blank(ids[:count]) for count in (*range(1, 12), len(ids))]
+        for out in outputs:
+            sequence.read(out, range(len(out["k"])))
+        for out in outputs:
+            assert_rows(engine, out, ids[: len(out["k"])])
 
 
 def a_failed_launch_leaves_no_copy_behind(standin):
-    with OnDevice(None, vram=32 * BLOCK) as engine:
-        ids, launches = tokens(4 * CHUNK), [cuda.CudaDevice.move] * 2
+    """The second launch fails: in the next window on one device, or on the next device."""
+    for layout in (ATTENTION, Layout({name: Part(*ROWS[name], stage=stage) for stage, name in enumerate(ROWS)})):
+        with OnDevice(None, layout, vram=16 * BLOCK) as engine:
+            ids = tokens(12 * CHUNK if layout is ATTENTION else 4 * CHUNK)
+            launches = [CudaDevice.move_blocks]
 
-        def failing(*arguments):
-            if not launches:
-                raise RuntimeError("launch failed")
-            launches.pop()(*arguments)
+            def failing(*arguments, launches=launches, **keywords):
+                if not launches:
+                    raise RuntimeError("launch failed")
+                launches.pop()(*arguments, **keywords)
 
-        with mock.patch.object(cuda.CudaDevice, "move", failing), pytest.raises(RuntimeError, match="launch failed"):
-            engine.park(tokens(4 * CHUNK, 1))
-        engine.cache.park(ids, synthetic.rows(ATTENTION, engine.hashes(ids)))
-        standin.cudaDeviceSynchronize()
-        assert engine.reach(ids) == len(ids)
-        engine.check()
+            kv = CudaArrays(layout).put(engine.rows(other := tokens(len(ids), 1)))
+            with mock.patch.object(CudaDevice, "move_blocks", failing), pytest.raises(RuntimeError, match="launch"):
+                engine.cache.park(other, kv)
+            engine.cache.park(ids, engine.rows(ids))
+            standin.cudaDeviceSynchronize()
+            engine.cache.restore([*ids, 0], on_host := synthetic.blank_rows(layout, len(ids)))
+            assert_rows(engine, ARRAYS.put(on_host), ids)
+            engine.check()
 
 
 SCENARIOS = (
     through_the_pinned_ring,
-    a_download_takes_the_ring_from_queued_uploads,
     a_live_prefix_passes_through_ram,
-    rows_are_fetched_ahead_as_they_are_written,
-    rows_are_uploaded_as_they_are_written,
+    rows_written_from_one_device_are_read_on_another,
+    the_ring_of_tables_wraps_and_grows,
     a_failed_launch_leaves_no_copy_behind,
 )

@@ -7,8 +7,8 @@ import numpy as np
 from strata_tiers import Config, Identity, Layout, Part, TieredCache
 from strata_tiers.blocks import invariants
 from strata_tiers.stress import synthetic
-from strata_tiers.tiers.machine import Machine
-from strata_tiers.tiers.portable import PortableCopier
+from strata_tiers.transfer.machine import Machine
+from strata_tiers.transfer.portable import PortableCopier
 
 BLOCK = 4096
 ROWS = {"k": ((2, 4, 8), "float16"), "v": ((2, 4, 8), "float16")}
@@ -49,6 +49,10 @@ class Engine:
         return synthetic.prefix_hashes(
             ids, media, zlib.crc32(repr((self.identity.model, self.identity.settings, salt, variant)).encode())
         )
+
+    def rows(self, ids):
+        """On the host."""
+        return synthetic.rows(self.layout, self.hashes(ids))
 
     def park(self, ids, *, media=(), salt=None, variant=0, state=True, draft=True, **more):
         hashes = self.hashes(ids, media, salt, variant)

@@ -15,7 +15,7 @@ from ...config import Config
 from ...errors import UsageError
 from ...identity import Identity
 from ...results import Closed, Parked, Restored
-from ...tiers.machine import Machine
+from ...transfer.machine import Machine
 from .codec import Codec
 from .inputs import Inputs
 from .streaming import StreamingCache

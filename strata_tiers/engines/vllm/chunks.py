@@ -10,14 +10,15 @@ from typing import NamedTuple
 
 import xxhash
 
+from ...blocks.disk_jobs import read_jobs
 from ...blocks.entry import Entry, blocks_for, row_bytes_for
 from ...blocks.manager import BlockManager
 from ...config import Config
 from ...conversations.keys import OPAQUE, Space, derive
 from ...errors import StorageError
 from ...identity import Identity
-from ...tiers.jobs import Job, explain
-from ...tiers.machine import Machine
+from ...transfer.jobs import Job, explain
+from ...transfer.machine import Machine
 
 log = logging.getLogger("strata_tiers")
 
@@ -139,13 +140,13 @@ class Chunks:
                 for key, address in zip(transfer.keys, transfer.addresses, strict=True):
                     if store and (entry := self.find(key)) and entry.record:
                         try:
-                            jobs += store.slabs.read_jobs(entry.record, self._addresses(address))
+                            jobs += read_jobs(store.slabs, entry.record, self._addresses(address))
                             reading.append((key, entry))
                         except OSError as error:
                             manager.ledger.drop_damaged(entry.record, str(error))
                 lease.move_to(entry for _, entry in reading)
             # A read cannot be given up: it would land later, in memory that the engine has put to other use.
-            statuses = manager.copier.submit(jobs, {}).finish(_NO_DEADLINE_S).statuses
+            statuses = manager.copier.submit(jobs).finish(_NO_DEADLINE_S).statuses
             intact = []
             for index, (key, entry) in enumerate(reading):
                 if fault := next(filter(None, statuses[index * self._blocks : (index + 1) * self._blocks]), 0):

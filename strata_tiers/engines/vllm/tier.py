@@ -15,7 +15,7 @@ from vllm.v1.kv_offload.tiering import base
 
 from ...errors import ConfigError
 from ...tiers.disk import PAGE_BYTES
-from ...tiers.machine import Machine
+from ...transfer.machine import Machine
 from . import startup
 from .chunks import Chunks, Positions, Transfer
 

@@ -8,15 +8,21 @@ import subprocess
 import sys
 from pathlib import Path
 
-from strata_tiers.tiers.native import NATIVE_DIRECTORY
+from strata_tiers.transfer.native import NATIVE_DIRECTORY
 
 HERE = Path(__file__).parent
 BUILD = HERE.parents[2] / "build" / "cuda-standin"
 LAZY, RANDOM = 0, 1
+# The kernel flavour of the address sanitizer has no runtime: it calls the checks in twins.cpp.
+CHECKED = (
+    "-fsanitize=alignment,kernel-address", "-fno-sanitize-recover=alignment", "-fno-strict-aliasing", "-Wl,-Bsymbolic",
+    "--param=asan-instrumentation-with-call-threshold=0", "--param=asan-stack=0", "--param=asan-globals=0",
+)  # fmt: skip
 
 
 def _compiled(source, *flags):
-    inputs = b"".join(path.read_bytes() for path in (source, HERE / "twin_abi.h", NATIVE_DIRECTORY / "kernels.cu"))
+    included = [HERE / "twin_abi.h", *sorted(NATIVE_DIRECTORY.glob("*.cu")), *sorted(NATIVE_DIRECTORY.glob("*.h"))]
+    inputs = b"".join(path.read_bytes() for path in (Path(__file__), source, *included))
     library = BUILD / f"{source.stem}-{hashlib.sha256(inputs).hexdigest()[:12]}.so"
     if not library.exists():
         BUILD.mkdir(parents=True, exist_ok=True)
@@ -32,7 +38,8 @@ def install():
     os.environ["CUPY_CACHE_IN_MEMORY"] = "1"
     # With this soname, cupy's own dlopen of the driver finds the stand-in.
     runtime = ctypes.CDLL(str(_compiled(HERE / "runtime.cpp", "-Wl,-soname,libcuda.so.1", "-Wl,-Bsymbolic")))
-    twins = _compiled(HERE / "twins.cpp", f"-I{NATIVE_DIRECTORY}", "-fsanitize=alignment", "-fno-sanitize-recover")
+    twins = _compiled(HERE / "twins.cpp", f"-I{NATIVE_DIRECTORY}", *CHECKED)
+    runtime.standin_count.restype = runtime.standin_registered_bytes.restype = ctypes.c_size_t
     assert runtime.standin_load_twins(bytes(twins)) == 0
 
     # cupy 14.3 takes its function pointers from the Cython capsules of cuda-bindings.

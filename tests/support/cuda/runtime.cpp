@@ -1,12 +1,13 @@
 // A stand-in for the CUDA runtime, and the few driver calls that cupy makes, with two devices.
 //
 // Queued work runs as late as the stream rules allow (LAZY), or at random moments (RANDOM), so a missing wait gives
-// wrong bytes. Device memory faults when the host touches it. Kernels run as their CPU twins (twin.h).
+// wrong bytes. Device memory faults when the host touches it. Kernels run as their CPU twins (twins.cpp).
 // It shows the order of operations. It says nothing of speed.
 #include <dlfcn.h>
 #include <sys/mman.h>
 
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <functional>
@@ -51,6 +52,7 @@ struct Stream {
     int device;
     unsigned flags = 0;
     size_t done = 0;
+    bool capturing = false;
     std::deque<Operation> queue;
     Moment end() { return {this, done + queue.size()}; }
 };
@@ -71,11 +73,22 @@ struct World {
     Handle next_handle = 16;
     size_t used[DEVICES] = {}, clock = 0;
     int registrations_left = -1;
+    std::map<std::string, size_t> counts;  // Of each call, by its name, and of a few other things.
     void* twins = nullptr;
 }& world = *new World;  // Never destroyed: cupy calls in while the process exits.
 
-thread_local int current_device = 0;
+// The runtime uses the thread's current context. With none, it makes one on the device that was last set.
+constexpr Handle FIRST_CONTEXT = 8;
+thread_local Handle context = 0;
+thread_local int set_device = 0;
 thread_local int last_error = OK;
+
+int current_device() { return context ? context - FIRST_CONTEXT : set_device; }
+
+void count_call(const char* name) {
+    context = FIRST_CONTEXT + current_device();
+    world.counts[name]++, world.counts["calls"]++, world.counts["context " + std::to_string(current_device())]++;
+}
 
 int fail(Error error) { return last_error = error; }
 size_t whole_pages(size_t size) { return (size + PAGE - 1) / PAGE * PAGE; }
@@ -90,7 +103,7 @@ Region region_of(Address address, size_t size) {
 }
 
 Stream* stream_of(Handle handle) {
-    if (handle <= 1) return world.streams[current_device];
+    if (handle <= 1) return world.streams[current_device()];
     auto found = world.stream_handles.find(handle);
     return found == world.stream_handles.end() ? nullptr : found->second;
 }
@@ -163,9 +176,9 @@ int allocate(Address* result, size_t size, Memory kind) {
     if (size <= 64 << 20) memset(start, 0xCD, size);
     if (kind == DEVICE) {
         mprotect(start, length, PROT_NONE);
-        world.used[current_device] += size;
+        world.used[current_device()] += size;
     }
-    world.regions[*result = Address(start)] = {size, kind, current_device, true};
+    world.regions[*result = Address(start)] = {size, kind, current_device(), true};
     return OK;
 }
 
@@ -183,20 +196,37 @@ int release(Address address, Memory kind, bool owned) {
 }  // namespace
 
 #define API extern "C" __attribute__((visibility("default")))
-#define LOCKED std::lock_guard lock(world.mutex)
+#define ONLY_LOCKED std::lock_guard lock(world.mutex)
+#define LOCKED ONLY_LOCKED; count_call(__func__)
 #define WITH_STREAM(handle) Stream* stream = stream_of(handle); if (!stream) return fail(INVALID_HANDLE)
 #define WITH_EVENT(handle) if (!world.events.count(handle)) return fail(INVALID_HANDLE); Event& event = world.events[handle]
 
 // Controls for the tests.
 
 API void standin_schedule(int schedule, int seed) {
-    LOCKED;
+    ONLY_LOCKED;
     run_everything();
     world.schedule = Schedule(schedule);
     world.random.seed(seed);
 }
 API void standin_refuse_pinning_after(int count) { world.registrations_left = count; }
-API int standin_load_twins(const char* path) { return !(world.twins = dlopen(path, RTLD_NOW)); }
+API int standin_load_twins(const char* path) {
+    if (!(world.twins = dlopen(path, RTLD_NOW))) return 1;
+    *(Bounds*)dlsym(world.twins, "twin_bounds") = [](Address address, Address* start, Address* end) {
+        if (region_of(address, 1).kind == PAGEABLE) return false;
+        auto& [first, region] = *--world.regions.upper_bound(address);
+        return *start = first, *end = first + region.size, true;
+    };
+    return 0;
+}
+API size_t standin_count(const char* name) { ONLY_LOCKED; return world.counts[name]; }
+API size_t standin_registered_bytes() {
+    ONLY_LOCKED;
+    size_t total = 0;
+    for (auto& [start, region] : world.regions) total += region.owned ? 0 : region.size;
+    return total;
+}
+API void standin_capture(Handle handle, int on) { ONLY_LOCKED; stream_of(handle)->capturing = on; }
 API int standin_peek_error() { return last_error; }
 API int standin_unsupported() { return UNSUPPORTED; }
 
@@ -215,8 +245,13 @@ API int cudaGetLastError() { int error = last_error; last_error = OK; return err
 API int cudaDriverGetVersion(int* version) { return *version = 12090, OK; }
 API int cudaRuntimeGetVersion(int* version) { return *version = 12090, OK; }
 API int cudaGetDeviceCount(int* count) { return *count = DEVICES, OK; }
-API int cudaGetDevice(int* device) { return *device = current_device, OK; }
-API int cudaSetDevice(int device) { return device < 0 || device >= DEVICES ? fail(INVALID_DEVICE) : (current_device = device, OK); }
+API int cudaGetDevice(int* device) { return *device = current_device(), OK; }
+API int cudaSetDevice(int device) {
+    if (device < 0 || device >= DEVICES) return fail(INVALID_DEVICE);
+    set_device = device, context = FIRST_CONTEXT + device;
+    LOCKED;
+    return OK;
+}
 API int cudaDeviceGetAttribute(int* value, int attribute, int) {
     // Threads per block, warp size, multiprocessors, copy engines, unified addressing, and sm_86: an RTX 3090.
     static const std::map<int, int> values{{1, 1024}, {10, 32}, {16, 82}, {40, 2}, {41, 1}, {75, 8}, {76, 6}};
@@ -230,12 +265,12 @@ API int cudaDeviceSynchronize() { LOCKED; run_everything(); return OK; }
 
 API int cudaMemGetInfo(size_t* free, size_t* total) {
     LOCKED;
-    *free = DEVICE_BYTES - world.used[current_device], *total = DEVICE_BYTES;
+    *free = DEVICE_BYTES - world.used[current_device()], *total = DEVICE_BYTES;
     return OK;
 }
 API int cudaMalloc(Address* result, size_t size) {
     LOCKED;
-    return world.used[current_device] + size > DEVICE_BYTES ? fail(OUT_OF_MEMORY) : allocate(result, size, DEVICE);
+    return world.used[current_device()] + size > DEVICE_BYTES ? fail(OUT_OF_MEMORY) : allocate(result, size, DEVICE);
 }
 API int cudaFree(Address address) { LOCKED; return release(address, DEVICE, true); }
 API int cudaHostAlloc(Address* result, size_t size, unsigned) { LOCKED; return allocate(result, size, PINNED); }
@@ -246,7 +281,7 @@ API int cudaHostRegister(Address address, size_t size, unsigned) {
     if (world.registrations_left >= 0 && !world.registrations_left--) return fail(OUT_OF_MEMORY);
     for (auto& [start, region] : world.regions)
         if (address < start + region.size && start < address + size) return fail(ALREADY_REGISTERED);
-    world.regions[address] = {size, PINNED, current_device, false};
+    world.regions[address] = {size, PINNED, current_device(), false};
     return OK;
 }
 API int cudaHostUnregister(Address address) { LOCKED; return release(address, PINNED, false); }
@@ -267,8 +302,22 @@ API int cudaMemcpyAsync(Address to, Address from, size_t size, int direction, Ha
     if (target == OVERRUN || source == OVERRUN || (direction != COPY_DEFAULT && direction != (source == DEVICE) * 2 + (target == DEVICE)))
         return fail(INVALID_VALUE);
     std::string staged = source == PAGEABLE ? std::string((char*)from, size) : "";  // Read before the call returns.
-    enqueue(stream, [=] { memcpy((void*)to, source == PAGEABLE ? staged.data() : (char*)from, size); });
+    world.counts["pageable copies"] += source == PAGEABLE || target == PAGEABLE;
+    enqueue(stream, [=] {
+        if (region_of(to, size).kind != target || (source != PAGEABLE && region_of(from, size).kind != source)) abort();
+        memcpy((void*)to, source == PAGEABLE ? staged.data() : (char*)from, size);
+    });
     if (target == PAGEABLE || (target != DEVICE && source != DEVICE)) run_until(stream->end());
+    return OK;
+}
+API int cudaMemcpy2DAsync(Address to, size_t to_pitch, Address from, size_t from_pitch, size_t width, size_t height,
+                          int direction, Handle handle) {
+    LOCKED;
+    if (width > to_pitch || width > from_pitch || region_of(to, (height - 1) * to_pitch + width).kind == OVERRUN ||
+        region_of(from, (height - 1) * from_pitch + width).kind == OVERRUN)
+        return fail(INVALID_VALUE);
+    for (size_t row = 0; row < height; row++, world.counts["cudaMemcpyAsync"]--)
+        if (int error = cudaMemcpyAsync(to + row * to_pitch, from + row * from_pitch, width, direction, handle)) return error;
     return OK;
 }
 API int cudaMemcpy(Address to, Address from, size_t size, int direction) {
@@ -288,7 +337,7 @@ API int cudaMemsetAsync(Address address, int value, size_t size, Handle handle) 
 
 API int cudaStreamCreateWithPriority(Handle* handle, unsigned flags, int) {
     LOCKED;
-    world.streams.push_back(world.stream_handles[*handle = world.next_handle += 16] = new Stream{current_device, flags});
+    world.streams.push_back(world.stream_handles[*handle = world.next_handle += 16] = new Stream{current_device(), flags});
     return OK;
 }
 API int cudaStreamCreateWithFlags(Handle* handle, unsigned flags) { return cudaStreamCreateWithPriority(handle, flags, 0); }
@@ -301,7 +350,7 @@ API int cudaStreamDestroy(Handle handle) {
     return OK;
 }
 API int cudaStreamGetFlags(Handle handle, unsigned* flags) { LOCKED; WITH_STREAM(handle); return *flags = stream->flags, OK; }
-API int cudaStreamIsCapturing(Handle, int* capturing) { return *capturing = 0, OK; }
+API int cudaStreamIsCapturing(Handle handle, int* capturing) { ONLY_LOCKED; WITH_STREAM(handle); return *capturing = stream->capturing, OK; }
 API int cudaStreamSynchronize(Handle handle) {
     LOCKED;
     WITH_STREAM(handle);
@@ -317,7 +366,7 @@ API int cudaStreamWaitEvent(Handle handle, Handle event_handle, unsigned) {
 }
 API int cudaEventCreateWithFlags(Handle* handle, unsigned) {
     LOCKED;
-    world.events[*handle = world.next_handle += 16] = {current_device, {}};
+    world.events[*handle = world.next_handle += 16] = {current_device(), {}};
     return OK;
 }
 API int cudaEventDestroy(Handle handle) { LOCKED; return world.events.erase(handle) ? OK : fail(INVALID_HANDLE); }
@@ -338,7 +387,8 @@ API int cudaEventSynchronize(Handle handle) { LOCKED; WITH_EVENT(handle); run_un
 
 API int cuGetErrorName(int error, const char** text) { return *text = cudaGetErrorName(error), OK; }
 API int cuGetErrorString(int error, const char** text) { return *text = cudaGetErrorString(error), OK; }
-API int cuCtxGetCurrent(Handle* context) { return *context = 8 + current_device, OK; }
+API int cuCtxGetCurrent(Handle* result) { return *result = context, OK; }
+API int cuCtxSetCurrent(Handle chosen) { return context = chosen, OK; }
 API int cuModuleLoadData(Handle* module, const char* image) { return *module = 8, memcmp(image, "\177ELF", 4) ? INVALID_IMAGE : OK; }
 API int cuModuleUnload(Handle) { return OK; }
 API int cuModuleGetFunction(void** function, Handle, const char* name) {
@@ -348,7 +398,7 @@ API int cuLaunchKernel(Twin* twin, unsigned grid_x, unsigned grid_y, unsigned gr
                        unsigned block_z, unsigned, Handle handle, char** parameters, void**) {
     LOCKED;
     WITH_STREAM(handle);
-    if (stream->device != current_device) return INVALID_HANDLE;
+    if (stream->device != current_device()) return INVALID_HANDLE;
     if (!grid_x || !grid_y || grid_x >> 31 || grid_y > 65535 || !block_x || block_x > 1024 || grid_z * block_y * block_z != 1)
         return INVALID_VALUE;
     std::vector<std::string> arguments;

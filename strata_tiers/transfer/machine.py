@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from .disk import Disk
+from ..tiers.disk import Disk
 from .jobs import Copier
 from .native import NativeCopier, load_core
 from .portable import PortableCopier

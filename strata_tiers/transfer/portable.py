@@ -4,15 +4,34 @@ from __future__ import annotations
 
 import errno
 import functools
+import itertools
 import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import google_crc32c
+import xxhash
 
-from .disk import Disk, SlabFile, padded
-from .jobs import DONE, GATHER, IN_FLIGHT, MISMATCH, NOT_RUN, READ, SHORT, WRITE, Job, Outcome, Views
-from .views import Bytes, memory_at
+from ..tiers.disk import Disk, SlabFile, padded
+from ..tiers.ram import Bytes, memory_at
+from .jobs import (
+    DIGEST,
+    DIGEST_BYTES,
+    DIGEST_MORE,
+    DONE,
+    IN_FLIGHT,
+    MISMATCH,
+    NO_VIEWS,
+    NOT_RUN,
+    READ,
+    SCATTER,
+    SHORT,
+    WRITE,
+    Job,
+    Outcome,
+    Pattern,
+)  # fmt: skip
+from .views import Views
 
 _THREADS, _MOST_THREADS = 8, 64
 
@@ -36,6 +55,13 @@ def copy_range(strided: Bytes, start: int, flat: Bytes, *, gather: bool) -> None
         start, flat = start + count, flat[count:]
 
 
+def copy_pieces(arrays: Mapping[int, Bytes], address: int, pattern: Pattern, origin: int, *, gather: bool) -> None:
+    for piece in pattern.pieces:
+        if piece.view in arrays:
+            flat = memory_at(address + piece.offset, piece.size)
+            copy_range(arrays[piece.view], piece.start_at(origin), flat, gather=gather)
+
+
 def transfer(call: Callable[[SlabFile, int, Bytes], int], file: SlabFile, offset: int, buffer: Bytes) -> int:
     """Repeat a read or a write until the buffer is done, and return a job status."""
     done = 0
@@ -55,11 +81,13 @@ class _Batch:
         self._disk, self._jobs, self._workers = disk, jobs, workers
         self._arrays = {index: view.as_numpy() for index, view in views.items()}
         self._statuses, self._checksums = [NOT_RUN] * len(jobs), [job.checksum for job in jobs]
+        self._digests = [bytes(DIGEST_BYTES)] * len(jobs)
         self._changed = threading.Condition()
         self._finished = self._copying = 0
         self._abandoned = False
 
-    def run(self, index: int) -> None:
+    def run(self, index: int, end: int) -> None:
+        """Run one job, or those of one entry's digest."""
         job = self._jobs[index]
         with self._changed:
             if self._abandoned:
@@ -72,12 +100,12 @@ class _Batch:
             self._copying += 1
         try:
             if status == DONE:
-                self._copy(job)
-            self._statuses[index] = status
+                self._use_memory(index, end)
+            self._statuses[index:end] = [status] * (end - index)
         finally:
             with self._changed:
                 self._copying -= 1
-                self._finished += 1
+                self._finished += end - index
                 self._changed.notify_all()
 
     def _use_disk(self, index: int, job: Job) -> int:
@@ -91,11 +119,15 @@ class _Batch:
             return status
         return DONE if google_crc32c.extend(job.seed, buffer[: job.size]) == job.checksum else MISMATCH
 
-    def _copy(self, job: Job) -> None:
-        for piece in job.pattern.pieces:
-            if piece.view in self._arrays:
-                flat = memory_at(job.address + piece.offset, piece.size)
-                copy_range(self._arrays[piece.view], piece.start_at(job.origin), flat, gather=job.op == GATHER)
+    def _use_memory(self, index: int, end: int) -> None:
+        jobs = self._jobs[index:end]
+        for job in jobs:
+            copy_pieces(self._arrays, job.address, job.pattern, job.origin, gather=job.op not in (SCATTER, READ))
+        if jobs[0].op == DIGEST:
+            digest = xxhash.xxh3_128()
+            for job in jobs:
+                digest.update(memory_at(job.address, job.size).data)
+            self._digests[index] = digest.digest()
 
     def finish(self, timeout_s: float) -> Outcome:
         with self._changed:
@@ -107,7 +139,7 @@ class _Batch:
                 self._changed.wait_for(lambda: not self._copying)
             if self._workers:
                 self._workers.add(self._statuses.count(IN_FLIGHT))
-            return Outcome(list(self._statuses), self._checksums)
+            return Outcome(list(self._statuses), self._checksums, b"".join(self._digests))
 
 
 class _Workers:
@@ -141,14 +173,15 @@ class PortableCopier:
         # Background jobs have fewer threads, and their own, so that no read queues behind a write.
         self._workers = {False: _Workers(threads), True: _Workers(threads // 2)} if threads else {}
 
-    def submit(self, jobs: Sequence[Job], views: Views, *, background: bool = False) -> _Batch:
+    def submit(self, jobs: Sequence[Job], views: Views = NO_VIEWS, *, background: bool = False) -> _Batch:
         workers = self._workers.get(background)
         batch = _Batch(self._disk, jobs, views, workers)
-        for index in range(len(jobs)):
+        firsts = [index for index, job in enumerate(jobs) if job.op != DIGEST_MORE]
+        for index, end in itertools.pairwise([*firsts, len(jobs)]):
             if workers:
-                workers.tasks.put(functools.partial(batch.run, index))
+                workers.tasks.put(functools.partial(batch.run, index, end))
             else:
-                batch.run(index)
+                batch.run(index, end)
         return batch
 
     def close(self) -> None:

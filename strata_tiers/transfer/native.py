@@ -11,14 +11,16 @@ from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from typing import Any
 
-from .jobs import NOT_RUN, READ, Job, Outcome, Piece, Views
-from .views import VIEW_WORDS
+import numpy as np
+
+from .jobs import NO_VIEWS, NOT_RUN, TOUCH, Job, Outcome, Piece
+from .views import VIEW_WORDS, Views
 
 _PACKAGE = Path(__file__).parent.parent
 # A wheel has the folder inside the package, and a checkout has it beside.
 NATIVE_DIRECTORY = _PACKAGE / "native" if (_PACKAGE / "native").is_dir() else _PACKAGE.parent / "native"
 
-_JOB_WORDS, _CHECKSUM_WORD, _STATUS_WORD = 14, 9, 13
+_JOB_WORDS, _CHECKSUM_WORD, _STATUS_WORD, _DIGEST_WORD = 16, 9, 13, 14
 _THREADS, _BACKGROUND_THREADS = 32, 16  # Each waits for one block, so these are the depths of the disk's queue.
 _INLINE_BYTES = 256 << 10
 
@@ -85,22 +87,19 @@ class _Batch:
     def __init__(self, pool: _Pool, jobs: Sequence[Job], views: Views, background: bool) -> None:
         self._pool, self._jobs = pool, jobs
         words: list[int] = []
-        view_count = 0
+        view_count = in_memory_bytes = 0
         for op, address, size, pattern, origin, file, offset, seed, checksum in jobs:
             descriptors = (file.fd, file.direct_fd, file.mapping, file.block_bytes) if file else (-1, -1, 0, 0)
-            pieces = len(pattern.pieces) if views else 0
             words += (op, address, size, *descriptors, offset, seed, checksum)
-            words += (_address(pattern.table), pieces, origin, NOT_RUN)
-        if views:
-            patterns = {job.pattern for job in jobs}
-            view_count = 1 + max((piece.view for pattern in patterns for piece in pattern.pieces), default=0)
-        self._table, self._views = array("q", words), array("q", bytes(8 * VIEW_WORDS * view_count))
-        for index, view in views.items():
-            if index < view_count:
-                self._views[index * VIEW_WORDS : (index + 1) * VIEW_WORDS] = array("q", view.words())
+            words += (pattern.address, pattern.count if views else 0, origin, NOT_RUN, 0, 0)
+            in_memory_bytes += (size or pattern.size) if op < TOUCH else _INLINE_BYTES + 1
+            if pattern.view_count > view_count:
+                view_count = pattern.view_count
+        self._table = array("q", words)
+        self._views = views.table + array("q", [0]) * (VIEW_WORDS * view_count - len(views.table))
 
         self._handle = None
-        if all(job.op < READ for job in jobs) and sum(job.pattern.size for job in jobs) <= _INLINE_BYTES:
+        if in_memory_bytes <= _INLINE_BYTES:
             pool.core.copy_now(_address(self._table), len(jobs), _address(self._views))
         else:
             self._handle = pool.core.submit(
@@ -111,7 +110,8 @@ class _Batch:
         handle, self._handle = self._handle, None
         if handle and self._pool.core.finish(self._pool.handle, handle, timeout_s):
             _stuck.append(self)
-        return Outcome(self._table[_STATUS_WORD::_JOB_WORDS], self._table[_CHECKSUM_WORD::_JOB_WORDS])
+        digests = np.asarray(self._table).reshape(-1, _JOB_WORDS)[:, _DIGEST_WORD:].tobytes()
+        return Outcome(self._table[_STATUS_WORD::_JOB_WORDS], self._table[_CHECKSUM_WORD::_JOB_WORDS], digests)
 
     def __del__(self) -> None:
         # An interrupt can drop a batch unfinished. The workers must let go of its tables before they are freed.
@@ -123,7 +123,7 @@ class NativeCopier:
     def __init__(self, core: _Core) -> None:
         self._pool: _Pool | None = _Pool(core)
 
-    def submit(self, jobs: Sequence[Job], views: Views, *, background: bool = False) -> _Batch:
+    def submit(self, jobs: Sequence[Job], views: Views = NO_VIEWS, *, background: bool = False) -> _Batch:
         if (pool := self._pool) is None:
             raise OSError("the cache is closed")
         return _Batch(pool, jobs, views, background)

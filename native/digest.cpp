@@ -1,0 +1,121 @@
+// Entries' digests, taken as their bytes are gathered.
+#include <algorithm>
+#include <cstring>
+
+#include "core.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+namespace {
+
+using namespace xxh3;
+
+void add_stripe(uint64_t* lanes, const char* stripe, int key) {
+    uint64_t words[LANES];
+    memcpy(words, stripe, sizeof words);
+    for (int lane = 0; lane < LANES; lane++) lanes[lane] += term(words[lane], words[lane ^ 1], key_at(key + 8 * lane));
+}
+
+void scramble(uint64_t* lanes) {
+    for (int lane = 0; lane < LANES; lane++) lanes[lane] = scrambled(lanes[lane], key_at(SCRAMBLE_KEY + 8 * lane));
+}
+
+// Takes in the input's stripes from number `first` up to `end`.
+void add_stripes_plain(uint64_t* lanes, const char* data, int64_t first, int64_t end) {
+    for (int64_t stripe = first; stripe < end; stripe++, data += STRIPE_BYTES) {
+        add_stripe(lanes, data, stripe % STRIPES * 8);
+        if (stripe % STRIPES == STRIPES - 1) scramble(lanes);
+    }
+}
+
+#if defined(__x86_64__)
+#define AVX2 __attribute__((target("avx2")))
+
+AVX2 __m256i load(const void* from) { return _mm256_loadu_si256(static_cast<const __m256i*>(from)); }
+
+AVX2 __m256i four_terms(__m256i words, __m256i keys) {
+    __m256i keyed = words ^ keys;
+    __m256i pairs_swapped = _mm256_shuffle_epi32(words, 0x4E);
+    return _mm256_add_epi64(pairs_swapped, _mm256_mul_epu32(keyed, _mm256_srli_epi64(keyed, 32)));
+}
+
+AVX2 __m256i four_scrambled(__m256i lanes, __m256i keys) {
+    __m256i mixed = lanes ^ _mm256_srli_epi64(lanes, 47) ^ keys, prime = _mm256_set1_epi64x(PRIME32_1);
+    __m256i high = _mm256_mul_epu32(_mm256_srli_epi64(mixed, 32), prime);
+    return _mm256_add_epi64(_mm256_mul_epu32(mixed, prime), _mm256_slli_epi64(high, 32));
+}
+
+AVX2 void add_stripes_avx2(uint64_t* lanes, const char* data, int64_t first, int64_t end) {
+    __m256i low = load(lanes), high = load(lanes + 4);
+    for (uint64_t stripe = first; stripe < uint64_t(end); stripe++, data += STRIPE_BYTES) {
+        const uint64_t* keys = SECRET + stripe % STRIPES;
+        low = _mm256_add_epi64(low, four_terms(load(data), load(keys)));
+        high = _mm256_add_epi64(high, four_terms(load(data + 32), load(keys + 4)));
+        if (stripe % STRIPES == STRIPES - 1) {
+            low = four_scrambled(low, load(SECRET + SCRAMBLE_KEY / 8));
+            high = four_scrambled(high, load(SECRET + SCRAMBLE_KEY / 8 + 4));
+        }
+    }
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(lanes), low);
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(lanes + 4), high);
+}
+#endif
+
+void add_stripes(uint64_t* lanes, const char* data, int64_t first, int64_t end) {
+#if defined(__x86_64__) && !defined(WITHOUT_AVX2)
+    if (__builtin_cpu_supports("avx2")) return add_stripes_avx2(lanes, data, first, end);
+#endif
+    add_stripes_plain(lanes, data, first, end);
+}
+
+// Whether gathering writes every byte of the block, in order.
+bool gathers_all(const Job& job, const View* views) {
+    auto pieces = reinterpret_cast<const Piece*>(job.pieces);
+    int64_t end = 0;
+    for (int64_t i = 0; i < job.piece_count; end += pieces[i++].size)
+        if (pieces[i].offset != end || !views[pieces[i].view].address) return false;
+    return end == job.size;
+}
+
+}  // namespace
+
+Hasher::Hasher(int64_t size) : total(size) { std::copy_n(FIRST_LANES, LANES, lanes); }
+
+void Hasher::add(const char* data, int64_t size) {
+    if (int64_t from = std::max(seen, total - STRIPE_BYTES); from < seen + size)
+        memcpy(last + (from - (total - STRIPE_BYTES)), data + (from - seen), seen + size - from);
+
+    // Only a stripe with a byte after it is taken in here.
+    const int64_t end = std::min(seen + size, (total - 1) / STRIPE_BYTES * STRIPE_BYTES);
+    for (int64_t at = seen, count; at < end; at += count, data += count) {
+        const int64_t stripe = at / STRIPE_BYTES, within = at % STRIPE_BYTES;
+        if (!within && end - at >= STRIPE_BYTES) {
+            count = end / STRIPE_BYTES * STRIPE_BYTES - at;
+            add_stripes(lanes, data, stripe, end / STRIPE_BYTES);
+        } else {
+            count = std::min(end - at, STRIPE_BYTES - within);
+            memcpy(partial + within, data, count);
+            if (within + count == STRIPE_BYTES) add_stripes(lanes, partial, stripe, stripe + 1);
+        }
+    }
+    seen += size;
+}
+
+void Hasher::finish(unsigned char* digest) {
+    add_stripe(lanes, last, LAST_STRIPE_KEY);
+    write_digest(lanes, total, digest);
+}
+
+void digest_blocks(Job* jobs, int64_t count, const View* views) {
+    int64_t size = 0;
+    for (int64_t i = 0; i < count; i++) size += jobs[i].size;
+    Hasher hasher(size);
+    for (const Job* job = jobs; job < jobs + count; job++) {
+        const bool in_one_pass = gathers_all(*job, views);
+        copy_pieces(*job, views, in_one_pass ? &hasher : nullptr);
+        if (!in_one_pass) hasher.add(reinterpret_cast<const char*>(job->address), job->size);
+    }
+    hasher.finish(jobs->digest);
+}

@@ -1,0 +1,103 @@
+"""The devices that the engine's arrays are on, and those arrays sorted by device."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, NamedTuple
+
+from ..errors import ConfigError
+from ..tiers import capacity
+from ..tiers.ram import RamArena
+from .capture import refuse_capture
+from .device import Device
+from .host_device import HostDevice
+from .jobs import NO_VIEWS, Copier
+from .link import Lane, Link
+from .views import View, Views
+
+if TYPE_CHECKING:
+    from .cuda import Pinning
+
+
+class Arrays(NamedTuple):
+    host: Views
+    lanes: Sequence[Lane]
+
+    @staticmethod
+    def of(lane: Lane) -> Arrays:
+        return Arrays(NO_VIEWS, [lane])
+
+
+NO_ARRAYS = Arrays(NO_VIEWS, ())
+
+
+class Devices:
+    def __init__(self, ram: RamArena, copier: Copier, vram: int | str, *, on_host: bool) -> None:
+        """Each gets an arena of `vram` bytes. None is opened, and cupy is not imported, until an array is on it."""
+        self._ram, self._copier, self._vram, self._on_host = ram, copier, vram, on_host
+        self.links: dict[int, Link] = {}
+        self.refusals: Counter[str] = Counter()
+        self._pinning: Pinning | None = None
+        self._lock = threading.Lock()
+
+    def refuse_capture(self) -> None:
+        if self._pinning:
+            refuse_capture()
+
+    def sort(self, views: Mapping[int, View], stages: Mapping[int, int]) -> Arrays:
+        host = Views()
+        lanes: dict[tuple[int, int], Lane] = {}
+        for index, view in views.items():
+            if (device := stages.get(index, 0) if self._on_host else view.device) is None:
+                host[index] = view
+                continue
+            if (device, view.stream) not in lanes:
+                lanes[device, view.stream] = Lane(self._link(device), view.stream, Views())
+            lanes[device, view.stream].views[index] = view
+        return Arrays(host, list(lanes.values()))
+
+    def _link(self, index: int) -> Link:
+        if index not in self.links:
+            with self._lock, ExitStack() as on_failure:
+                if index not in self.links:
+                    device, size = self._open(index)
+                    on_failure.callback(_close, device)
+                    link = Link(index, device, size // self._ram.block_bytes, self._ram.block_bytes)
+                    on_failure.pop_all()
+                    self.refusals["digests"] += not link.digests.trusted
+                    self.links[index] = link
+        return self.links[index]
+
+    def _open(self, index: int) -> tuple[Device, int]:
+        if self._on_host:
+            return HostDevice(), 0 if isinstance(self._vram, str) else self._vram
+        refuse_capture()
+        try:
+            from . import cuda
+        except ImportError as error:
+            raise ConfigError(
+                f"CUDA arrays need cupy: install the cu12 or cu13 extra of strata-tiers ({error})"
+            ) from error
+        refusals = self.refusals
+        self._pinning = self._pinning or cuda.Pinning(self._ram, self._copier, lambda: refusals.update(["pinning"]))
+        size = capacity.auto_vram_bytes(cuda.free_bytes(index)) if isinstance(self._vram, str) else self._vram
+        return cuda.CudaDevice(index, self._pinning), size
+
+    def close(self) -> None:
+        """Call once no transfer uses RAM."""
+        for link in self.links.values():
+            link.settle()
+        for link in self.links.values():
+            if self._pinning:
+                with link.device:
+                    self._pinning.close()
+            _close(link.device)
+        self._pinning = None
+
+
+def _close(device: Device) -> None:
+    with device:
+        device.close()

@@ -1,0 +1,130 @@
+"""A device in host memory that does everything at once. It exercises the tier's logic and says nothing of its speed."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+import numpy as np
+import xxhash
+
+from ..tiers.ram import RamArena, memory_at
+from ..tiers.vram import Range
+from .device import Addresses, Event, Placed
+from .jobs import DIGEST_BYTES
+from .portable import copy_pieces, copy_range
+from .rows import Numbers, Rows
+from .views import Views
+
+_NOWHERE, _RESIDENT, _AHEAD, _RAM = range(4)
+
+
+class _Done:
+    def is_done(self) -> bool:
+        return True
+
+    def synchronize(self) -> None: ...
+
+
+def _move_run(rows: Rows, index: int, first: int, count: int, source: int, append: bool) -> None:
+    """Move adjacent rows that lie in one entry and do not wrap around the ring."""
+    array, size, start = rows.view.as_numpy(), count * rows.row_bytes, index * rows.row_bytes
+    ring = memory_at(rows.ring + first % max(rows.ring_rows, 1) * rows.row_bytes or 1, size)
+    flat = np.zeros(size, np.uint8)
+    if append:
+        copy_range(array, start, flat, gather=True)
+    if source == _RESIDENT:
+        flat = ring
+    elif source == _AHEAD:
+        flat = memory_at(rows.ahead + (first - rows.ahead_from) * rows.row_bytes, size)
+    elif source == _RAM:
+        entry, within = divmod(first, rows.entry_rows)
+        table = memory_at(rows.table + 8 * entry * rows.entry_blocks, 8 * rows.entry_blocks).view(np.int64)
+        if not table.all() and not append:
+            return
+        begin = rows.offset + within * rows.row_bytes
+        inner = range((begin // rows.block_bytes + 1) * rows.block_bytes, begin + size, rows.block_bytes)
+        for low, high in pairwise([begin, *inner, begin + size]) if table.all() else ():
+            block = memory_at(int(table[low // rows.block_bytes]) + low % rows.block_bytes, high - low)
+            own = flat[low - begin : high - begin]
+            np.copyto(*((block, own) if append else (own, block)))
+    if source != _NOWHERE and first >= rows.keep_from:
+        ring[:] = flat
+    if not append:
+        copy_range(array, start, flat, gather=False)
+
+
+class HostDevice:
+    upload_stream = download_stream = ahead_stream = 0
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._memory: dict[int, RamArena] = {}
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *exception: object) -> None:
+        self._lock.release()
+
+    def allocate(self, size: int, *, pinned: bool = False) -> int:
+        memory = RamArena(1, size)
+        self._memory[memory.address] = memory
+        return memory.address
+
+    def free(self, address: int) -> None:
+        del self._memory[address]
+
+    def reach(self, addresses: Sequence[int]) -> Addresses:
+        return np.array(addresses, np.int64)
+
+    def record(self, stream: int) -> Event:
+        return _Done()
+
+    def wait(self, stream: int, events: Iterable[Event | None]) -> None: ...
+
+    def copy(
+        self, slots: Sequence[int], blocks: Sequence[int], ranges: Sequence[Sequence[Range]], *, upload: bool
+    ) -> None:
+        for to, source, own in zip(*((slots, blocks) if upload else (blocks, slots)), ranges, strict=True):
+            for start, end in own:
+                ctypes.memmove(to + start, source + start, end - start)
+
+    def write(self, address: int, words: Addresses, stream: int) -> None:
+        ctypes.memmove(address, words.tobytes(), words.nbytes)
+
+    def prepare(self, views: Views, blocks: Sequence[Placed], stream: int) -> tuple[Views, Sequence[Placed]]:
+        return views, blocks
+
+    def move_blocks(self, window: tuple[Views, Sequence[Placed]], stream: int, *, gather: bool, in_ram: bool) -> None:
+        views, blocks = window
+        arrays = {index: view.as_numpy() for index, view in views.items()}
+        for block in blocks:
+            copy_pieces(arrays, *block, gather=gather)
+
+    def move_rows(self, parts: Sequence[Rows], numbers: Numbers | None, stream: int, *, append: bool = False) -> None:
+        assert numbers is None or isinstance(numbers, np.ndarray)
+        for rows in parts:
+            row = np.arange(rows.first, rows.first + rows.length) if numbers is None else numbers
+            source = np.full(len(row), _RAM)
+            source[(row >= rows.ahead_from) & (row < rows.ahead_to) & (not append)] = _AHEAD
+            source[(row >= rows.resident_from) & (row < rows.resident_to) & (not append)] = _RESIDENT
+            source[(row < 0) | (row >= rows.filled)] = _NOWHERE
+            starts = (row % rows.entry_rows == 0) | (row % max(rows.ring_rows, 1) == 0) & (row >= rows.keep_from)
+            starts |= (row == rows.keep_from) | (source == _RESIDENT) & (row % max(rows.ring_rows, 1) == 0)
+            starts[1:] |= (np.diff(row) != 1) | (np.diff(source) != 0)
+            starts[0] = True
+            for index, end in pairwise([*np.flatnonzero(starts).tolist(), len(row)]):
+                _move_run(rows, index, int(row[index]), end - index, source[index], append)
+
+    def digest(self, views: Views, entries: Sequence[Placed], sums: int, digests: int, stream: int) -> None:
+        arrays = {index: view.as_numpy() for index, view in views.items()}
+        for index, (_, pattern, origin) in enumerate(entries):
+            flat = np.empty(pattern.size, np.uint8)
+            copy_pieces(arrays, flat.ctypes.data, pattern, origin, gather=True)
+            ctypes.memmove(digests + index * DIGEST_BYTES, xxhash.xxh3_128_digest(flat.data), DIGEST_BYTES)
+
+    def close(self) -> None:
+        self._memory.clear()

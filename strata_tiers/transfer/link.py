@@ -1,0 +1,145 @@
+"""Windows of blocks between RAM, one device's VRAM arena and the engine's arrays.
+
+1. With room in the arena a window is staged: async copies on the link's own streams, and one kernel on the caller's.
+   Without, that kernel reads or writes pinned RAM itself.
+2. Kernels run on the caller's stream, so they are ordered with the engine's work, and its allocator, by no event.
+3. Each slot remembers the event of its last use, and every use first waits for it.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from operator import itemgetter
+from typing import Any
+
+from ..tiers.vram import VramArena
+from .device import Device, Event, wait_for
+from .digests import Digests
+from .jobs import Pattern, Share
+from .views import Views
+
+# A tag under which VRAM may cache the block (or None), its address in RAM, its pattern and its origin.
+Block = tuple[Any, int, Pattern, int]
+
+WINDOW_BYTES = 64 << 20
+LEAST_STAGING_BLOCKS = 16  # With fewer, windows are so short that the bus would wait for Python.
+_BOUNCE_BYTES, _MOST_BOUNCE_BLOCKS = 4 << 20, 4
+
+
+class Lane(dict[Pattern, Share]):
+    """The arrays of one call that are on one device and one stream. `lane[pattern]` is their share of a block."""
+
+    def __init__(self, link: Link, stream: int, views: Views) -> None:
+        self.link, self.stream, self.views = link, stream, views
+
+    def __missing__(self, pattern: Pattern) -> Share:
+        self[pattern] = share = pattern.share(frozenset(self.views))
+        return share
+
+
+class Link:
+    """The event that a method returns fires when the device is done with the blocks in RAM."""
+
+    def __init__(self, index: int, device: Device, arena_blocks: int, block_bytes: int) -> None:
+        self.index, self.device, self._block_bytes = index, device, block_bytes
+        self.digests = Digests(device)
+        self._window_blocks = max(1, WINDOW_BYTES // block_bytes)
+        self._bounce_blocks = max(1, min(_BOUNCE_BYTES // block_bytes, _MOST_BOUNCE_BLOCKS))
+        with device:
+            address = device.allocate(arena_blocks * block_bytes) if arena_blocks else 0
+            # Now, because once CUDA has refused to pin the RAM arena it would refuse this too.
+            ring = device.allocate(2 * self._bounce_blocks * block_bytes, pinned=True)
+        self.arena: VramArena[Event] = VramArena(address, arena_blocks, block_bytes)
+        self._bounce_halves = [ring, ring + self._bounce_blocks * block_bytes]
+        self._bounce_uses: dict[int, Event] = {}
+
+    @contextmanager
+    def _queueing(self, lane: Lane) -> Iterator[None]:
+        device = self.device
+        with device:
+            try:
+                yield
+            except BaseException:  # The caller is about to free blocks that queued work still uses.
+                wait_for(map(device.record, (lane.stream, device.upload_stream, device.download_stream)))
+                raise
+
+    def scatter_cached(self, lane: Lane, blocks: Sequence[Block]) -> list[bool]:
+        """Fill the arrays from those of the blocks that VRAM has, and say which these were."""
+        device = self.device
+        with self._queueing(lane):
+            found = self.arena.find([(tag, lane[pattern].ranges) for tag, _, pattern, _ in blocks])
+            if slots := [slot for slot in found if slot]:
+                placed = [(slot.address, *block[2:]) for slot, block in zip(found, blocks, strict=True) if slot]
+                window = device.prepare(lane.views, placed, lane.stream)
+                device.wait(lane.stream, {slot.last_use for slot in slots})
+                device.move_blocks(window, lane.stream, gather=False, in_ram=False)
+                self.arena.touch(slots, device.record(lane.stream))
+        return [slot is not None for slot in found]
+
+    def move(self, lane: Lane, blocks: Sequence[Block], *, gather: bool) -> list[Event]:
+        """Gather the lane's share of the blocks from the arrays, or scatter it to them."""
+        blocks = sorted(blocks, key=itemgetter(1))  # So that adjacent ones merge.
+        with self._queueing(lane):
+            seen_at = self.device.reach([block[1] for block in blocks]).tolist()
+            pageable = [block for block, at in zip(blocks, seen_at, strict=True) if not at]
+            for first in range(0, len(pageable), self._bounce_blocks):
+                self._bounce(lane, pageable[first : first + self._bounce_blocks], gather)
+            pinned = [block for block, at in zip(blocks, seen_at, strict=True) if at]
+            return [self._move_pinned(lane, pinned, [at for at in seen_at if at], gather)] if pinned else []
+
+    def _bounce(self, lane: Lane, blocks: Sequence[Block], gather: bool) -> None:
+        """Pageable blocks pass through a pinned ring. One half is filled while the other crosses the bus."""
+        self._bounce_halves.reverse()
+        half = self._bounce_halves[0]
+        addresses = range(half, half + len(blocks) * self._block_bytes, self._block_bytes)
+        copies = [
+            (address + start, ram + start, end - start)
+            for address, (_, ram, pattern, _) in zip(addresses, blocks, strict=True)
+            for start, end in lane[pattern].ranges
+        ]
+        if half in self._bounce_uses:
+            self._bounce_uses[half].synchronize()
+        for bounce, ram, size in () if gather else copies:
+            ctypes.memmove(bounce, ram, size)
+        bounced = [(tag, at, pattern, origin) for at, (tag, _, pattern, origin) in zip(addresses, blocks, strict=True)]
+        self._bounce_uses[half] = self._move_pinned(lane, bounced, addresses, gather)
+        if gather:
+            self._bounce_uses[half].synchronize()
+            for bounce, ram, size in copies:
+                ctypes.memmove(ram, bounce, size)
+
+    def _move_pinned(self, lane: Lane, blocks: Sequence[Block], seen_at: Sequence[int], gather: bool) -> Event:
+        device, room = self.device, self.arena.cache_blocks
+        if room < LEAST_STAGING_BLOCKS or blocks[0][0] is None:
+            placed = [(at, *block[2:]) for at, block in zip(seen_at, blocks, strict=True)]
+            device.move_blocks(device.prepare(lane.views, placed, lane.stream), lane.stream, gather=gather, in_ram=True)
+            return device.record(lane.stream)
+        step = min(self._window_blocks, room // 2)  # One window's copies overlap the other's kernel.
+        return [self._stage(lane, blocks[first : first + step], gather) for first in range(0, len(blocks), step)][-1]
+
+    def _stage(self, lane: Lane, blocks: Sequence[Block], gather: bool) -> Event:
+        device, slots = self.device, self.arena.claim(len(blocks))
+        tags, in_ram, patterns, origins = zip(*blocks, strict=True)
+        in_vram, ranges = [slot.address for slot in slots], [lane[pattern].ranges for pattern in patterns]
+        first, second = (lane.stream, device.download_stream) if gather else (device.upload_stream, lane.stream)
+        # The table goes ahead of the blocks: on the caller's stream it could queue behind the next window's.
+        window = device.prepare(lane.views, list(zip(in_vram, patterns, origins, strict=True)), first)
+        device.wait(first, {slot.last_use for slot in slots})
+        if gather:
+            device.move_blocks(window, lane.stream, gather=True, in_ram=False)
+        else:
+            device.copy(in_vram, in_ram, ranges, upload=True)
+        device.wait(second, [staged := device.record(first)])
+        if gather:
+            device.copy(in_vram, in_ram, ranges, upload=False)
+        else:
+            device.move_blocks(window, lane.stream, gather=False, in_ram=False)
+        self.arena.touch(slots, done := device.record(second))
+        self.arena.fill(slots, tags, ranges)
+        return done if gather else staged
+
+    def settle(self) -> None:
+        """Wait for the work that uses the link's own memory."""
+        wait_for({*self.arena.last_uses(), *self._bounce_uses.values()})

@@ -1,0 +1,118 @@
+"""The cache shares its process with an engine: it takes no more than it needs, and breaks nothing of the engine's."""
+
+import gc
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import cupy
+import numpy as np
+import psutil
+import pytest
+
+from strata_tiers import Layout, Part, UsageError
+from strata_tiers.transfer.cuda import pinning
+from tests.cuda.conftest import STANDIN
+from tests.support.engine import BLOCK, CHUNK, tokens
+
+
+@contextmanager
+def capturing():
+    """On a GPU, ending a capture raises if any thread has ruined it. The stand-in counts every call."""
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        if not STANDIN:
+            stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
+            yield
+            stream.end_capture()
+            return
+        gc.collect()
+        handle = np.ctypeslib.as_ctypes(np.array(stream.ptr, np.uintp))
+        STANDIN.standin_capture(handle, True)
+        before = STANDIN.standin_count(b"calls")
+        yield
+        assert STANDIN.standin_count(b"calls") == before
+        STANDIN.standin_capture(handle, False)
+
+
+@pytest.mark.parametrize("used", [False, True], ids=["first_use", "later"])
+def test_a_call_inside_a_capture_is_refused_before_it_touches_cuda(start, used):
+    engine, ids = start(), tokens(40)
+    kv, on_device, sequence = engine.to_device(engine.rows(ids)), cupy.asarray(np.array(ids)), engine.cache.open([])
+    calls = [
+        lambda: engine.cache.park(ids, kv),
+        lambda: engine.cache.park(on_device, engine.rows(ids)),
+        lambda: engine.cache.restore(ids, kv),
+        lambda: sequence.append(kv),
+        lambda: sequence.read(kv),
+        lambda: sequence.read(kv, on_device, check=False),
+    ]
+    if used:
+        sequence.append(kv)
+        calls += [lambda: sequence.truncate(0), lambda: sequence.park(ids), sequence.close, engine.close]
+    with capturing():
+        for call in calls:
+            with pytest.raises(UsageError, match="inside a CUDA graph capture"):
+                call()
+    assert sequence.tokens == 40 * used
+    assert engine.park(ids).tokens == engine.reach(ids) == 40
+
+
+def test_stats_warming_and_writing_leave_another_threads_capture_alone(start):
+    cold, hot = tokens(8 * CHUNK), tokens(8 * CHUNK, 1)
+    with start() as engine:
+        engine.park(cold)
+    engine = start(warm=True, vram=16 * BLOCK)
+    with engine.manager.ledger.request():  # Keeps warming back.
+        parked = engine.cache.park(hot, engine.rows(hot))
+        engine.cache.restore([*hot, 0], out := engine.to_device(engine.rows(hot)))  # Leaves uploads to be reaped.
+        capture = capturing()
+        capture.__enter__()
+    with ThreadPoolExecutor(1) as other:
+        while other.submit(engine.stats).result().ram.used_bytes < 16 * BLOCK:
+            time.sleep(0.01)
+        other.submit(parked.wait).result()
+    capture.__exit__(None, None, None)
+    assert engine.to_host(out)["k"].tobytes() == engine.rows(hot)["k"].tobytes()
+
+
+def test_a_cache_on_the_second_device_makes_no_context_on_the_first(start, standin):
+    engine, ids = start(Layout({"k": Part((256,), "int8", stage=1)}), vram=32 * BLOCK), tokens(100)
+    kv = engine.to_device(engine.rows(ids))
+    gc.collect()
+
+    def use():  # On a new thread, whose current device is the first.
+        engine.cache.park(ids, kv)
+        engine.cache.restore(ids, kv)
+        with engine.cache.open(ids) as sequence:
+            sequence.append({"k": kv["k"][:1]})
+            sequence.read(kv)
+        engine.stats()
+        engine.close()
+        gc.collect()
+        return cupy.cuda.runtime.getDevice(), cupy.cuda.driver.ctxGetCurrent()
+
+    before = [standin.standin_count(name) for name in (b"context 0", b"context 1")]
+    with ThreadPoolExecutor(1) as other:
+        assert other.submit(use).result() == (0, 0)
+    assert standin.standin_count(b"context 0") == before[0]
+    assert standin.standin_count(b"context 1") > before[1]
+
+
+def test_ram_is_pinned_and_committed_as_it_fills(start, standin):
+    engine, ids = start(Layout({"k": ((1 << 20,), "int8")}), directory=None, block="2MiB", ram="16GiB"), tokens(40)
+    kv = engine.to_device({"k": np.zeros((40, 1 << 20), np.int8)})
+    pinned, resident = standin.standin_registered_bytes(), psutil.Process().memory_info().rss
+    engine.cache.park(ids[:2], kv)
+    assert standin.standin_registered_bytes() - pinned == pinning.PIECE_BYTES
+    engine.cache.park(ids, kv)
+    assert standin.standin_registered_bytes() - pinned == 2 * pinning.PIECE_BYTES
+    assert psutil.Process().memory_info().rss - resident < 512 << 20
+    engine.close()
+    assert standin.standin_registered_bytes() == pinned
+
+
+def test_no_copy_spans_two_pinned_pieces(start, monkeypatch):
+    monkeypatch.setattr(pinning, "PIECE_BYTES", 3 * BLOCK)
+    engine, first, second = start(vram=32 * BLOCK), tokens(20 * CHUNK), tokens(40 * CHUNK, 1)
+    assert [engine.park(ids).tokens for ids in (first, second)] == [len(first), len(second)]
+    assert engine.restore([*first, 0]).usage.ram_bytes == 20 * BLOCK
