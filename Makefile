@@ -37,6 +37,7 @@ bench: $(VENV)/installed
 bench-gpu: $(DEMO_VENV)/installed
 	$(DEMO_VENV)/bin/python scripts/install_cupy.py
 	$(DEMO_VENV)/bin/python -m bench.gpu
+	$(DEMO_VENV)/bin/python -m bench.gpu_model --repeats 3
 
 # The long versions of the fault tests.
 campaigns: $(VENV)/installed

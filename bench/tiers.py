@@ -13,12 +13,9 @@ from pathlib import Path
 import numpy as np
 
 from strata_tiers import Parked, TieredCache
-from strata_tiers.blocks.mover import Move
-from strata_tiers.stress.devices import STAND_IN, CudaArrays, cuda_devices
+from strata_tiers.blocks.moves import Move, bytes_of
 
 from .common import (
-    BLOCK,
-    LAYOUT,
     STATE_BYTES,
     TOKEN_BYTES,
     TOKENS,
@@ -62,7 +59,7 @@ def promotion(cache: TieredCache) -> Trial:
         make_cold(cache)
         moves = [Move(entry) for entry in cache._manager.forest.entries.values() if entry.size]
         started = time.perf_counter()
-        assert sum(move.size for move in cache._manager.mover.promote(moves).done) == SIZE
+        assert bytes_of(cache._manager.mover.promote(moves).done) == SIZE
         return time.perf_counter() - started
 
     return trial
@@ -138,7 +135,7 @@ def memory_copies(bench: Bench, scratch: Path) -> None:
             }
         )
     bench.speed("restore from RAM / memcpy", SIZE, seconds["restore"], seconds["memcpy"], ">= 0.8")
-    bench.speed("park to RAM, hashed / memcpy", SIZE, seconds["park"], seconds["memcpy"])
+    bench.speed("park to RAM, hashed / memcpy", SIZE, seconds["park"], seconds["memcpy"], ">= 0.9")
 
 
 def under_load(bench: Bench, scratch: Path) -> None:
@@ -179,31 +176,6 @@ def under_load(bench: Bench, scratch: Path) -> None:
     bench.speed("cold restore while write-behind is busy / idle", SIZE, seconds["busy"], seconds["idle"])
 
 
-def gpu(bench: Bench, scratch: Path) -> None:
-    if not (devices := cuda_devices()) or STAND_IN in devices:
-        print("RAM to VRAM and back: skipped, because there is no GPU")
-        return
-    from cupy.cuda import Memory, runtime
-
-    conversation, arrays = Conversation(), CudaArrays(LAYOUT)
-    conversation.kv, conversation.state = arrays.put(conversation.kv), arrays.put(conversation.state)
-    pinned, device = runtime.hostAlloc(SIZE, 0), Memory(SIZE)
-
-    def finished(action: Trial) -> Trial:
-        return lambda: timed(lambda: (action(), runtime.deviceSynchronize()))
-
-    with open_cache(None, ram="2GiB", vram=32 * BLOCK) as cache:
-        seconds = bench.side_by_side({
-            "down": finished(lambda: runtime.memcpyAsync(pinned, device.ptr, SIZE, runtime.memcpyDeviceToHost, 0)),
-            "park": finished(lambda: (cache.drop(PROMPT[:1]), conversation.park(cache))),
-            "up": finished(lambda: runtime.memcpyAsync(device.ptr, pinned, SIZE, runtime.memcpyHostToDevice, 0)),
-            "restore": finished(lambda: cache.restore(PROMPT, conversation.kv, conversation.state)),
-        })  # fmt: skip
-    runtime.freeHost(pinned)
-    bench.speed("RAM to the engine's VRAM / one pinned copy", SIZE, seconds["restore"], seconds["up"], ">= 0.9")
-    bench.speed("the engine's VRAM to RAM, hashed / one pinned copy", SIZE, seconds["park"], seconds["down"])
-
-
 def _peak_memory(directory: Path, disk_io: str) -> tuple[int, int]:
     """In a new process: how far its memory grows over a park, a restart and a restore; and the page cache used."""
 
@@ -229,4 +201,4 @@ def footprint(bench: Bench, scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    Bench(__doc__).run(reading, writing, memory_copies, under_load, gpu, footprint)
+    Bench(__doc__).run(reading, writing, memory_copies, under_load, footprint)

@@ -28,7 +28,7 @@ from .identity import Identity, Media
 from .layout import Layout, is_count
 from .results import Closed, Parked, Restored, Stats
 from .transfer.machine import Machine
-from .transfer.resident import AHEAD_SHARE, window_bytes
+from .transfer.window import AHEAD_SHARE, window_bytes
 
 Salt = str | bytes | None
 

@@ -1,5 +1,6 @@
 """Runs tests/cuda on the stand-in runtime, and shows that those tests miss no wait."""
 
+import json
 import os
 import subprocess
 import sys
@@ -29,3 +30,14 @@ def test_the_cuda_path():
 
 def test_removing_any_one_wait_fails_a_scenario():
     assert "every wait is needed" in on_standin("-m", "tests.cuda.remove_each_wait")
+
+
+def test_the_gpu_benchmark_runs_and_reports_no_figure_of_the_standins(tmp_path):
+    program = (
+        "from tests.support import cuda; cuda.install(); import runpy; runpy.run_module('bench.gpu', None, '__main__')"
+    )
+    *lines, last = on_standin("-c", program, "--dry-run", "--repeats=1", "--directory", tmp_path).splitlines()
+    assert len(lines) == 13 and all(line.startswith("ran: ") for line in lines)
+    assert json.loads(last)["figures"] == []
+    with pytest.raises(AssertionError, match="needs a CUDA card"):
+        on_standin("-c", program)

@@ -111,8 +111,8 @@ def test_without_the_check_a_bad_row_number_gives_zeros(start, windowed, on_host
     {"vram": 30 * BLOCK, "ram": 40 * BLOCK},
 ])))  # fmt: skip
 def test_any_mix_of_appends_reads_truncations_and_parks(windowed, monkeypatch, seed, settings):
-    monkeypatch.setattr("strata_tiers.transfer.resident.LEAST_TABLE_BLOCKS", 1)
-    monkeypatch.setattr("strata_tiers.transfer.resident.LEAST_WINDOW_TOKENS", 1)
+    monkeypatch.setattr("strata_tiers.transfer.block_table.LEAST_DEVICE_BLOCKS", 1)
+    monkeypatch.setattr("strata_tiers.transfer.window.LEAST_TOKENS", 1)
     engine, rng, ids = windowed(AWKWARD, **settings), random.Random(seed), []
     with engine.cache.open([]) as sequence:
         for step in range(150):

@@ -81,6 +81,8 @@ def run(start, layout, seed, *, roomy, **settings):
         action = rng.random()
         if action < 0.45:
             variant, base = rng.choice(variants), None
+            # Writing an earlier park evicts, and the adaptive policy may then choose this one, though it is newer.
+            may_go = engine.config.eviction == "adaptive" and engine.stats().unsaved_bytes
             if variants == [0] and action < 0.1 and settings["ram"] >= 64 * BLOCK:
                 parked = through_live_sequence(engine, ids, media, salt, rng)
             else:
@@ -90,7 +92,7 @@ def run(start, layout, seed, *, roomy, **settings):
             model.parked[salt, ids, media, variant] = step + 1
             if rng.random() < 0.5:
                 parked.wait()
-            assert parked.tokens <= engine.reach(ids, media=media, salt=salt, variant=variants)
+            assert parked.tokens <= engine.reach(ids, media=media, salt=salt, variant=variants) or may_go
             assert not roomy or parked.tokens == model.longest((*ids, 0), media, salt)[0]
         elif action < 0.95:
             expected, variant = model.longest(ids, media, salt)

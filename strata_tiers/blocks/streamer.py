@@ -125,7 +125,7 @@ class Streamer:
         zeros, pieces = np.zeros(max([part.row_bytes for part in wanted], default=0), np.uint8), []
         for part, rows in wanted.items():
             spans = part.spans(rows)
-            is_held = part.table.as_array()[spans[:, 0]] != 0
+            is_held = part.table.addresses[spans[:, 0]] != 0
             self._read_through_mover(part, spans[~is_held], arrays)
             pieces.append(_in_ram(part, spans[is_held]))
             self.tally["ram_bytes"] += int(spans[:, 2].sum())
@@ -170,4 +170,4 @@ def _among(part: LivePart, spans: Integers, entries: Sequence[int]) -> Integers:
 
 
 def _in_ram(part: LivePart, spans: Integers) -> Integers:
-    return pieces_of(part.view, part.table.as_array()[spans[:, 0]] + spans[:, 1], spans[:, 2], spans[:, 3])
+    return pieces_of(part.view, part.table.addresses[spans[:, 0]] + spans[:, 1], spans[:, 2], spans[:, 3])

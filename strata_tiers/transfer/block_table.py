@@ -8,8 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from .device import Device
+
 Integers = NDArray[np.int64]
 Selection = range | Integers
+
+LEAST_DEVICE_BLOCKS = 4096
 
 
 class BlockTable:
@@ -17,22 +21,51 @@ class BlockTable:
 
     def __init__(self, entry_blocks: int, block_bytes: int) -> None:
         self.entry_blocks, self.block_bytes = entry_blocks, block_bytes
-        self.addresses: list[int] = []
-        # For each copy of the table, such as a device's, the first entry in which it is out of date.
-        self.stale_from: dict[object, int] = {}
-        self._array = np.zeros(0, np.int64)
+        self.addresses = np.zeros(0, np.int64)
+        self.copies: list[DeviceTable] = []
+        self._room = self.addresses
 
     def set_from(self, first: int, addresses: Sequence[int]) -> None:
         """Replace everything from entry number `first` on."""
-        self.addresses[first * self.entry_blocks :] = addresses
-        for copy in {self, *self.stale_from}:
-            self.stale_from[copy] = min(first, self.stale_from.get(copy, first))
+        start = first * self.entry_blocks
+        if (end := start + len(addresses)) > len(self._room):
+            self._room = np.resize(self._room, 2 * end)
+        self._room[start:end] = addresses
+        self.addresses = self._room[:end]
+        for copy in self.copies:
+            copy.stale_from = first if copy.stale_from is None else min(first, copy.stale_from)
 
-    def as_array(self) -> Integers:
-        if (first := self.stale_from.pop(self, None)) is not None:
-            start = first * self.entry_blocks
-            self._array = np.concatenate([self._array[:start], np.array(self.addresses[start:], np.int64)])
-        return self._array
+
+class DeviceTable:
+    """A block table's copy on a device, with the addresses at which kernels see the blocks. It needs that entered."""
+
+    def __init__(self, table: BlockTable, device: Device) -> None:
+        self._table, self._device = table, device
+        self.address = self._capacity = 0
+        self.stale_from: int | None = 0  # The first entry that is out of date.
+        self.unreachable: list[int] = []  # The entries that are not in RAM, or not in pinned RAM, in order.
+        self._allocations: list[int] = []  # Queued kernels may still read an outgrown table.
+        table.copies.append(self)
+
+    def update(self, stream: int) -> None:
+        table, device = self._table, self._device
+        if len(table.addresses) > self._capacity:
+            capacity = max(LEAST_DEVICE_BLOCKS, 2 * len(table.addresses))
+            self._allocations.append(device.allocate(8 * capacity))
+            self.address, self._capacity, self.stale_from = self._allocations[-1], capacity, 0
+        first = self.stale_from or 0
+        blocks = table.addresses[first * table.entry_blocks :].copy()
+        blocks[blocks != 0] = device.reach(blocks[blocks != 0].tolist())
+        entries = blocks.reshape(-1, table.entry_blocks)
+        entries[missing := np.flatnonzero(~entries.all(1))] = 0
+        self.unreachable = [entry for entry in self.unreachable if entry < first] + (first + missing).tolist()
+        if len(blocks):
+            device.write(self.address + 8 * first * table.entry_blocks, blocks, stream)
+        self.stale_from = None
+
+    def close(self) -> None:
+        while self._allocations:
+            self._device.free(self._allocations.pop())
 
 
 @dataclass(eq=False, slots=True)

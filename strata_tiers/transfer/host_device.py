@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 import xxhash
 
-from ..tiers.ram import RamArena, memory_at
+from ..tiers.ram import Bytes, RamArena, memory_at
 from ..tiers.vram import Range
 from .device import Addresses, Event, Placed
 from .jobs import DIGEST_BYTES
@@ -18,7 +18,7 @@ from .portable import copy_pieces, copy_range
 from .rows import Numbers, Rows
 from .views import Views
 
-_NOWHERE, _RESIDENT, _AHEAD, _RAM = range(4)
+_NOWHERE, _RESIDENT, _AHEAD, _RAM, _ARRAY = range(5)
 
 
 class _Done:
@@ -28,31 +28,38 @@ class _Done:
     def synchronize(self) -> None: ...
 
 
-def _move_run(rows: Rows, index: int, first: int, count: int, source: int, append: bool) -> None:
-    """Move adjacent rows that lie in one entry and do not wrap around the ring."""
-    array, size, start = rows.view.as_numpy(), count * rows.row_bytes, index * rows.row_bytes
-    ring = memory_at(rows.ring + first % max(rows.ring_rows, 1) * rows.row_bytes or 1, size)
-    flat = np.zeros(size, np.uint8)
-    if append:
+def _copy_with_ram(rows: Rows, first: int, flat: Bytes, *, to_ram: bool) -> bool:
+    """Returns whether the rows' entry is in RAM."""
+    entry, within = divmod(first, rows.entry_rows)
+    table = memory_at(rows.table + 8 * entry * rows.entry_blocks, 8 * rows.entry_blocks).view(np.int64).tolist()
+    at = rows.offset + within * rows.row_bytes
+    while all(table) and len(flat):
+        block, offset = divmod(at, rows.block_bytes)
+        in_ram = memory_at(table[block] + offset, count := min(len(flat), rows.block_bytes - offset))
+        np.copyto(*((in_ram, flat[:count]) if to_ram else (flat[:count], in_ram)))
+        at, flat = at + count, flat[count:]
+    return all(table)
+
+
+def _move_run(rows: Rows, index: int, first: int, count: int, source: int) -> None:
+    """Move adjacent rows that have one source, lie in one entry and do not wrap around the ring."""
+    array, start, flat = rows.view.as_numpy(), index * rows.row_bytes, np.zeros(count * rows.row_bytes, np.uint8)
+
+    def in_ring() -> Bytes:
+        return memory_at(rows.ring + first % rows.ring_rows * rows.row_bytes, len(flat))
+
+    if source == _ARRAY:
         copy_range(array, start, flat, gather=True)
-    if source == _RESIDENT:
-        flat = ring
+        _copy_with_ram(rows, first, flat, to_ram=True)
+    elif source == _RESIDENT:
+        flat[:] = in_ring()
     elif source == _AHEAD:
-        flat = memory_at(rows.ahead + (first - rows.ahead_from) * rows.row_bytes, size)
-    elif source == _RAM:
-        entry, within = divmod(first, rows.entry_rows)
-        table = memory_at(rows.table + 8 * entry * rows.entry_blocks, 8 * rows.entry_blocks).view(np.int64)
-        if not table.all() and not append:
-            return
-        begin = rows.offset + within * rows.row_bytes
-        inner = range((begin // rows.block_bytes + 1) * rows.block_bytes, begin + size, rows.block_bytes)
-        for low, high in pairwise([begin, *inner, begin + size]) if table.all() else ():
-            block = memory_at(int(table[low // rows.block_bytes]) + low % rows.block_bytes, high - low)
-            own = flat[low - begin : high - begin]
-            np.copyto(*((block, own) if append else (own, block)))
+        flat[:] = memory_at(rows.ahead + (first - rows.ahead_from) * rows.row_bytes, len(flat))
+    elif source == _RAM and not _copy_with_ram(rows, first, flat, to_ram=False):
+        return
     if source != _NOWHERE and first >= rows.keep_from:
-        ring[:] = flat
-    if not append:
+        in_ring()[:] = flat
+    if source != _ARRAY:
         copy_range(array, start, flat, gather=False)
 
 
@@ -108,16 +115,16 @@ class HostDevice:
         assert numbers is None or isinstance(numbers, np.ndarray)
         for rows in parts:
             row = np.arange(rows.first, rows.first + rows.length) if numbers is None else numbers
-            source = np.full(len(row), _RAM)
-            source[(row >= rows.ahead_from) & (row < rows.ahead_to) & (not append)] = _AHEAD
-            source[(row >= rows.resident_from) & (row < rows.resident_to) & (not append)] = _RESIDENT
-            source[(row < 0) | (row >= rows.filled)] = _NOWHERE
-            starts = (row % rows.entry_rows == 0) | (row % max(rows.ring_rows, 1) == 0) & (row >= rows.keep_from)
-            starts |= (row == rows.keep_from) | (source == _RESIDENT) & (row % max(rows.ring_rows, 1) == 0)
-            starts[1:] |= (np.diff(row) != 1) | (np.diff(source) != 0)
+            source = np.full(len(row), _ARRAY if append else _RAM)
+            if not append:
+                source[(row >= rows.ahead_from) & (row < rows.ahead_to)] = _AHEAD
+                source[(row >= rows.resident_from) & (row < rows.resident_to)] = _RESIDENT
+                source[(row < 0) | (row >= rows.filled)] = _NOWHERE
+            starts = (row % rows.entry_rows == 0) | (row % (rows.ring_rows or rows.entry_rows) == 0)
+            starts[1:] |= (np.diff(row) != 1) | (np.diff(source) != 0) | (row[1:] == rows.keep_from)
             starts[0] = True
             for index, end in pairwise([*np.flatnonzero(starts).tolist(), len(row)]):
-                _move_run(rows, index, int(row[index]), end - index, source[index], append)
+                _move_run(rows, index, int(row[index]), end - index, source[index])
 
     def digest(self, views: Views, entries: Sequence[Placed], sums: int, digests: int, stream: int) -> None:
         arrays = {index: view.as_numpy() for index, view in views.items()}

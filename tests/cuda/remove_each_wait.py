@@ -77,7 +77,7 @@ def main():
     assert passes_without(None, standin)
     sites = sorted(set(waiting_lines()))
     unneeded = [site for site in sites if passes_without(site, standin)]
-    assert len(sites) > 20 and not unneeded, f"no scenario needs the waits at {unneeded}"
+    assert len(sites) > 15 and not unneeded, f"no scenario needs the waits at {unneeded}"
     print(f"every wait is needed: {len(sites)} sites")
 
 

@@ -128,7 +128,7 @@ void add_goal(Goals& goals, Moment moment) {
 void run_until(Moment moment) {
     Goals goals;
     add_goal(goals, moment);
-    for (;;) {
+    for (int open_device = -1;;) {
         Stream* chosen = nullptr;
         for (auto [stream, count] : goals) {
             if (stream->done >= count) continue;
@@ -138,11 +138,13 @@ void run_until(Moment moment) {
             if (ready && (!chosen || (world.schedule == RANDOM ? world.random() % 2 : next.age > chosen->queue.front().age)))
                 chosen = stream;
         }
-        if (!chosen) return;
+        if (!chosen) return set_access(open_device, PROT_NONE);
         if (auto& work = chosen->queue.front().work) {
-            set_access(chosen->device, PROT_READ | PROT_WRITE);
+            if (open_device != chosen->device) {
+                set_access(open_device, PROT_NONE);
+                set_access(open_device = chosen->device, PROT_READ | PROT_WRITE);
+            }
             work();
-            set_access(chosen->device, PROT_NONE);
         }
         chosen->queue.pop_front();
         chosen->done++;
@@ -350,7 +352,12 @@ API int cudaStreamDestroy(Handle handle) {
     return OK;
 }
 API int cudaStreamGetFlags(Handle handle, unsigned* flags) { LOCKED; WITH_STREAM(handle); return *flags = stream->flags, OK; }
-API int cudaStreamIsCapturing(Handle handle, int* capturing) { ONLY_LOCKED; WITH_STREAM(handle); return *capturing = stream->capturing, OK; }
+API int cudaStreamIsCapturing(Handle handle, int* capturing) {
+    LOCKED;
+    world.counts["calls"]--;  // It makes a context like any other, but is harmless during a capture.
+    WITH_STREAM(handle);
+    return *capturing = stream->capturing, OK;
+}
 API int cudaStreamSynchronize(Handle handle) {
     LOCKED;
     WITH_STREAM(handle);

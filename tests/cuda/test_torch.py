@@ -1,0 +1,86 @@
+"""torch's CUDA tensors and the tiny transformers models. The stand-in cannot run torch, so these need a card."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+if not torch.cuda.is_available():
+    pytest.skip("needs torch with a CUDA card", allow_module_level=True)
+
+from strata_tiers import Config, Identity, Layout, TieredCache, UsageError
+from strata_tiers.engines.transformers import CachedModel
+from tests.support import models
+from tests.support.engine import tokens
+from tests.support.models import generate, ids, same_logits, tiny
+from tests.test_transformers import SMALL, continued, never_stopped
+
+DEVICE = "cuda"
+
+
+def by_head(dtype, seed):
+    """(tokens, heads, width), laid out with the heads outermost."""
+    generator = torch.Generator(DEVICE).manual_seed(seed)
+    raw = torch.randint(0, 256, (4, 3000, 64), dtype=torch.uint8, device=DEVICE, generator=generator)
+    return raw.view(dtype).transpose(0, 1)
+
+
+def same_bytes(one, other):
+    return torch.equal(one.view(torch.uint8), other.view(torch.uint8))
+
+
+def cache_for(rows, **settings):
+    layout = Layout({"k": (tuple(rows.shape[1:]), rows.dtype)})
+    return TieredCache(Config(block="16KiB", ram="8MiB", **settings), Identity("model"), layout)
+
+
+@pytest.mark.parametrize("vram", [0, "512KiB"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.int8], ids=str)
+def test_tensors_on_a_side_stream_behind_a_slow_kernel(dtype, vram):
+    prompt = tokens(3001)
+    with torch.cuda.stream(torch.cuda.Stream()), cache_for(rows := by_head(dtype, 0), vram=vram) as cache:
+        kv, out = by_head(dtype, 1), by_head(dtype, 2)
+        torch.cuda._sleep(50_000_000)
+        kv.view(torch.uint8).copy_(rows.view(torch.uint8))
+        cache.park(prompt[:-1], {"k": kv})
+        kv.view(torch.uint8).zero_()
+        torch.cuda._sleep(50_000_000)
+        assert cache.restore(prompt, {"k": out}).tokens == 3000
+        assert same_bytes(out, rows)
+        assert cache.park(prompt[:-1], {"k": rows.cpu()}).usage.written_bytes == 0  # The host finds the same keys.
+
+
+def test_row_numbers_stay_on_the_device():
+    rows, out = by_head(torch.bfloat16, 0), by_head(torch.bfloat16, 1)[:4]
+    with cache_for(rows, resident_tokens=100) as cache, cache.open([]) as sequence:
+        sequence.append({"k": rows})
+        sequence.read({"k": out}, torch.tensor([2999, 7, 3000, -1], device=DEVICE), check=False)
+        assert same_bytes(out[:2], rows[[2999, 7]])
+        assert not out[2:].view(torch.uint8).any()
+
+
+def test_a_refused_call_leaves_a_graph_capture_whole():
+    rows, counter, graph = by_head(torch.int8, 0), torch.zeros(1, device=DEVICE), torch.cuda.CUDAGraph()
+    with cache_for(rows) as cache, cache.open([]) as sequence:
+        sequence.append({"k": rows})
+        with torch.cuda.graph(graph):
+            counter += 1
+            with pytest.raises(UsageError, match="inside a CUDA graph capture"):
+                sequence.read({"k": rows})
+            cache.stats()
+    graph.replay()
+    assert counter.item() == 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("kind", models.TINY)
+def test_a_tiny_model_goes_on_identically_after_a_restart(directory, kind, stream):
+    model, config = tiny(kind).to(DEVICE), Config(directory, resident_tokens=64, **SMALL)
+    with CachedModel(model, config) as cached:
+        turn = cached.restore(ids(260).to(DEVICE))
+        turn.park(first := generate(model, **turn.inputs))
+    second = continued({}, first, ids(9, 1).to(DEVICE))
+    expected = never_stopped(cached, second, first.cache)
+    with CachedModel(model, config) as cached:
+        turn = cached.restore(second, stream=stream)
+        turn.park(output := generate(model, **turn.inputs))
+    assert turn.restored.tokens == first.sequences.shape[1] - 1
+    assert same_logits(output.logits, expected)
