@@ -27,6 +27,8 @@ class Hasher {
 public:
     explicit Hasher(int64_t size);
     void add(const char* data, int64_t size);
+    // The same, while copying the bytes: they are loaded only once.
+    void copy_and_add(char* to, const char* from, int64_t size);
     void finish(unsigned char* digest);
 
 private:
@@ -36,7 +38,7 @@ private:
 };
 
 uint32_t crc32c(uint32_t seed, const char* data, size_t size);
-// With a hasher, what is gathered is hashed too, while it is still in the CPU's cache.
+// With a hasher, what is gathered is hashed too, in the same pass.
 void copy_pieces(const Job& job, const View* views, Hasher* hasher = nullptr);
 // `count` jobs are one entry's blocks. The first gets the digest.
 void digest_blocks(Job* jobs, int64_t count, const View* views);

@@ -22,8 +22,9 @@ void scramble(uint64_t* lanes) {
     for (int lane = 0; lane < LANES; lane++) lanes[lane] = scrambled(lanes[lane], key_at(SCRAMBLE_KEY + 8 * lane));
 }
 
-// Takes in the input's stripes from number `first` up to `end`.
-void add_stripes_plain(uint64_t* lanes, const char* data, int64_t first, int64_t end) {
+// Takes in the input's stripes from number `first` up to `end`, and copies them if there is a `to`.
+void add_stripes_plain(uint64_t* lanes, const char* data, int64_t first, int64_t end, char* to) {
+    if (to) memcpy(to, data, (end - first) * STRIPE_BYTES);
     for (int64_t stripe = first; stripe < end; stripe++, data += STRIPE_BYTES) {
         add_stripe(lanes, data, stripe % STRIPES * 8);
         if (stripe % STRIPES == STRIPES - 1) scramble(lanes);
@@ -47,12 +48,19 @@ AVX2 __m256i four_scrambled(__m256i lanes, __m256i keys) {
     return _mm256_add_epi64(_mm256_mul_epu32(mixed, prime), _mm256_slli_epi64(high, 32));
 }
 
-AVX2 void add_stripes_avx2(uint64_t* lanes, const char* data, int64_t first, int64_t end) {
+AVX2 void add_stripes_avx2(uint64_t* lanes, const char* data, int64_t first, int64_t end, char* to) {
     __m256i low = load(lanes), high = load(lanes + 4);
     for (uint64_t stripe = first; stripe < uint64_t(end); stripe++, data += STRIPE_BYTES) {
         const uint64_t* keys = SECRET + stripe % STRIPES;
-        low = _mm256_add_epi64(low, four_terms(load(data), load(keys)));
-        high = _mm256_add_epi64(high, four_terms(load(data + 32), load(keys + 4)));
+        const __m256i low_words = load(data), high_words = load(data + 32);
+        _mm_prefetch(reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(data) + 1024), _MM_HINT_T0);
+        if (to) {  // Past the cache, as in strided.cpp.
+            _mm256_stream_si256(reinterpret_cast<__m256i*>(to), low_words);
+            _mm256_stream_si256(reinterpret_cast<__m256i*>(to + 32), high_words);
+            to += STRIPE_BYTES;
+        }
+        low = _mm256_add_epi64(low, four_terms(low_words, load(keys)));
+        high = _mm256_add_epi64(high, four_terms(high_words, load(keys + 4)));
         if (stripe % STRIPES == STRIPES - 1) {
             low = four_scrambled(low, load(SECRET + SCRAMBLE_KEY / 8));
             high = four_scrambled(high, load(SECRET + SCRAMBLE_KEY / 8 + 4));
@@ -63,11 +71,12 @@ AVX2 void add_stripes_avx2(uint64_t* lanes, const char* data, int64_t first, int
 }
 #endif
 
-void add_stripes(uint64_t* lanes, const char* data, int64_t first, int64_t end) {
+void add_stripes(uint64_t* lanes, const char* data, int64_t first, int64_t end, char* to = nullptr) {
 #if defined(__x86_64__) && !defined(WITHOUT_AVX2)
-    if (__builtin_cpu_supports("avx2")) return add_stripes_avx2(lanes, data, first, end);
+    if (__builtin_cpu_supports("avx2") && reinterpret_cast<uintptr_t>(to) % 32 == 0)
+        return add_stripes_avx2(lanes, data, first, end, to);
 #endif
-    add_stripes_plain(lanes, data, first, end);
+    add_stripes_plain(lanes, data, first, end, to);
 }
 
 // Whether gathering writes every byte of the block, in order.
@@ -101,6 +110,17 @@ void Hasher::add(const char* data, int64_t size) {
         }
     }
     seen += size;
+}
+
+void Hasher::copy_and_add(char* to, const char* from, int64_t size) {
+    // Whole stripes, short of the input's last, take the fast way. The bytes around them go by `add`.
+    const int64_t head = std::min(size, -seen & (STRIPE_BYTES - 1));
+    const int64_t room = std::min(size, total - STRIPE_BYTES - seen) - head;
+    const int64_t stripes = std::max<int64_t>(room, 0) / STRIPE_BYTES, tail = head + stripes * STRIPE_BYTES;
+    if (head) memcpy(to, from, head), add(from, head);
+    add_stripes(lanes, from + head, seen / STRIPE_BYTES, seen / STRIPE_BYTES + stripes, to + head);
+    seen += stripes * STRIPE_BYTES;
+    if (tail < size) memcpy(to + tail, from + tail, size - tail), add(from + tail, size - tail);
 }
 
 void Hasher::finish(unsigned char* digest) {

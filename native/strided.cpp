@@ -10,9 +10,6 @@
 
 namespace {
 
-// So few that the hash runs while the copy's next loads and its last stores are under way.
-constexpr int64_t HASH_STEP_BYTES = 512;
-
 // Nobody reads these bytes soon. Storing past the cache saves the read that an ordinary store begins with.
 void copy_run(char* to, const char* from, int64_t size) {
 #if defined(__x86_64__)
@@ -34,14 +31,6 @@ void copy_run(char* to, const char* from, int64_t size) {
     if (size) memcpy(to, from, size);
 }
 
-void gather_and_hash(char* to, const char* from, int64_t size, Hasher& hasher) {
-    for (int64_t at = 0; at < size; at += HASH_STEP_BYTES) {
-        const int64_t count = std::min(size - at, HASH_STEP_BYTES);
-        copy_run(to + at, from + at, count);
-        hasher.add(from + at, count);
-    }
-}
-
 void copy_range(const View& view, int64_t start, char* flat, int64_t size, bool gather, Hasher* hasher) {
     int64_t index[MAX_DIMS] = {};
     int64_t run = view.address, skip = start % view.run_bytes, rest = start / view.run_bytes;
@@ -53,7 +42,7 @@ void copy_range(const View& view, int64_t start, char* flat, int64_t size, bool 
     while (size > 0) {
         int64_t count = std::min(size, view.run_bytes - skip);
         char* strided = reinterpret_cast<char*>(run + skip);
-        if (hasher) gather_and_hash(flat, strided, count, *hasher);
+        if (hasher) hasher->copy_and_add(flat, strided, count);
         else if (gather) copy_run(flat, strided, count);
         else copy_run(strided, flat, count);
         flat += count, size -= count, skip = 0;
