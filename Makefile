@@ -8,7 +8,7 @@ VLLM_RELEASE ?= 0.35.0
 OFFICIAL_VLLM := $(VLLM_VENV)/official-$(VLLM_RELEASE)
 NATIVE := $(wildcard native/*.cpp native/*.h)
 
-.PHONY: demo test lint resolve bench bench-gpu campaigns sanitize test-gpu test-vllm test-wine
+.PHONY: demo test lint resolve bench bench-gpu campaigns families sanitize test-gpu test-vllm test-wine
 
 # Each environment builds the native core in the same place.
 .NOTPARALLEL:
@@ -32,7 +32,7 @@ resolve: $(VENV)/installed
 
 bench: $(VENV)/installed
 	$(BIN)/python scripts/install_cupy.py
-	for name in tiers turns catalog first_token peers; do $(BIN)/python -m bench.$$name || exit; done
+	for name in tiers turns catalog first_token guards peers; do $(BIN)/python -m bench.$$name || exit; done
 
 bench-gpu: $(DEMO_VENV)/installed
 	$(DEMO_VENV)/bin/python scripts/install_cupy.py
@@ -43,6 +43,9 @@ bench-gpu: $(DEMO_VENV)/installed
 campaigns: $(VENV)/installed
 	STRATA_TEST_KILLS=1000 STRATA_TEST_CUTS=10000 STRATA_TEST_CORRUPTIONS=10000 \
 		$(BIN)/pytest -q -rP --show-capture=stdout -k "kill_9 or power_cut_at_any_step or random_corruption"
+
+families: $(VENV)/installed
+	$(BIN)/python -m tests.families
 
 sanitize: $(VENV)/installed
 	bash tests/sanitize.sh $(BIN)/python

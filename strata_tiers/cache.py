@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import copy
 import math
 import threading
 import time
@@ -61,6 +62,12 @@ class TieredCache:
         warm = config.warm and machine.threads and self._manager.pool.retains and self._manager.forest.entries
         self._warming = Warming(self._context) if warm else None
         atexit.register(self.close)
+
+    def _under(self, identity: Identity) -> TieredCache:
+        """The same tiers and layout for another identity. It is closed with this one, never by itself."""
+        other = copy.copy(self)
+        other._context = self._context.under(identity)
+        return other
 
     def restore(
         self,
@@ -123,12 +130,18 @@ class TieredCache:
     def next_checkpoint(
         self, position: int, end: int, *, boundaries: Iterable[int] = (), media: Iterable[Media] | None = None
     ) -> int:
-        """Where a prefill from `position` to `end` should next stop and park: a boundary, a periodic point or `end`."""
+        """Where a prefill from `position` to `end` should next stop and park.
+
+        That is a boundary, a periodic point, `end`, or where the prompt just restored parts from a stored one.
+        """
         stops = list(boundaries)
         if not all(map(is_count, (position, end, *stops))) or position > end:
             raise UsageError(f"positions must be token counts, in order, not {position!r}, {end!r} and {stops!r:.80}")
         every = self._manager.config.checkpoint_every
-        return checkpoints.next_checkpoint(position, end, every, stops, checked_media(media, end))
+        forks, images = self._context.forks, checked_media(media, end)
+        stop = checkpoints.next_checkpoint(position, end, every, stops + forks.ahead_of(position, end), images)
+        forks.advance(position, stop)
+        return stop
 
     def drop(self, tokens: Any, *, media: Iterable[Media] | None = None, salt: Salt = None) -> int:
         """Forget what is stored at the end of `tokens`, and all that was built on it. Returns the bytes dropped."""

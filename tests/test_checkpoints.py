@@ -112,3 +112,20 @@ def test_the_engine_is_told_where_to_stop(start):
     assert stops == [30, 100, 210, 300, 340, 350]
     with pytest.raises(UsageError, match="in order"):
         cache.next_checkpoint(10, 5)
+
+
+def test_a_prefill_stops_where_it_parts_from_a_stored_conversation(start):
+    engine, system = start(HYBRID, checkpoint_every=100), tokens(250)
+    first, second, third = (system + tokens(20, seed) for seed in (1, 2, 3))
+
+    def stops(prompt):
+        found = [engine.restore(prompt).tokens]
+        while found[-1] < len(prompt):
+            found.append(engine.cache.next_checkpoint(found[-1], len(prompt)))
+        return found
+
+    engine.park(first)
+    assert stops(second) == [0, 100, 200, 250, 270]
+    engine.park(second[:250])
+    assert stops(third) == [250, 270]
+    assert stops(system[:30] + tokens(120, 4)) == stops(tokens(150, 5)) == [0, 100, 150]  # Too little is shared.

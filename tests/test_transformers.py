@@ -13,8 +13,7 @@ from strata_tiers.transfer.machine import Machine
 from .support import models
 from .support.models import generate, ids, same_logits, tiny
 from .support.second_process import load
-
-SMALL = {"block": "8KiB", "ram": "8MiB", "warm": False}
+from .support.turns import SMALL
 
 
 def continued(inputs, output, extra):
@@ -191,8 +190,6 @@ def test_what_is_not_understood_is_refused_by_name(monkeypatch):
     model.model.register_forward_hook(lambda _, __, output: setattr(output.cache.layers[0], "secret", 1))
     with pytest.raises(UsageError, match=r"DynamicLayer has attributes .*secret"):
         CachedModel(model, Config())
-    with pytest.raises(UsageError, match="dynamic"):
-        CachedModel(tiny("llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}), Config())
 
 
 def test_mistakes_are_named():

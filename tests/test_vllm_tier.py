@@ -45,6 +45,10 @@ class Blank(SimpleNamespace):
         return None
 
 
+def backend(name, ssm=False):
+    return SimpleNamespace(get_name=lambda: name, is_ssm=lambda: ssm, is_mla=lambda: False)
+
+
 @pytest.fixture(autouse=True)
 def imitation(monkeypatch):
     base = SimpleNamespace(SecondaryTierManager=SecondaryTierManager, JobResult=JobResult)
@@ -52,6 +56,9 @@ def imitation(monkeypatch):
         "vllm": SimpleNamespace(__version__="0.35.0"),
         "vllm.v1.kv_offload.base": SimpleNamespace(
             LookupResult=LookupResult, Medium=Blank(), RequestOffloadingContext=object
+        ),
+        "vllm.distributed.kv_transfer.kv_connector.utils": SimpleNamespace(
+            get_current_attn_backends=lambda config: [backend("FLASH_ATTN")]
         ),
         "vllm.v1.kv_offload.tiering": SimpleNamespace(base=base),
     }
@@ -69,16 +76,23 @@ def payload(key):
 
 
 class Scheduler:
-    def __init__(self, weights, settings, dtype="bfloat16", tp_size=1, lora=None, model=None, cache=None, load=None):
+    def __init__(
+        self, weights, settings, dtype="bfloat16", tp_size=1, lora=None, model=None, cache=None, load=None,
+        attention=None, parallel=None,
+    ):  # fmt: skip
         vllm_config = Blank(  # noqa: F841 - the tier finds it on the stack, as it does vLLM's.
             model_config=Blank(**{"model": str(weights), "hf_config": Blank(to_dict=dict)} | (model or {})),
             lora_config=lora,
             load_config=Blank(**load or {}),
             cache_config=Blank(**{"prefix_caching_hash_algo": "sha256"} | (cache or {})),
             device_config=Blank(),
+            attention_config=Blank(**attention or {}),
         )
         config = Blank(
-            model=Blank(dtype=dtype), cache=make_dataclass("Cache", [])(), groups=[], parallel=Blank(tp_size=tp_size)
+            model=Blank(dtype=dtype),
+            cache=make_dataclass("Cache", [])(),
+            groups=[],
+            parallel=Blank(tp_size=tp_size, **parallel or {}),
         )
         self._arena = RamArena(64, CHUNK_BYTES)
         self.ram = memory_at(self._arena.address, self._arena.size).reshape(64, CHUNK_BYTES)
@@ -177,6 +191,62 @@ def test_settings_that_change_the_kv_miss_and_others_hit(serve):
     assert serve(model=long_rope | {"max_model_len": 8192}).hits(keys(1, 1)) == [False]
     assert serve(cache={"kv_cache_dtype_skip_layers": ["0"]}).hits(keys(0, 1)) == [False]
     assert serve(model={"multimodal_config": Blank(video_pruning_rate=0.5)}).hits(keys(0, 1)) == [False]
+
+
+def test_whatever_lays_the_bytes_out_differently_misses(serve, monkeypatch):
+    serve().store(keys(0, 1))
+    defaults = {"backend_per_kind": {}, "indexer_kv_dtype": "auto", "use_non_causal": False}
+    assert serve(attention=defaults).hits(keys(0, 1)) == [True]
+    for changed in ({"backend_per_kind": {"a": "B"}}, {"indexer_kv_dtype": "fp8"}, {"use_non_causal": True}):
+        assert serve(attention=defaults | changed).hits(keys(0, 1)) == [False]
+    for name, usual, other in [
+        ("VLLM_SSM_CONV_STATE_LAYOUT", "SD", "DS"),
+        ("VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT", "0", "1"),
+    ]:
+        for value in (other, usual):
+            monkeypatch.setenv(name, value)
+            assert serve().hits(keys(0, 1)) == [value == usual]
+    utilities = sys.modules["vllm.distributed.kv_transfer.kv_connector.utils"]
+    for chosen, hits in [(backend("FLASHINFER"), False), (backend("GDN_ATTN", ssm=True), True)]:
+        monkeypatch.setattr(utilities, "get_current_attn_backends", lambda config, chosen=chosen: [chosen])
+        assert serve().hits(keys(0, 1)) == [hits]
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(version=SimpleNamespace(hip="7.0")))
+    assert serve().hits(keys(0, 1)) == [False]
+
+
+def test_settings_under_which_a_key_does_not_identify_its_bytes_are_refused(serve):
+    no_processor_cache = {"multimodal_config": Blank(mm_processor_cache_gb=0)}
+    with pytest.raises(ConfigError, match="know an image only by a counter"):
+        serve(model=no_processor_cache, cache={"enable_prefix_caching": False})
+    with pytest.raises(ConfigError, match="several nodes"):
+        serve(parallel={"world_size": 2, "local_world_size": 1})
+    with pytest.raises(ConfigError, match="load_format=ipc_cache uses none"):
+        serve(load={"load_format": "ipc_cache"})
+    with pytest.raises(ConfigError, match="finds none in use for s3://bucket/model"):
+        serve(model={"model_weights": "s3://bucket/model"}, load={"load_format": "runai_streamer"})
+    assert serve(model=no_processor_cache, cache={"enable_prefix_caching": True}).store(keys(0, 1))
+
+
+@pytest.mark.parametrize("way", ["model_weights", "pt", "tensorizer", "subfolder"])
+def test_the_identity_has_the_files_that_are_really_loaded(serve, tmp_path, way):
+    serve().store(keys(0, 1))
+    (tmp_path / "other").mkdir()
+    name, settings = {
+        "model_weights": ("other/a.safetensors", {"model": {"model_weights": str(tmp_path / "other")}}),
+        "pt": ("model/tuned.pt", {"load": {"load_format": "pt"}}),
+        "tensorizer": ("other/rank-000.tensors", {"load": {
+            "load_format": "tensorizer",
+            "model_loader_extra_config": {"tensorizer_uri": str(tmp_path / "other/rank-%03d.tensors")},
+        }}),
+        "subfolder": ("other/shard.safetensors", {}),
+    }[way]  # fmt: skip
+    if way == "subfolder":
+        (tmp_path / "model/model.safetensors.index.json").write_text(f'{{"weight_map": {{"w": "../{name}"}}}}')
+    for content, hits in [(b"one", False), (b"one", True), (b"two", False)]:
+        (tmp_path / name).write_bytes(content)
+        scheduler = serve(**settings)
+        assert scheduler.hits(keys(0, 1)) == [hits]
+        scheduler.store(keys(0, 1))
 
 
 def test_weights_are_found_under_the_download_directory(serve, tmp_path, monkeypatch):

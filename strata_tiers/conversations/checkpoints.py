@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Container, Iterable, Sequence
 
 from ..blocks.entry import KEPT, SPARE, Entry
@@ -14,6 +15,40 @@ from .prompt import TOKEN_BYTES, Prompt
 
 _PROBE_TOKENS = 16
 _PROBE_SLACK_TOKENS = 64
+_LEAST_FORK_TOKENS = 64  # Fewer are read again sooner than a state is restored.
+_MOST_FORKS = 64
+
+
+class Forks:
+    """Where prompts that are being read agree with a stored one for longer than it has a state.
+
+    Two conversations share that prefix, such as a system prompt, so a third will want a state at its end. An engine
+    names a prefill only by its position, so the latest restore to each position speaks for it.
+    """
+
+    def __init__(self) -> None:
+        self._ahead: dict[int, tuple[int, int]] = {}  # By position: the fork, and its prompt's length.
+        self._lock = threading.Lock()
+
+    def note(self, restored: int, matched: int, length: int) -> None:
+        with self._lock:
+            self._ahead.pop(restored, None)
+            if matched - restored >= _LEAST_FORK_TOKENS:
+                self._remember(restored, (matched, length))
+
+    def ahead_of(self, position: int, end: int) -> list[int]:
+        fork, length = self._ahead.get(position, (0, 0))
+        return [fork] if position < fork < end <= length else []
+
+    def advance(self, position: int, stop: int) -> None:
+        with self._lock:
+            if stop < (ahead := self._ahead.get(position, (0, 0)))[0]:
+                self._remember(stop, ahead)
+
+    def _remember(self, position: int, ahead: tuple[int, int]) -> None:
+        self._ahead[position] = ahead
+        if len(self._ahead) > _MOST_FORKS:
+            del self._ahead[next(iter(self._ahead))]
 
 
 def next_checkpoint(position: int, end: int, every: int, boundaries: Iterable[int], media: Sequence[Media]) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,6 +15,7 @@ from ..layout import Layout
 from ..results import Usage
 from ..transfer.devices import Arrays
 from ..transfer.views import View
+from .checkpoints import Forks
 from .geometry import Geometry
 from .index import Index
 from .keys import Space
@@ -35,14 +37,23 @@ class Context:
     def __init__(self, manager: BlockManager, identity: Identity, layout: Layout) -> None:
         self.manager, self.config = manager, manager.config
         self.geometry = Geometry(layout, manager.block_bytes)
-        self.space = Space(identity, self.config.identity_text, self.geometry.describe(), manager.block_bytes)
+        self.space, self.forks = self._space_of(identity), Forks()
         self.index = Index(manager.forest, self.geometry)
         # Two long parks could each take half of the last tier and wait for the other.
         self.parking = threading.Lock()
-        self._usage = Usage()
+        self._totals: Counter[str] = Counter()
         # The open live sequences, each with what its reads and appends have cost. A token has no time for adding up.
         self.sequences: dict[Any, Counter[str]] = {}
         self.residences: set[Residence] = set()  # Their RAM, also while they open.
+
+    def _space_of(self, identity: Identity) -> Space:
+        return Space(identity, self.config.identity_text, self.geometry.describe(), self.manager.block_bytes)
+
+    def under(self, identity: Identity) -> Context:
+        """One that shares everything but its entries."""
+        other = copy.copy(self)
+        other.space, other.forks = self._space_of(identity), Forks()
+        return other
 
     def root(self, prompt: Prompt) -> Entry | None:
         return self.manager.forest.entries.get(self.space.root_key(prompt.salt))
@@ -53,10 +64,10 @@ class Context:
     def account(self, tally: Counter[str], **more: float) -> Usage:
         usage = Usage(**tally, **more)  # type: ignore[arg-type]
         with self.manager.lock:
-            self._usage += usage
+            self._totals.update(vars(usage))
         return usage
 
     @property
     def usage(self) -> Usage:
         with self.manager.lock:
-            return sum((Usage(**tally) for tally in self.sequences.values()), self._usage)
+            return sum((Usage(**tally) for tally in self.sequences.values()), Usage(**self._totals))

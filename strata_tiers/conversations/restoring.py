@@ -81,6 +81,8 @@ class Resumption:
         if state_touched and not match.state:
             self._clear([(column, 0, column.row_bytes) for column in self._geometry.per_state.values()])
         self._touch(match)
+        if self._state:
+            self._context.forks.note(match.tokens, match.matched, self._prompt.length)
         return match
 
     def _match(self, lease: Lease, limit: int, with_sides: bool) -> Match:

@@ -11,7 +11,8 @@ from strata_tiers.engines.transformers import CachedModel
 from tests.support import models
 from tests.support.engine import tokens
 from tests.support.models import generate, ids, same_logits, tiny
-from tests.test_transformers import SMALL, continued, never_stopped
+from tests.support.turns import SMALL
+from tests.test_transformers import continued, never_stopped
 
 DEVICE = "cuda"
 

@@ -110,3 +110,9 @@ def generate(model, count=6, **inputs):
 
 def same_logits(one, other):
     return torch.equal(torch.stack(one), torch.stack(other))
+
+
+def logit_gap(one, other):
+    """The largest difference, as a share of the largest logit. Banned tokens, at minus infinity, do not count."""
+    one, other = (torch.stack(each).nan_to_num(neginf=0) for each in (one, other))
+    return float((one - other).abs().max() / other.abs().max())

@@ -21,7 +21,7 @@ _CACHE_ATTRIBUTES = {"layers", "layer_class_to_replicate", "offloading"}
 _FILLER, _FILLER_BYTES = "filler", 256
 
 
-def _check_model(model: Any) -> None:
+def check_model(model: Any) -> None:
     name = type(model).__name__
     if not isinstance(model, torch.nn.Module) or not hasattr(model, "generate"):
         raise UsageError(f"model must be a transformers model that generates, not a {name}")
@@ -29,17 +29,10 @@ def _check_model(model: Any) -> None:
         raise UsageError(f"{name} uses the cache class EncoderDecoderCache, which strata_tiers does not support")
     if (kind := model.generation_config.cache_implementation) not in (None, "dynamic", "hybrid"):
         raise UsageError(f"cache_implementation={kind!r} asks for another cache class than DynamicCache")
-    if model.training:
-        raise UsageError(f"{name} is in training mode, where dropout may change its KV: call model.eval()")
-    rope = getattr(model.config.get_text_config(decoder=True), "rope_parameters", None) or {}
-    for settings in (rope, *(value for value in rope.values() if isinstance(value, dict))):
-        if settings.get("rope_type") in ("dynamic", "longrope"):
-            raise UsageError(f"with rope_type={settings['rope_type']!r}, a token's KV depends on what follows it")
 
 
 class Codec:
     def __init__(self, model: Any) -> None:
-        _check_model(model)
         self._config = model.config
         cache = DynamicCache(config=model.config)
         group_sizes: defaultdict[int, dict[str, int]] = defaultdict(dict)
@@ -52,9 +45,12 @@ class Codec:
             return update(*arguments, **keywords)
 
         cache.update_compressed_states = note_group_size
-        with torch.no_grad():
-            ids = torch.ones((1, _PROBE_TOKENS), dtype=torch.long, device=model.device)
-            returned: Any = getattr(model(input_ids=ids, cache=cache, use_cache=True), "cache", None)
+        ids = torch.ones((1, _PROBE_TOKENS), dtype=torch.long, device=model.device)
+        try:
+            with torch.no_grad():
+                returned: Any = getattr(model(input_ids=ids, cache=cache, use_cache=True), "cache", None)
+        except ValueError as error:
+            raise UsageError(f"{type(model).__name__} does not take the cache class DynamicCache: {error}") from error
         del cache.update_compressed_states
         if returned is not cache or vars(cache).keys() - _CACHE_ATTRIBUTES or cache.get_seq_length() != _PROBE_TOKENS:
             raise UsageError(
@@ -74,6 +70,10 @@ class Codec:
         # blocks in its heap, and that step reuses their pages: faulting in new ones takes longer than the step.
         torch.empty(_LARGEST_HEAP_BLOCK_BYTES, dtype=torch.uint8, device="cpu")
         return [codec.blank(tokens) for codec in self.layers]
+
+    def trim(self, layers: Sequence[Any], tokens: int) -> None:
+        for codec, layer in zip(self.layers, layers, strict=True):
+            codec.trim(layer, tokens)
 
     def as_cache(self, layers: list[Any]) -> Any:
         cache = DynamicCache(config=self._config)

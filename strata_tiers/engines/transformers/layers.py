@@ -30,6 +30,8 @@ _KNOWN = {
     cache_utils.DynamicSlidingWindowLayer: _SLIDING,
     cache_utils.DynamicCompressedLayer: _COMPRESSED,
     cache_utils.LinearAttentionLayer: _LINEAR,
+    cache_utils.LinearAttentionAndFullAttentionLayer: _LINEAR | _ATTENTION,
+    cache_utils.LinearAttentionAndSlidingWindowAttentionLayer: _LINEAR | _SLIDING,
 }
 
 
@@ -56,6 +58,7 @@ class LayerCodec:
         self._prefix, self._probed, self._group_sizes = f"{index}.", probed, group_sizes
         has_keys = getattr(probed, "keys", None) is not None
         self._slides = has_keys and probed.is_sliding
+        self.window: int = probed.sliding_window if self._slides else 0
         self.has_rows = has_keys and not probed.is_sliding
         self.key_name, self.value_name = self._prefix + "keys", self._prefix + "values"
 

@@ -10,7 +10,7 @@ from transformers import cache_utils
 
 from ...conversations.live import LiveSequence
 from .codec import Codec
-from .layers import LayerCodec, by_token, with_length
+from .layers import LayerCodec, Tensors, by_token, with_length
 
 
 class _Streamed(cache_utils.DynamicLayer):
@@ -43,6 +43,19 @@ class _StreamedCompressed(_Streamed, cache_utils.DynamicCompressedLayer):
     is_croppable = False
 
 
+class _StreamedHybrid(_Streamed, cache_utils.LinearAttentionAndFullAttentionLayer):
+    """Its recurrent half stays with the model."""
+
+    is_croppable = False
+
+
+_STREAMED = {
+    cache_utils.DynamicLayer: _Streamed,
+    cache_utils.DynamicCompressedLayer: _StreamedCompressed,
+    cache_utils.LinearAttentionAndFullAttentionLayer: _StreamedHybrid,
+}
+
+
 class StreamingCache(cache_utils.Cache):
     """Made by `CachedModel.restore(..., stream=True)`. Recurrent and sliding layers are the stock ones."""
 
@@ -51,7 +64,7 @@ class StreamingCache(cache_utils.Cache):
         streamed = []
         for layer_codec, layer in zip(codec.layers, layers, strict=True):
             if layer_codec.has_rows:
-                stock, layer = layer, _StreamedCompressed() if hasattr(layer, "compressed_states") else _Streamed()
+                stock, layer = layer, _STREAMED[type(layer)]()
                 for name, value in vars(stock).items():
                     setattr(layer, name, value)
                 layer.attach(sequence, layer_codec)
@@ -61,6 +74,20 @@ class StreamingCache(cache_utils.Cache):
         super().__init__(layers=streamed)
         if sequence.tokens:
             sequence.read(codec.unstreamed_rows(streamed, sequence.tokens))
+
+    def _peaks(self, start: int, end: int) -> Tensors:
+        """Each part's largest value in a range of tokens, which is NaN if any is."""
+        peaks = {}
+        for name, part in self._codec.layout.per_token.items():
+            rows = slice(start // part.every, end // part.every)
+            if rows.start < rows.stop:
+                device = "cpu" if part.stage is None else torch.device("cuda", part.stage)
+                out = torch.empty(
+                    (rows.stop - rows.start, *part.shape), dtype=getattr(torch, part.dtype), device=device
+                )
+                self._sequence.read({name: out}, rows)
+                peaks[name] = out.amax()
+        return peaks
 
     def _catch_up(self, tokens: int) -> None:
         """Append the rows that the model keeps for itself, as a park needs every part."""

@@ -10,13 +10,13 @@ import json
 import logging
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from ...config import Config
 from ...errors import ConfigError
 from ...identity import Identity
-from ..weight_files import weight_files
+from .layout import unusual_settings
+from .weights import loaded_files
 
 log = logging.getLogger("strata_tiers")
 
@@ -92,11 +92,21 @@ def warn_of_unstable_keys(engine: Any) -> None:
         )  # fmt: skip
 
 
-def _weights(model: Any, loading: Any) -> list[Path]:
-    files = weight_files(model.model, model.revision, loading.download_dir)
-    if not files or "dummy" in str(loading.load_format):
-        raise ConfigError(f"StrataTier identifies a model by its weight files, and finds none in use for {model.model}")
-    return files
+def _refuse_unsafe_settings(engine: Any, parallel: Any, config: Config) -> None:
+    if engine.lora_config is not None and not config.identity_text:
+        raise ConfigError(
+            "vLLM's keys know a LoRA adapter only by its name, so a retrained one would get the old one's KV: "
+            'set "identity_text", and change it whenever an adapter changes'
+        )
+    media = engine.model_config.multimodal_config
+    if media is not None and media.mm_processor_cache_gb == 0 and not engine.cache_config.enable_prefix_caching:
+        raise ConfigError(
+            "with --no-enable-prefix-caching and --mm-processor-cache-gb 0, vLLM's keys know an image only by a "
+            "counter, so after a restart one image would get another's KV: leave out either flag"
+        )
+    nodes = getattr(getattr(engine, "parallel_config", None), "nnodes_within_dp", None) or 1
+    if nodes > 1 or (getattr(parallel, "local_world_size", None) or parallel.world_size) != parallel.world_size:
+        raise ConfigError("StrataTier sees only its own node's memory, and this engine has ranks on several nodes")
 
 
 def _uses_long_rope(model: Any) -> bool:
@@ -105,13 +115,10 @@ def _uses_long_rope(model: Any) -> bool:
 
 def model_identity(engine: Any, offloading: Any, chunk_bytes: int, config: Config) -> Identity:
     model = engine.model_config
-    if engine.lora_config is not None and not config.identity_text:
-        raise ConfigError(
-            "vLLM's keys know a LoRA adapter only by its name, so a retrained one would get the old one's KV: "
-            'set "identity_text", and change it whenever an adapter changes'
-        )
-    draft = getattr(engine.speculative_config, "draft_model_config", None)
-    files = [path for each in (model, draft) if each for path in _weights(each, engine.load_config)]
+    _refuse_unsafe_settings(engine, offloading.parallel, config)
+    models = filter(None, (model, getattr(engine.speculative_config, "draft_model_config", None)))
+    vouched_for = bool(config.identity_text)
+    files = [path for each in models for path in loaded_files(each, engine.load_config, vouched_for=vouched_for)]
     hf_config = {
         name: value
         for name, value in model.hf_config.to_dict().items()
@@ -129,5 +136,6 @@ def model_identity(engine: Any, offloading: Any, chunk_bytes: int, config: Confi
         "groups": [dataclasses.asdict(group) for group in offloading.groups],
         "split": [getattr(offloading.parallel, name) for name in _PARALLEL_SPLIT],
         "layout": [offloading.replicated_layout, offloading.canonical_layout],
+        **unusual_settings(engine),
     }
     return Identity.from_files(files, engine=json.dumps(settings, sort_keys=True, default=str))._named(model.model)
