@@ -21,7 +21,7 @@ from strata_tiers.engines.transformers.watch import Watch
 from .common import Bench, random_tokens
 from .first_token import MODEL, fastest_dtype
 
-PROMPT_TOKENS, STEPS = 1000, 16
+STEPS = 16
 GUARDS = [(CachedModel, "_admit"), (Watch, "__init__"), (Watch, "_before"), (Watch, "_after")]
 
 
@@ -61,7 +61,7 @@ def _turn(cached: CachedModel, prompt: torch.Tensor) -> np.ndarray:
 
 
 def guards(bench: Bench, scratch: Path) -> None:
-    prompt = torch.tensor(random_tokens(PROMPT_TOKENS) % 40_000 + 100).long()[None]
+    prompt = torch.tensor(random_tokens(bench.options.tokens) % 40_000 + 100).long()[None]
     for label in ("", ", with LoRA"):
         model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=fastest_dtype())
         if label:
@@ -70,7 +70,9 @@ def guards(bench: Bench, scratch: Path) -> None:
             ).eval()
         with CachedModel(model, Config(ram="1GiB")) as cached:
             rounds = np.array([_turn(cached, prompt) for _ in range(bench.options.repeats + 2)][2:])
-            assert cached.cache.stats().usage.tokens_restored == (PROMPT_TOKENS - 1) * (bench.options.repeats + 1)
+            assert cached.cache.stats().usage.tokens_restored == (bench.options.tokens - 1) * (
+                bench.options.repeats + 1
+            )
         for index, (name, target) in enumerate(
             [("a first token restored from RAM", "<= 5"), ("a decoding step", "<= 2")]
         ):
@@ -80,4 +82,4 @@ def guards(bench: Bench, scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    Bench(__doc__).run(guards)
+    Bench(__doc__, lambda parser: parser.add_argument("--tokens", type=int, default=7500)).run(guards)

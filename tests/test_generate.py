@@ -99,6 +99,17 @@ def test_drafts_work_after_a_hit_and_only_accepted_ones_are_parked(kind, drafts,
 
 
 @ROUTES
+@pytest.mark.parametrize("options", [{}, {"prompt_lookup_num_tokens": 3}, {"use_cache": False}], ids=str)
+def test_an_image_may_be_restored_or_new(route, options):
+    image = {"pixel_values": torch.randn(24, 24), "image_grid_thw": torch.tensor([[1, 4, 6]])}
+    tokens = torch.cat([ids(5), torch.full((1, 6), models.IMAGE_TOKEN), ids(9, 1)], 1)
+    inputs = {"input_ids": tokens, "mm_token_type_ids": (tokens == models.IMAGE_TOKEN).int(), **image}
+    with cached_model(models.tiny_with_vision()) as cached:
+        reused(cached, ids(5))
+        assert [reused(cached, inputs, route, **options) for _ in range(2)] == [4, 19]
+
+
+@ROUTES
 @pytest.mark.parametrize("kind", ["llama", "qwen3_5_text"])
 def test_a_config_saved_with_use_cache_off_works(kind, route):
     with cached_model(tiny(kind, torch.float32, use_cache=False)) as cached:

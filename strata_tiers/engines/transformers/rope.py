@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import torch
@@ -28,12 +29,22 @@ def stable_length(model: Any) -> int:
     return min(lengths)
 
 
+def _can_be_made_anew(module: Any) -> bool:
+    _, *needed = (
+        each for each in inspect.signature(type(module).__init__).parameters.values() if each.default is each.empty
+    )
+    names = [each.name for each in needed if each.kind is each.POSITIONAL_OR_KEYWORD]
+    return names == ["config"] and hasattr(module, "config") and not module._modules
+
+
 def edited_frequencies(model: Any) -> dict[str, list[float]]:
     """The frequencies that are not those of the config, as after `.half()`. No file or state dict has them."""
     edited = {}
     for prefix, module in model.named_modules():
-        own = {name: buffer for name, buffer in module._buffers.items() if name.endswith("inv_freq")}
-        if own and hasattr(module, "config") and not module._modules and not changes_with_length(module):
+        own = {
+            name: buffer for name, buffer in module._buffers.items() if name.endswith("inv_freq") and not buffer.is_meta
+        }
+        if own and _can_be_made_anew(module) and not changes_with_length(module):
             with torch.device("cpu"):
                 fresh = type(module)(module.config)._buffers
             for name in own.keys() & fresh.keys():

@@ -7,7 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
@@ -64,6 +64,7 @@ class Snapshot:
         self.adapter_layers = AdapterLayers(modules)
         self._tensors = dict(self._find_tensors(modules))
         self._readable = {name: tensor for name, tensor in self._tensors.items() if is_readable(tensor)}
+        self._versioned = [tensor for tensor in self._tensors.values() if not tensor.is_inference()]
         # Each look at a module misses the CPU's cache, so the mark leaves out what cannot matter: containers that
         # are empty, which no code reads, and the settings of the plain layers inside an adapter.
         containers = [own for module in self.modules for own in (module._modules, module._parameters)]
@@ -115,7 +116,7 @@ class Snapshot:
             sizes,
             settings,
             list(map(id, chain.from_iterable(map(dict.values, self._containers)))),
-            list(map(version_of, self._tensors.values())),
+            list(map(attrgetter("_version"), self._versioned)),
             list(map(torch.Tensor.data_ptr, self._readable.values())),
             [torch.cat(views).cpu().numpy().tobytes() for views in self._sample_views],
         ]
