@@ -115,6 +115,17 @@ def test_another_identity_misses(start, other):
     assert start().reach(ids) == 50
 
 
+@pytest.mark.parametrize("optional", [False, True])
+def test_a_tail_may_be_too_short_for_any_row(start, optional):
+    sparse = {"index": Part((1024,), "int8", every=4, optional=optional)}
+    engine, ids = start(Layout(sparse | (ROWS if optional else {})), vram=16 * BLOCK), tokens(2 * CHUNK + 2)
+    for _ in range(2):
+        assert engine.park(ids).tokens == engine.reach(ids) == (len(ids) if optional else 2 * CHUNK)
+    with engine.cache.open(ids) as sequence:
+        sequence.append(engine.to_device(synthetic.rows(engine.layout, engine.hashes(ids), sequence.tokens, len(ids))))
+        assert sequence.park(ids).usage.written_bytes == 0
+
+
 def test_another_salt_misses_in_every_tier(start):
     engine, ids = start(vram=16 * BLOCK), tokens(50)
     engine.park(ids, salt="a").wait()

@@ -57,3 +57,20 @@ def test_rope_that_changes_with_the_length_is_cached_below_that_length(rope, sta
         assert cached.cache.stats().usage.tokens_restored == stable - 3
         assert reused(cached, longer[:, :stable]) == stable - 1
         assert max(entry.position for entry in cached.cache._manager.forest.entries.values()) == stable
+
+
+def test_a_model_that_drops_its_cache_at_that_length_or_uses_none_gives_its_own_answer():
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [3.0] * 8, "rope_theta": 1e4}
+    config = transformers.Phi3Config(
+        vocab_size=256, hidden_size=64, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4,
+        pad_token_id=0, eos_token_id=1, max_position_embeddings=64, original_max_position_embeddings=32,
+        rope_parameters=rope, initializer_range=0.2,
+    )  # fmt: skip
+    with cached_model(transformers.Phi3ForCausalLM(config).eval()) as cached:
+        assert [reused(cached, ids(30)) for _ in range(2)] == [0, 29]
+        assert reused(cached, ids(30), use_cache=False) == 0
+    model = tiny(
+        "llama", max_position_embeddings=33, rope_parameters={"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+    )
+    with cached_model(model) as cached, pytest.raises(UsageError, match="past 32 tokens"):
+        generate(model, **cached.restore(ids(30)).inputs, use_cache=False)

@@ -29,6 +29,7 @@ def digest_on_device(moves: Sequence[Move], arrays: Arrays) -> bool:
     if arrays.host or len(arrays.lanes) != 1 or not moves:
         return False
     lane, block_bytes = arrays.lanes[0], moves[0].entry.block_bytes
+    moves = [move for move in moves if move.patterns]  # A tail that is too short for any row has no block.
     whole: dict[Pattern, Pattern] = {}
     for _, patterns, _ in moves:
         if patterns[0] not in whole:

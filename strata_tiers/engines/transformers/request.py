@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 from transformers import GenerationMixin
 
+from ... import limits
 from ...errors import UsageError
+from .rope import stable_length
 
 _NAMED = list(inspect.signature(GenerationMixin.generate).parameters)[1:-1]
 _NOT_FOR_THE_MODEL = {*_NAMED, "tokenizer", "assistant_tokenizer", "trust_remote_code"}
@@ -38,6 +40,8 @@ def sort_call(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) 
             raise UsageError(f"{name} is set")
     if config.cache_implementation not in (None, "dynamic") or given.get("custom_generate"):
         raise UsageError("cache_implementation or custom_generate is set")
+    if not config.use_cache and stable_length(model) < limits.MAX_TOKENS:
+        raise UsageError("use_cache is off, and this model's RoPE changes with the length")
     if given.get("assistant_model") is not None and inputs.get("pixel_values") is not None:
         raise UsageError("an assistant model needs the prompt's images, also those that are restored")
 

@@ -132,12 +132,14 @@ class Turn:
                 raise UsageError("park takes the result of generate for one sequence")
             tokens, length = sequences[0].cpu().numpy(), int(self._kv.get_seq_length())
             seen = watch.seen[:length]
+            # Some models drop their cache at that length, so the watch may not have seen it pass.
+            has_outgrown = watch.has_outgrown or len(tokens) - 1 > self._engine.stable_length
             # The last token was sampled but never run, so the cache is one short.
-            is_whole = watch.has_outgrown or (len(seen) == length >= prompt.length and 0 <= len(tokens) - length <= 1)
+            is_whole = has_outgrown or (len(seen) == length >= prompt.length and 0 <= len(tokens) - length <= 1)
             if not is_whole or not np.array_equal(tokens[: len(seen)], seen):
                 raise UsageError("this is not the result of generate(**turn.inputs) for this turn")
             self._require_same_model()
-            return None if watch.has_outgrown and has_state else self._park(tokens[: len(seen)])
+            return None if has_outgrown and has_state else self._park(tokens[: len(seen)])
 
     def __enter__(self) -> Turn:
         return self

@@ -100,6 +100,8 @@ class Watch:
         is_uncached = keywords.get("use_cache") is False
         resent = len(tokens) >= prompt.length > start or (is_uncached and len(tokens) == start + 1)
         if start and resent and tokens[:start] == self.seen:
+            if len(tokens) > self._stable_length:
+                raise UsageError(f"past {self._stable_length} tokens, this model's RoPE would change the cached KV")
             keywords, tokens = self._without_first(keywords, start), tokens[start:]
         end = start + len(tokens)
 
