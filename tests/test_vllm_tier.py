@@ -1,6 +1,7 @@
 """The vLLM tier's behaviour, against a small imitation of vLLM's interface. tests/vllm has the real thing."""
 
 import enum
+import errno
 import sys
 import threading
 import time
@@ -259,6 +260,18 @@ def test_weights_are_found_under_the_download_directory(serve, tmp_path, monkeyp
     assert serve(model=by_name, load={"download_dir": tmp_path / "downloads"}).hits(keys(0, 1)) == [True]
     with pytest.raises(ConfigError, match="finds none in use for team/model"):
         serve(model=by_name)
+
+
+def test_a_slab_that_cannot_be_opened_loses_no_chunk(serve, monkeypatch):
+    def too_many(*arguments):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    serve().store(keys(0, 3))
+    scheduler = serve()
+    with monkeypatch.context() as patch:
+        patch.setattr("strata_tiers.tiers.slabs.SlabFile", too_many)
+        assert not scheduler.load(keys(0, 3))
+    assert scheduler.load(keys(0, 3)) == keys(0, 3)
 
 
 def test_a_damaged_chunk_is_recomputed(serve, directory):

@@ -14,7 +14,7 @@ from ..errors import StorageError
 from ..tiers.catalog import Record
 from ..transfer.device import Event, wait_for
 from ..transfer.devices import NO_ARRAYS, Arrays
-from ..transfer.jobs import IN_FLIGHT, NO_PIECES, NOT_RUN, SCATTER, Batch, Copier, Job, explain
+from ..transfer.jobs import IN_FLIGHT, NO_PIECES, SCATTER, Batch, Copier, Job, explain, shows_damage
 from ..transfer.link import WINDOW_BYTES
 from .disk_jobs import read_jobs
 from .entry import Entry
@@ -154,7 +154,7 @@ class Mover:
                     windows.append(window)
                 elif windows:
                     self._complete(windows.popleft(), call)
-                elif not result.dropped:
+                elif not result.dropped and not result.late:  # There is no RAM for it.
                     result.late.append(pending[0])
                 if result.dropped or result.late:
                     pending.clear()
@@ -286,9 +286,12 @@ class Mover:
                 self._pool.retire(read.landing)
             else:
                 self._pool.unpin([read.landing if read else move.entry])
-        if read and (fault := next((each for each in statuses if each and each not in (IN_FLIGHT, NOT_RUN)), 0)):
+        if read and (fault := next(filter(shows_damage, statuses), 0)):
             self._ledger.drop_damaged(read.record, explain(fault))
             result.dropped = True
+            return
+        if (error := max(statuses)) > 0:
+            self._ledger.refuse("disk", "unreadable", f"cannot read a block: {explain(error)}")
         else:
             self._ledger.refuse("disk", "timeout", f"a read took more than {self._timeout_s:g} s and was given up")
-            result.late.append(move)
+        result.late.append(move)

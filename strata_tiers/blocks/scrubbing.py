@@ -11,7 +11,7 @@ from ..tiers.disk import padded
 from ..tiers.ram import RamArena, memory_at
 from ..tiers.slabs import Slabs
 from ..tiers.store import Store
-from ..transfer.jobs import IN_FLIGHT, NOT_RUN, Copier, Job, explain
+from ..transfer.jobs import IN_FLIGHT, NOT_RUN, Copier, Job, explain, shows_damage
 from ..transfer.portable import transfer
 from .disk_jobs import read_jobs, write_jobs
 from .entry import blocks_for
@@ -72,6 +72,8 @@ def read_through(
         if IN_FLIGHT in statuses or NOT_RUN in statuses:
             scratch.never_free()
             raise StorageError("a read timed out")
+        if error := next((status for status in statuses if status and not shows_damage(status)), 0):
+            raise StorageError(f"a read failed: {explain(error)}")
         yield [
             (record, payload if payload and not any(statuses[first : first + len(payload.addresses)]) else None)
             for record, payload, first in group

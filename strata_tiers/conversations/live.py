@@ -127,14 +127,17 @@ class LiveSequence:
             self._require_open()
             described = row_arrays(self._geometry, kv, writing=False, complete=False)
             arrays, counts = self._context.arrays(views_of(described)), {}
+            longer: dict[Track, int] = {}
             for column, found in described.items():
                 if count := found.shape[0]:
                     part, track = self._parts[column], self._track_of(column)
                     if (part.filled + count) * part.every > limits.MAX_TOKENS:
                         raise UsageError(f"kv[{column.name!r}] would pass the limit of {limits.MAX_TOKENS} tokens")
-                    while len(track.entries) * part.entry_rows < part.filled + count:
-                        track.append(self._residence.new_entry(track.rows))
+                    if (entries := -(-(part.filled + count) // part.entry_rows)) > len(track.entries):
+                        longer[track] = max(entries, longer.get(track, 0))
                     counts[part] = count
+            if longer:
+                self._residence.grow(longer)
             self._residence.update_tables()
             self._streamer.append(counts, arrays)
 

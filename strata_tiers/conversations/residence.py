@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
 from ..blocks.demotion import digest_in_ram
@@ -67,6 +67,24 @@ class Residence:
         used = {entry for track in self._tracks for entry in track.entries}
         self.let_go([entry for entry in self._held if entry not in used])
 
+    def grow(self, wanted: Mapping[Track, int]) -> None:
+        """Bring tracks to these numbers of entries. What cannot fit is refused before anything makes room for it."""
+        manager, pool, lengths = self._manager, self._manager.pool, {track: len(track.entries) for track in wanted}
+        blocks = sum((count - lengths[track]) * track.rows.blocks for track, count in wanted.items())
+        with manager.lock:
+            lacking = pool.held_blocks + blocks - pool.lasting_blocks
+            if lacking > 0 and lacking > sum(entry.blocks for entry in pool.held if entry.listed and manager.store):
+                raise self._refusal()
+        try:
+            for track, count in wanted.items():
+                while len(track.entries) < count:
+                    track.append(self.new_entry(track.rows))
+        except UsageError:  # Another thread has taken the room.
+            for track, length in lengths.items():
+                self.let_go(track.entries[length:])
+                track.replace_from(length, ())
+            raise
+
     def new_entry(self, rows: Rows) -> Entry:
         manager = self._manager
         while self._make_room(rows.blocks) and manager.trim_ram(rows.blocks):
@@ -76,9 +94,12 @@ class Residence:
             manager.unpin([taken])
             if held:
                 return taken
+        raise self._refusal()
+
+    def _refusal(self) -> UsageError:
         message = "the rows of live sequences that are not parked yet must fit in the RAM tier: park, or raise ram"
-        manager.ledger.refuse("ram", "live_sequence", message)
-        raise UsageError(message)
+        self._manager.ledger.refuse("ram", "live_sequence", message)
+        return UsageError(message)
 
     def _oldest_listed(self) -> Entry | None:
         with self._manager.lock:

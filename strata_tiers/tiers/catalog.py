@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from itertools import chain
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 import xxhash
@@ -28,6 +28,7 @@ _SCHEMA = (
     "CREATE TABLE meta (name TEXT PRIMARY KEY, value BLOB, seal INTEGER)",
     "CREATE TABLE entries (sequence INTEGER PRIMARY KEY, record BLOB)",
 )
+_QUICK_CHECK = "PRAGMA quick_check(1)"
 _SEAL_BYTES = 8
 _NUMBERS = struct.Struct("<qBBHIqqq")
 _LENGTHS = struct.Struct("<6I")  # Of a Record's byte strings, which follow.
@@ -39,6 +40,7 @@ ROW_OVERHEAD_BYTES = 168
 _CIRCUMSTANCES = {
     sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_CANTOPEN,
     sqlite3.SQLITE_PERM, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PROTOCOL, sqlite3.SQLITE_INTERRUPT,
+    sqlite3.SQLITE_NOMEM, sqlite3.SQLITE_MISUSE, sqlite3.SQLITE_NOLFS, sqlite3.SQLITE_AUTH, sqlite3.SQLITE_ABORT,
 }  # fmt: skip
 
 
@@ -49,7 +51,14 @@ class DamagedCatalog(sqlite3.DatabaseError):
 def is_damage(error: sqlite3.Error) -> bool:
     """Whether the file itself is bad, as against a full or failing disk, which may recover."""
     # Garbage can provoke nearly any code, so it is the others that are listed.
-    return getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF not in _CIRCUMSTANCES
+    code = getattr(error, "sqlite_errorcode", None)
+    return isinstance(error, DamagedCatalog) or (code is not None and code & 0xFF not in _CIRCUMSTANCES)
+
+
+def uri_of(path: PurePath) -> str:
+    """SQLite refuses a host in a URI, so a Windows share goes in its path."""
+    uri = path.as_uri()
+    return uri if uri.startswith("file:///") else uri.replace("file://", "file:////", 1)
 
 
 @functools.lru_cache
@@ -139,10 +148,13 @@ class Catalog:
     def __init__(self, path: Path, *, read_only: bool = False) -> None:
         if not read_only and not path.exists():
             path.touch(0o600)  # SQLite would let everyone read it. The journal inherits this mode.
-        uri = f"{path.absolute().as_uri()}?mode={'ro' if read_only else 'rw'}"
-        self._db = sqlite3.connect(
-            uri, uri=True, isolation_level=None, check_same_thread=False, timeout=30, cached_statements=16
-        )
+        uri = f"{uri_of(path.absolute())}?mode={'ro' if read_only else 'rw'}"
+        try:
+            self._db = sqlite3.connect(
+                uri, uri=True, isolation_level=None, check_same_thread=False, timeout=30, cached_statements=16
+            )
+        except (sqlite3.Error, MemoryError) as error:  # Nothing has been read yet, so this says nothing of the file.
+            raise sqlite3.OperationalError(f"cannot open it: {error!r}") from error
         self._db.text_factory = bytes
         self._path, self.inode = path, path.stat().st_ino
 
@@ -152,8 +164,16 @@ class Catalog:
     def _run(self, statement: str, *values: Any) -> list[Any]:
         try:
             return self._db.execute(statement, values).fetchall()
-        except (UnicodeDecodeError, MemoryError) as error:  # What garbage in the schema, or in a length, raises.
+        except UnicodeDecodeError as error:  # What garbage in the schema raises.
             raise DamagedCatalog(repr(error)) from error
+        except MemoryError as error:  # Garbage in a length raises this too, but only the check can tell.
+            if statement != _QUICK_CHECK:
+                self._require_sound_pages()
+            raise sqlite3.OperationalError("out of memory") from error
+
+    def _require_sound_pages(self) -> None:
+        if (verdict := self._run(_QUICK_CHECK)) != [(b"ok",)]:
+            raise DamagedCatalog(f"quick_check says {verdict[0][0][:80]!r}")
 
     def prepare_for_writing(self) -> None:
         # A rollback journal, not WAL: it needs no shared memory, works on network file systems, and leaves no
@@ -175,8 +195,7 @@ class Catalog:
             self._put_meta("header", json.dumps(vars(header)).encode())
 
     def check_structure(self) -> None:
-        if (verdict := self._run("PRAGMA quick_check(1)")) != [(b"ok",)]:
-            raise DamagedCatalog(f"quick_check says {verdict[0][0][:80]!r}")
+        self._require_sound_pages()
         try:
             self._run("DELETE FROM meta WHERE 0")
         except sqlite3.Error as error:

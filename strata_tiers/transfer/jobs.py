@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import os
 from collections.abc import Iterable, Sequence
@@ -25,6 +26,11 @@ DIGEST_BYTES = 16
 # XXH3 has other algorithms up to this size. Those are left to the xxhash package.
 SHORT_INPUT_BYTES = 240
 NO_VIEWS = Views()
+
+
+def shows_damage(status: int) -> bool:
+    """Whether the block itself is bad or lost. Any other failure says nothing of it, and must not destroy it."""
+    return status in (MISMATCH, SHORT, errno.EIO, errno.EBADMSG)
 
 
 def explain(status: int) -> str:

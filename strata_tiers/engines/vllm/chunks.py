@@ -17,7 +17,7 @@ from ...config import Config
 from ...conversations.keys import OPAQUE, Space, derive
 from ...errors import StorageError
 from ...identity import Identity
-from ...transfer.jobs import Job, explain
+from ...transfer.jobs import Job, explain, shows_damage
 from ...transfer.machine import Machine
 
 log = logging.getLogger("strata_tiers")
@@ -142,15 +142,20 @@ class Chunks:
                         try:
                             jobs += read_jobs(store.slabs, entry.record, self._addresses(address))
                             reading.append((key, entry))
-                        except OSError as error:
+                        except FileNotFoundError as error:
                             manager.ledger.drop_damaged(entry.record, str(error))
+                        except OSError as error:
+                            manager.ledger.refuse("disk", "unreadable", f"cannot open a slab: {error}")
                 lease.move_to(entry for _, entry in reading)
             # A read cannot be given up: it would land later, in memory that the engine has put to other use.
             statuses = manager.copier.submit(jobs).finish(_NO_DEADLINE_S).statuses
             intact = []
             for index, (key, entry) in enumerate(reading):
-                if fault := next(filter(None, statuses[index * self._blocks : (index + 1) * self._blocks]), 0):
+                own = statuses[index * self._blocks : (index + 1) * self._blocks]
+                if fault := next(filter(shows_damage, own), 0):
                     manager.ledger.drop_damaged(entry.record, explain(fault))
+                elif fault := next(filter(None, own), 0):
+                    manager.ledger.refuse("disk", "unreadable", f"cannot read a block: {explain(fault)}")
                 else:
                     intact.append(key)
         manager.ledger.counts["disk_hits"] += len(intact) * self._blocks
