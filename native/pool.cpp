@@ -9,6 +9,7 @@
 #include <deque>
 #include <memory>
 #include <mutex>
+#include <system_error>
 #include <thread>
 
 #include "core.h"
@@ -48,13 +49,20 @@ struct Pool : std::enable_shared_from_this<Pool> {
     bool closed = false;
 
     // Threads are detached, so that one stuck in the kernel cannot hold up the exit.
-    void add_thread() {
+    // Returns false if the system has none to spare.
+    bool add_thread() {
         sigset_t all, before;
         sigfillset(&all);
         pthread_sigmask(SIG_SETMASK, &all, &before);  // Signals belong to the engine's threads.
-        std::thread([self = shared_from_this()] { self->serve(); }).detach();
+        bool started = true;
+        try {
+            std::thread([self = shared_from_this()] { self->serve(); }).detach();
+        } catch (const std::system_error&) {
+            started = false;
+        }
         pthread_sigmask(SIG_SETMASK, &before, nullptr);
-        threads++;
+        threads += started;
+        return started;
     }
 
     // While a request reads, background work keeps one job going: enough not to starve.
@@ -119,12 +127,14 @@ using Handle = std::shared_ptr<Pool>;
 // A checkout can hold a build of older source, which would misread the tables.
 API int64_t table_words() { return (sizeof(Job) + sizeof(View) + sizeof(Piece)) / sizeof(int64_t); }
 
+// Makes do with fewer threads. Returns null if there can be none.
 API Handle* pool_open(int threads, int background_limit) {
     auto pool = std::make_shared<Pool>();
     std::lock_guard lock(pool->mutex);
-    pool->background_limit = background_limit;
-    while (pool->threads < threads) pool->add_thread();
-    return new Handle(pool);
+    while (pool->threads < threads && pool->add_thread()) {}
+    // Of a few threads, writes must not take them all.
+    pool->background_limit = std::clamp(pool->threads / 2, 1, background_limit);
+    return pool->threads ? new Handle(pool) : nullptr;
 }
 
 API void pool_close(Handle* handle) {

@@ -37,13 +37,18 @@ def slab_path(directory: Path, slab: int) -> Path:
     return directory / f"strata-{slab:06}.slab"
 
 
+def _own_files(directory: Path, pattern: str) -> list[Path]:
+    """Not such as "strata-000001 copy.slab", which a file manager made."""
+    return [path for path in directory.glob(pattern) if _OURS.fullmatch(path.name)]
+
+
 def slab_files(directory: Path) -> dict[int, Path]:
-    return {int(path.stem.removeprefix("strata-")): path for path in directory.glob("strata-[0-9]*.slab")}
+    return {int(path.stem.removeprefix("strata-")): path for path in _own_files(directory, "strata-*.slab")}
 
 
 def bytes_used(directory: Path) -> int:
     total = 0
-    for path in directory.glob("strata-*"):
+    for path in _own_files(directory, "strata-*"):
         with suppress(FileNotFoundError):  # Another process just closed.
             total += path.stat().st_size
     return total
@@ -60,7 +65,8 @@ def check_usable(directory: Path) -> None:
         raise ConfigError(f"{directory}: {error}") from None
     except OSError as error:
         raise ConfigError(f"{directory} cannot be the cache directory: {error.strerror}") from error
-    if foreign := [name for name in names if not _OURS.fullmatch(name) and not _SYSTEM_LITTER.fullmatch(name)]:
+    foreign = [name for name in names if not _OURS.fullmatch(name) and not _SYSTEM_LITTER.fullmatch(name)]
+    if foreign and CATALOG not in names:  # Once it is ours, other programs may leave files there. Those stay.
         raise ConfigError(
             f"{directory} holds files that are not a cache's ({', '.join(foreign[:3])}): choose an empty directory"
         )
@@ -130,7 +136,7 @@ class HoldsFile:
         """What the other live processes hold. Call it under the catalog lock: it clears away the dead ones."""
         reading: set[bytes] = set()
         writing: set[bytes] = set()
-        for path in {path.with_suffix(".holds") for path in self._path.parent.glob("strata-" + "?" * 16 + ".*")}:
+        for path in {path.with_suffix(".holds") for path in _own_files(self._path.parent, "strata-" + "?" * 16 + ".*")}:
             if path == self._path or not _OURS.fullmatch(path.name):
                 continue
             probe = _file_lock(path.with_suffix(".alive"))

@@ -10,6 +10,7 @@ import shutil
 import sqlite3
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -110,19 +111,25 @@ class Disk:
             with file.position_lock, open(file.fd, "rb", buffering=0, closefd=False) as raw:
                 raw.seek(offset)
                 return raw.readinto(buffer.data)
-        return os.preadv(self._descriptor(file, offset, buffer), [buffer.data], offset)
+        return self._fastest(lambda fd: os.preadv(fd, [buffer.data], offset), file)
 
     def write(self, file: SlabFile, offset: int, buffer: Bytes) -> int:
         if sys.platform == "win32":
             with file.position_lock:
                 os.lseek(file.fd, offset, os.SEEK_SET)
                 return os.write(file.fd, buffer.data)
-        return os.pwrite(self._descriptor(file, offset, buffer), buffer.data, offset)
+        return self._fastest(lambda fd: os.pwrite(fd, buffer.data, offset), file)
 
     @staticmethod
-    def _descriptor(file: SlabFile, offset: int, buffer: Bytes) -> int:
-        aligned = (offset | buffer.ctypes.data | len(buffer)) % PAGE_BYTES == 0
-        return file.direct_fd if aligned and file.direct_fd >= 0 else file.fd
+    def _fastest(call: Callable[[int], int], file: SlabFile) -> int:
+        """Direct I/O answers EINVAL to an alignment that it dislikes, and on some file systems to everything."""
+        try:
+            if file.direct_fd >= 0:
+                return call(file.direct_fd)
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+        return call(file.fd)
 
     def sync(self, file: SlabFile) -> None:
         _sync(file.fd)

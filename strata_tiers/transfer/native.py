@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import ConfigError
 from .jobs import NO_VIEWS, NOT_RUN, TOUCH, Job, Outcome, Piece
 from .views import VIEW_WORDS, Views
 
@@ -73,13 +74,15 @@ class _Pool:
 
     def __init__(self, core: _Core) -> None:
         self.core, self.handle, self._pid = core, core.open(_THREADS, _BACKGROUND_THREADS), os.getpid()
+        if not self.handle:
+            raise ConfigError("cannot start a thread: raise this process's limit on threads or on memory")
 
     @property
     def is_ours(self) -> bool:
         return os.getpid() == self._pid  # A forked child has none of the threads.
 
     def __del__(self) -> None:
-        if self.is_ours:
+        if self.handle and self.is_ours:
             self.core.close(self.handle)
 
 
