@@ -137,7 +137,7 @@ class HoldsFile:
         reading: set[bytes] = set()
         writing: set[bytes] = set()
         for path in {path.with_suffix(".holds") for path in _own_files(self._path.parent, "strata-" + "?" * 16 + ".*")}:
-            if path == self._path or not _OURS.fullmatch(path.name):
+            if path == self._path:
                 continue
             probe = _file_lock(path.with_suffix(".alive"))
             try:
