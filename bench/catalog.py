@@ -14,7 +14,6 @@ from pathlib import Path
 import numpy as np
 
 from strata_tiers import Config, Identity, Layout, Part, TieredCache
-from strata_tiers.conversations.prompt import Prompt
 
 from .common import Bench, in_new_process, random_tokens, timed
 
@@ -33,20 +32,15 @@ def fill(directory: Path, entries: int) -> None:
     with open_cache(directory) as cache:
         assert cache._geometry.chunk.tokens == CHUNK_TOKENS
         cache.park(PROMPT[:-1], kv, state)
-        while len(cache._manager.forest.entries) < entries:
+        while len(cache._manager._shared.tree.entries) < entries:
             own = random_tokens(int(rng.integers(1000, 100_000)), int(rng.integers(1, 1 << 30)))
             cache.park(np.concatenate([PROMPT[:SYSTEM_TOKENS], own]), kv, state)
 
 
 def lookup(cache: TieredCache) -> float:
     """All of `restore` up to its first byte: checking the tokens, the lock, the match and the lease."""
-    context, manager = cache._context, cache._manager
     started = time.perf_counter()
-    prompt = Prompt(PROMPT)
-    with manager.lease() as lease, manager.ledger.lookup():
-        match = context.index.match(context.root(prompt), prompt, CONTEXT, need_state=True)
-        lease.move_to(match.ends)
-    assert match.tokens == CONTEXT
+    assert cache.match(PROMPT).tokens == CONTEXT
     return time.perf_counter() - started
 
 

@@ -118,18 +118,18 @@ def random_tokens(count: int, seed: int = 0) -> np.ndarray:
 def open_cache(directory: Path | None, layout: Layout = LAYOUT, **settings: Any) -> TieredCache:
     """Its RAM is touched first, as pinning does on a GPU machine, and as the baselines' buffers are."""
     cache = TieredCache(Config(directory, **{"warm": False} | settings), Identity("bench"), layout)
-    arena = cache._manager.pool.arena
+    arena = cache._manager._shared.pool.arena
     ctypes.memset(arena.address, 0, arena.size)
     return cache
 
 
 def make_cold(cache: TieredCache) -> None:
     """Empty the RAM tier, and the page cache of the slabs."""
-    manager = cache._manager
-    with manager.lock:
-        for entry in list(manager.pool.clean):
-            manager.pool._release(entry)
-    drop_page_cache(Path(manager.config.directory))
+    shared = cache._manager._shared
+    with shared.lock:
+        for entry in list(shared.pool.clean):
+            shared.pool._release(entry)
+    drop_page_cache(shared.store.path)
 
 
 def drop_page_cache(directory: Path) -> None:

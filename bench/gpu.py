@@ -75,7 +75,7 @@ def _bulk(bench: CardBench, parts: int, vram_blocks: int) -> None:
     with conversation.open(vram_blocks * BLOCK) as cache:
 
         def from_ram() -> float:
-            for link in cache._manager.devices.links.values():
+            for link in cache._manager._devices.links.values():
                 link.arena.claim(link.arena.cache_blocks)  # Empties the VRAM tier.
             return conversation.restore(cache, "ram_bytes")
 

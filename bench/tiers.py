@@ -14,6 +14,7 @@ import numpy as np
 
 from strata_tiers import Parked, TieredCache
 from strata_tiers.blocks.moves import Move, bytes_of
+from strata_tiers.blocks.promotion import Load
 
 from .common import (
     STATE_BYTES,
@@ -57,9 +58,9 @@ class Conversation:
 def promotion(cache: TieredCache) -> Trial:
     def trial() -> float:
         make_cold(cache)
-        moves = [Move(entry) for entry in cache._manager.forest.entries.values() if entry.size]
+        moves = [Move(entry) for entry in cache._manager._shared.tree.entries.values() if entry.size]
         started = time.perf_counter()
-        assert bytes_of(cache._manager.mover.promote(moves).done) == SIZE
+        assert bytes_of(cache._manager.load(moves, Load()).done) == SIZE
         return time.perf_counter() - started
 
     return trial
@@ -148,7 +149,7 @@ def under_load(bench: Bench, scratch: Path) -> None:
         for index in rng.permutation(len(short)):
             cache.park(short[index], conversation.kv).wait()
         conversation.park(cache).wait()
-        records = [entry.record for entry in cache._manager.writer.agenda.newest[0].lineage() if entry.size]
+        records = [entry.record for entry in cache._manager._flusher.requests.newest[0].lineage() if entry.size]
         jumps = np.mean(np.abs(np.diff([record.slots[0] for record in records])) != 1)
         seconds = bench.side_by_side({"plain": plain.read, "restore": conversation.cold_restore(cache)})
     bench.speed(

@@ -12,7 +12,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from strata_tiers import Config
-from strata_tiers.blocks.writer import IDLE_S
+from strata_tiers.blocks.flusher import IDLE_S
 from strata_tiers.config.sizes import parse_size
 from strata_tiers.conversations.checkpoints import least_missed
 from strata_tiers.replay.traces import Request, read_trace

@@ -12,12 +12,16 @@ enum Op : int64_t { GATHER, SCATTER, DIGEST, DIGEST_MORE, TOUCH, READ, WRITE };
 // Positive statuses are errno values.
 enum Status : int64_t { DONE = 0, NOT_RUN = -1, MISMATCH = -2, SHORT = -3, IN_FLIGHT = -4 };
 
+// Stands in for pread and pwrite, so that tests can delay and break them. It returns a count, or minus an errno.
+using Hook = int64_t (*)(int64_t op, int64_t fd, int64_t address, int64_t size, int64_t offset);
+
 // One block's work. A WRITE returns its checksum, and a DIGEST its digest.
 struct Job {
     int64_t op, address, size;
     int64_t fd, direct_fd, mapping, slot_bytes, offset;
     int64_t seed, checksum;
     int64_t pieces, piece_count, origin;
+    int64_t hook;  // A Hook, or 0.
     int64_t status;
     unsigned char digest[16];
 };

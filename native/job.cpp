@@ -30,6 +30,12 @@ int64_t transfer(Call call, int fd, const Job& job) {
 // Direct I/O answers EINVAL to an alignment that it dislikes, as after a partial transfer.
 template <class Call>
 int64_t transfer_fastest(Call call, const Job& job) {
+    auto hooked = [&](int fd, char* buffer, int64_t size, int64_t offset) -> ssize_t {
+        int64_t count = reinterpret_cast<Hook>(job.hook)(job.op, fd, reinterpret_cast<int64_t>(buffer), size, offset);
+        if (count < 0) errno = int(-count);
+        return count;
+    };
+    if (job.hook) return transfer(hooked, job.fd, job);
     int64_t status = job.direct_fd >= 0 ? transfer(call, job.direct_fd, job) : EINVAL;
     return status == EINVAL ? transfer(call, job.fd, job) : status;
 }
@@ -73,7 +79,7 @@ void touch([[maybe_unused]] const Job& job) {
 }
 
 int64_t read_block(const Job& job) {
-    if (!job.mapping || !read_mapped(job))
+    if (job.hook || !job.mapping || !read_mapped(job))
         if (int64_t status = transfer_fastest(pread, job)) return status;
     return crc32c(job.seed, reinterpret_cast<char*>(job.address), job.size) == job.checksum ? DONE : MISMATCH;
 }

@@ -6,7 +6,7 @@ from .conversations.live import LiveSequence
 from .errors import ConfigError, StorageError, StrataError, UsageError
 from .identity import Identity, Media
 from .layout import Layout, Part
-from .results import Closed, Parked, Restored, Stats, TierStats, Usage
+from .results import Closed, Matched, Parked, Restored, Stats, TierStats, Usage
 from .slots import Request, Slot, Slots
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "Identity",
     "Layout",
     "LiveSequence",
+    "Matched",
     "Media",
     "Parked",
     "Part",

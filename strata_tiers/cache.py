@@ -1,14 +1,12 @@
-"""TieredCache, the public face."""
+"""TieredCache, the face for tokens."""
 
 from __future__ import annotations
 
-import atexit
 import copy
 import math
-import threading
-import time
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from .blocks.manager import BlockManager
@@ -16,18 +14,16 @@ from .config import Config
 from .conversations import checkpoints
 from .conversations.arguments import Named, require_rows, row_arrays, state_views, views_of
 from .conversations.context import Chain, Context
-from .conversations.gate import Gate
 from .conversations.geometry import Geometry
 from .conversations.live import LiveSequence
 from .conversations.parking import Parking
 from .conversations.prompt import Prompt, checked_media
 from .conversations.restoring import restore
 from .conversations.sources import ArraySource
-from .conversations.warming import Warming
-from .errors import StorageError, UsageError
+from .errors import UsageError
 from .identity import Identity, Media
 from .layout import Layout, is_count
-from .results import Closed, Parked, Restored, Stats
+from .results import Closed, Matched, Parked, Restored, Stats
 from .transfer.machine import Machine
 from .transfer.window import AHEAD_SHARE, window_bytes
 
@@ -55,19 +51,35 @@ class TieredCache:
             entry_blocks=lambda block_bytes: Geometry(layout, block_bytes).largest_entry_blocks,
             vram_bytes=None if window is None else lambda size: _arena_bytes(layout, window, size),
         )
-        self._context = Context(self._manager, identity, layout)
-        self._geometry = self._context.geometry
-        self._gate, self._closing = Gate(self._manager), threading.RLock()
-        self._closed: Closed | None = None
-        warm = config.warm and machine.threads and self._manager.pool.retains and self._manager.forest.entries
-        self._warming = Warming(self._context) if warm else None
-        atexit.register(self.close)
+        self._context = Context(self._manager, config, identity, layout)
+        self._geometry, self._gate = self._context.geometry, self._manager.gate
+        self._manager.warm(self._context.space.owns)
 
     def _under(self, identity: Identity) -> TieredCache:
         """The same tiers and layout for another identity. It is closed with this one, never by itself."""
         other = copy.copy(self)
         other._context = self._context.under(identity)
         return other
+
+    def match(self, prompt: Any, *, media: Iterable[Media] | None = None, salt: Salt = None) -> Matched:
+        """Say what `restore` would give now. It moves no bytes, and does not count as a use."""
+        with self._gate, self._manager.lease() as lease:
+            checked = Prompt(prompt, media, salt)
+            match = self._manager.lookup(partial(self._context.find, checked, checked.length - 1, True), lease)
+        missing = {column.name: first for column, first in match.missing(self._geometry.optional).items()}
+        return Matched(tokens=match.tokens, matched=match.matched, reason=match.reason, missing=missing)
+
+    @contextmanager
+    def _reserving(self, prompt: Any, media: Iterable[Media] | None, salt: Salt) -> Iterator[None]:
+        """Keep a prompt's match from being evicted by the parks that come before its restore."""
+        with self._gate, self._manager.lease() as lease:
+            checked, reserved = Prompt(prompt, media, salt), self._context.reserved
+            match = self._manager.lookup(partial(self._context.find, checked, checked.length - 1, True), lease)
+            reserved.append(reservation := (checked, match))
+            try:
+                yield
+            finally:
+                reserved.remove(reservation)
 
     def restore(
         self,
@@ -109,7 +121,10 @@ class TieredCache:
             parking = Parking(
                 self._context, prompt, views, [each for each in self._geometry.optional if each in rows], keep
             )
-            return parking.run(ArraySource(self._manager, self._context.arrays(views_of(rows)), parking.tally), chain)
+            return parking.run(ArraySource(self._context.arrays(views_of(rows))), chain)
+
+    def _require_rows(self, kv: Named, tokens: int) -> None:
+        require_rows(row_arrays(self._geometry, kv, writing=False, complete=True), tokens)
 
     def _chain_of(self, result: Restored | Parked, name: str) -> Chain:
         chain = getattr(result, "_chain", None)
@@ -125,7 +140,7 @@ class TieredCache:
         """Start a live sequence at the prompt's longest match, and fill `state`. Its rows stay in the tiers."""
         with self._gate:
             checked = Prompt(prompt, media, salt)
-            return LiveSequence(self._context, checked, state_views(self._geometry, state, writing=True), self._gate)
+            return LiveSequence(self._context, checked, state_views(self._geometry, state, writing=True))
 
     def next_checkpoint(
         self, position: int, end: int, *, boundaries: Iterable[int] = (), media: Iterable[Media] | None = None
@@ -137,48 +152,27 @@ class TieredCache:
         stops = list(boundaries)
         if not all(map(is_count, (position, end, *stops))) or position > end:
             raise UsageError(f"positions must be token counts, in order, not {position!r}, {end!r} and {stops!r:.80}")
-        every = self._manager.config.checkpoint_every
+        every = self._context.config.checkpoint_every
         forks, images = self._context.forks, checked_media(media, end)
         stop = checkpoints.next_checkpoint(position, end, every, stops + forks.ahead_of(position, end), images)
         forks.advance(position, stop)
         return stop
 
     def drop(self, tokens: Any, *, media: Iterable[Media] | None = None, salt: Salt = None) -> int:
-        """Forget what is stored at the end of `tokens`, and all that was built on it. Returns the bytes dropped."""
-        manager = self._manager
+        """Forget what is stored at the end of `tokens`, and all that was built on it. Returns the bytes dropped.
+
+        It is then gone from the disk, for every process. Raises StorageError if the disk cannot be told.
+        """
         with self._gate:
-            prompt = Prompt(tokens, media, salt)
-            with manager.ledger.lookup():
-                entries = self._context.index.built_on(self._context.root(prompt), prompt)
-                size = sum(entry.size for entry in {link for top in entries for link in top.subtree()})
-                for entry in entries:
-                    manager.forest.remove(entry)
-            if manager.writer and entries:
-                with suppress(StorageError):  # The writer has logged it, and tries again.
-                    manager.writer.flush()
-            return size
+            context, prompt = self._context, Prompt(tokens, media, salt)
+            return self._manager.remove(lambda get: context.index.built_on(context.root(prompt, get), prompt))
 
     def stats(self) -> Stats:
-        self._manager.check_process()
-        if not self._gate.is_open:
-            raise UsageError("the cache is closed")
-        return self._manager.stats(self._context.usage)
+        return self._manager.stats()
 
     def close(self) -> Closed:
         """Make everything parked durable, newest first and within `engine_close_s`, and report what was not."""
-        if self._manager.is_forked:
-            return Closed()  # It is the parent's to close.
-        manager, deadline_s, started = self._manager, self._manager.config.engine_close_s, time.monotonic()
-        with self._closing:
-            if self._closed is None:
-                self._gate.shut()
-                if self._warming:
-                    self._warming.stop()
-                for sequence in list(self._context.sequences):
-                    sequence.close()
-                self._closed = manager.close(deadline_s and max(0.0, started + deadline_s - time.monotonic()))
-                atexit.unregister(self.close)
-            return self._closed
+        return self._manager.close()
 
     def __enter__(self) -> TieredCache:
         return self

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from .blocks.catalog_sync import plant
 from .blocks.entry import PARTIAL, Entry
-from .blocks.forest import Forest
-from .blocks.mirror import plant
+from .blocks.keys import CHUNK, OPAQUE, STATE, model_of
 from .blocks.policy import Lru
 from .blocks.scrubbing import read_through
+from .blocks.tree import PrefixTree
 from .config import Config
-from .conversations.keys import CHUNK, OPAQUE, STATE
 from .errors import ConfigError, StorageError
 from .tiers.catalog import read_snapshot
 from .tiers.directory import CATALOG, check_usable, slab_files
@@ -29,10 +29,6 @@ def is_link(entry: Entry) -> bool:
     return entry.kind in (CHUNK, OPAQUE)
 
 
-def model_of(root: Entry) -> str:
-    return root.label.decode(errors="replace")
-
-
 @dataclass(frozen=True)
 class Conversation:
     """A path from a root to the end of a branch. Its bytes include what it shares with others."""
@@ -45,10 +41,10 @@ class Conversation:
     used_at: float
 
 
-def conversations(forest: Forest) -> dict[Entry, Conversation]:
+def conversations(tree: PrefixTree) -> dict[Entry, Conversation]:
     """By their last entries, the most recently used first."""
     found = {}
-    for root in forest.roots:
+    for root in tree.roots:
         stack = [(root, 0, 0)]
         while stack:
             entry, size, states = stack.pop()
@@ -76,20 +72,20 @@ def require_cache(path: Path) -> None:
 class Snapshot:
     def __init__(self, path: Path) -> None:
         require_cache(path)
-        self.path, self.forest = path, Forest(Lru())
+        self.path, self.tree = path, PrefixTree(Lru())
         try:
             self.header, records, broken = read_snapshot(path / CATALOG)
         except sqlite3.Error as error:
             raise StorageError(
                 f"the catalog in {path} is damaged or missing ({error}): `verify --repair` starts a new one"
             ) from error
-        plant(self.forest, records, self.header.block_bytes)
-        self.broken_rows = broken + len(self.forest.removed)
+        plant(self.tree, records, self.header.block_bytes)
+        self.broken_rows = broken + len(self.tree.removed)
 
     def damaged(self, progress: Callable[[int], object]) -> list[bytes]:
         """Read every block, and return the keys of the entries that fail."""
-        slabs = Slabs(self.path, self.header.block_bytes, "direct")
-        records = [entry.record for entry in self.forest.entries.values() if entry.record and entry.size]
+        slabs = Slabs(self.path, self.header.block_bytes, "direct", read_only=True)
+        records = [entry.record for entry in self.tree.entries.values() if entry.record and entry.size]
         copier, failed = best_copier(Disk()), []
         try:
             for group in read_through(slabs, copier, records, Config().io_timeout_s):
@@ -99,7 +95,7 @@ class Snapshot:
             copier.close()
             slabs.close()
         # No lease was held, so a running engine may have evicted or moved some meanwhile.
-        now = Snapshot(self.path).forest.entries if failed else {}
+        now = Snapshot(self.path).tree.entries if failed else {}
         return [
             each.key
             for each in failed

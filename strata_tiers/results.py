@@ -27,6 +27,16 @@ class Usage:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Matched:
+    """What a restore would report, if every block is intact."""
+
+    tokens: int
+    matched: int
+    reason: Reason
+    missing: Mapping[str, int]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Restored:
     """The first `tokens` rows are filled. The prompt agreed with a stored conversation for `matched` tokens."""
 

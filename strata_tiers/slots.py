@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -15,6 +17,8 @@ from .errors import UsageError
 from .identity import Media
 from .layout import is_count
 from .results import Parked, Restored, Usage
+
+log = logging.getLogger("strata_tiers")
 
 
 @dataclass(frozen=True)
@@ -67,14 +71,16 @@ class Slots:
             raise UsageError(f"slot {index} has no running request")
         return occupant
 
-    def _vacate(self, index: int) -> Slot:
-        """Make a slot safe to overwrite."""
+    def _require_free(self, index: int) -> Slot:
         slot = self._check(index)
         if (occupant := self._occupants.get(index)) and occupant.finished is None:
             raise UsageError(f"slot {index} still runs a request: finish or cancel it first")
-        self._drain(slot.group)
-        self._commit([index] if occupant else [])
         return slot
+
+    def _vacate(self, index: int) -> None:
+        """Make a slot safe to overwrite."""
+        self._drain(self._require_free(index).group)
+        self._commit([index] if index in self._occupants else [])
 
     def _park(self, index: int, tokens: Any, keep: bool = False) -> Parked:
         slot, occupant = self._slots[index], self._occupants[index]
@@ -89,24 +95,32 @@ class Slots:
 
     def _commit(self, indices: Iterable[int]) -> None:
         for index in indices:
-            self._park(index, self._occupants[index].finished)
+            try:
+                self._park(index, self._occupants[index].finished)
+            except UsageError as error:  # The call under way is another request's, which must go on.
+                log.warning("the request that finished in slot %d is not parked: %s", index, error)
             del self._occupants[index]
 
+    def _finished(self, group: int | None) -> list[int]:
+        done = [index for index, occupant in self._occupants.items() if occupant.finished is not None]
+        return [index for index in done if group in (None, self._slots[index].group)]
+
+    def _drain_groups(self, indices: Iterable[int]) -> None:
+        for group in dict.fromkeys(self._slots[index].group for index in indices):
+            self._drain(group)
+
     def _commit_finished(self, group: int | None) -> None:
-        finished = [
-            index
-            for index, occupant in self._occupants.items()
-            if occupant.finished is not None and group in (None, self._slots[index].group)
-        ]
-        for each in {self._slots[index].group for index in finished}:
-            self._drain(each)
+        self._drain_groups(finished := self._finished(group))
         self._commit(finished)
 
     def admit(self, index: int, request: Request) -> Restored:
         """Restore a new or yielded request into a slot. The engine prefills from `tokens` of the result."""
-        slot = self._vacate(index)
-        self._commit_finished(None)  # This may be the next turn of one of them.
-        restored = self._cache.restore(request.prompt, slot.kv, slot.state, media=request.media, salt=request.salt)
+        slot, finished = self._require_free(index), self._finished(None)
+        self._drain_groups([index, *finished])
+        # Finished slots are parked first, because this may be the next turn of one of them.
+        with self._cache._reserving(request.prompt, request.media, request.salt) if finished else nullcontext():
+            self._commit(finished)
+            restored = self._cache.restore(request.prompt, slot.kv, slot.state, media=request.media, salt=request.salt)
         self._occupants[index] = _Occupant(request, restored)
         request.usage += restored.usage
         request.segments += 1
@@ -126,6 +140,7 @@ class Slots:
         prompt = Prompt(occupant.request.prompt)
         if (whole := Prompt(tokens)).shared_with(prompt) < prompt.length:
             raise UsageError(f"the tokens that slot {index} finished with do not begin with its prompt")
+        self._cache._require_rows(self._slots[index].kv, whole.length)
         occupant.finished = np.frombuffer(whole.ids, "<u4")
 
     def cancel(self, index: int) -> None:

@@ -6,18 +6,18 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from .blocks.entry import Entry
-from .blocks.forest import Forest
+from .blocks.entry import CACHED, Entry
+from .blocks.keys import model_of
 from .blocks.manager import BlockManager
-from .blocks.scrubbing import wipe_unused
+from .blocks.tree import PrefixTree
 from .config import Config
-from .errors import StorageError, UsageError
-from .inventory import Snapshot, conversations, is_link, model_of, require_cache
+from .errors import UsageError
+from .inventory import Snapshot, conversations, is_link, require_cache
 from .tiers.directory import bytes_used
 from .tiers.quota import Quota
 from .transfer.machine import Machine
 
-Removal = Callable[[Forest, int], object]  # Changes a forest, given its block size.
+Removal = Callable[[PrefixTree, int], object]  # Changes a tree, given its block size.
 _SHORTEST_ID = 4
 
 
@@ -30,12 +30,12 @@ class Removed:
 
 
 def drop_keys(keys: Iterable[bytes]) -> Removal:
-    return lambda forest, _: [forest.remove(entry) for entry in forest.find(keys)]
+    return lambda tree, _: [tree.remove(entry) for entry in tree.find(keys)]
 
 
-def _roots_of(forest: Forest, model: str) -> list[Entry]:
-    if not (roots := [root for root in forest.roots if model == model_of(root)]):
-        names = ", ".join(sorted({model_of(root) for root in forest.roots})) or "none"
+def _roots_of(tree: PrefixTree, model: str) -> list[Entry]:
+    if not (roots := [root for root in tree.roots if model == model_of(root)]):
+        names = ", ".join(sorted({model_of(root) for root in tree.roots})) or "none"
         raise UsageError(f"no model is called {model!r}; the directory has: {names}")
     return roots
 
@@ -43,33 +43,31 @@ def _roots_of(forest: Forest, model: str) -> list[Entry]:
 def pruning(most_bytes: int | None, used_before_ns: int | None, model: str | None) -> Removal:
     """Least recently used first. With a `model`, only its entries may go, and with no other bound all of them do."""
 
-    def prune(forest: Forest, block_bytes: int) -> None:
+    def prune(tree: PrefixTree, block_bytes: int) -> None:
         def done() -> bool:
-            if most_bytes is not None and forest.blocks > Quota(most_bytes, block_bytes).most_blocks(forest.row_bytes):
+            if most_bytes is not None and tree.blocks > Quota(most_bytes, block_bytes).most_blocks(tree.row_bytes):
                 return False
             if used_before_ns is not None:
-                return not (victim := forest.policy.victim(0)) or victim.used_at >= used_before_ns
+                return not (victim := tree.policy.victim(0)) or victim.used_at >= used_before_ns
             return most_bytes is not None
 
-        chosen = set(_roots_of(forest, model)) if model is not None else set(forest.roots)
-        spared = [
-            entry for root in forest.roots if root not in chosen for entry in root.subtree() if not entry.children
-        ]
-        with forest.shielding(spared):
+        chosen = set(_roots_of(tree, model)) if model is not None else set(tree.roots)
+        spared = [entry for root in tree.roots if root not in chosen for entry in root.subtree() if not entry.children]
+        with tree.shielding(spared):
             while True:
-                forest.evict_until(done, 0)
+                tree.evict_until(done, 0)
                 # A useless leaf comes first whatever its age, and may hide older ones behind it.
-                victim = forest.policy.victim(0)
+                victim = tree.policy.victim(0)
                 if not victim or not victim.rank or victim.rank[0] >= 0:
                     break
-                forest.remove(victim)
+                tree.remove(victim)
 
     return prune
 
 
 def removing(ids: Sequence[str], model: str | None, everything: bool) -> Removal:
-    def remove(forest: Forest, _: int) -> None:
-        listed = conversations(forest)
+    def remove(tree: PrefixTree, _: int) -> None:
+        listed = conversations(tree)
         ends = []
         for wanted in ids:
             found = [
@@ -80,65 +78,46 @@ def removing(ids: Sequence[str], model: str | None, everything: bool) -> Removal
             if len(found) != 1:
                 raise UsageError(f"{len(found) or 'no'} conversations have an id that begins with {wanted!r}: see `ls`")
             ends += found
-        for root in list(forest.roots) if everything else _roots_of(forest, model) if model is not None else ():
-            forest.remove(root)
+        for root in list(tree.roots) if everything else _roots_of(tree, model) if model is not None else ():
+            tree.remove(root)
         for end in ends:
-            _remove_branch(forest, end)
+            _remove_branch(tree, end)
 
     return remove
 
 
-def _remove_branch(forest: Forest, end: Entry) -> None:
+def _remove_branch(tree: PrefixTree, end: Entry) -> None:
     """Remove a conversation back to where it shares its entries with another."""
     for entry in list(end.lineage()):
-        if not entry.listed:
+        if entry.state not in CACHED:
             continue
         if any(map(is_link, entry.children)):
             return
-        forest.remove(entry)
+        tree.remove(entry)
         for other in list(entry.parent.children if entry.parent else ()):
             # An earlier turn's tail, which a crash kept from being replaced.
-            is_leaf = other.label and not any(map(is_link, other.children))
-            if is_leaf and other.position < entry.position and entry.label.startswith(other.label):
-                forest.remove(other)
+            is_leaf = other.token_ids and not any(map(is_link, other.children))
+            if is_leaf and other.position < entry.position and entry.token_ids.startswith(other.token_ids):
+                tree.remove(other)
 
 
 def preview(path: Path, removal: Removal) -> Removed:
     snapshot = Snapshot(path)
-    before = list(snapshot.forest.entries.values())
-    removal(snapshot.forest, snapshot.header.block_bytes)
-    gone = [entry for entry in before if not entry.listed and entry.size]
+    before = list(snapshot.tree.entries.values())
+    removal(snapshot.tree, snapshot.header.block_bytes)
+    gone = [entry for entry in before if entry.state not in CACHED and entry.size]
     return Removed(len(gone), sum(entry.size for entry in gone), 0, bytes_used(path))
 
 
 def apply(
     path: Path, removal: Removal, *, wipe: bool = False, progress: Callable[[int], object] = lambda size: None
 ) -> Removed:
-    """Remove, and give the space back. With `wipe`, nothing that is no longer listed stays readable."""
+    """Remove, and give the space back. With `wipe`, nothing that is no longer cached stays readable."""
     require_cache(path)
-    manager = BlockManager(Config(path, ram=0, disk_io="direct"), Machine(threads=False))
+    manager = BlockManager(Config(path, ram=0, disk_io="direct", warm=False), Machine(threads=False))
     try:
-        store, forest, mirror = manager.store, manager.forest, manager.ledger.mirror
-        if not (store and mirror and manager.writer):
-            raise StorageError(f"cannot open {path}")
-        with store.write_lock.held():
-            with store.catalog_lock.held():
-                store.reconcile_slabs()
-                mirror.pull()
-                before, others = list(forest.entries.values()), store.holds.others()
-                with manager.lock:
-                    removal(forest, manager.block_bytes)
-                    for root in [root for root in forest.roots if not root.children]:
-                        forest.remove(root)
-                manager.writer.space.commit(others._replace(reading=others.reading | others.writing))
-                # What is in use must not go later either, when its engine has built on it.
-                in_use = set(forest.removed)
-                forest.removed.clear()
-                store.forget_set_aside()
-            manager.writer.space.shrink(forest.blocks + sum(len(store.records[key].slots) for key in in_use), progress)
-            if wipe:
-                wipe_unused(store)
-        gone = [entry for entry in before if not entry.listed and entry.size and entry.key not in in_use]
+        gone, in_use = manager.compact(lambda tree: removal(tree, manager.block_bytes), wipe, progress)
     finally:
         manager.close()
-    return Removed(len(gone), sum(entry.size for entry in gone), len(in_use), bytes_used(path))
+    sizes = [entry.size for entry in gone if entry.size]
+    return Removed(len(sizes), sum(sizes), in_use, bytes_used(path))

@@ -1,6 +1,8 @@
 import gc
 import json
 import os
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -8,6 +10,8 @@ import pytest
 
 from strata_tiers.blocks import invariants
 from strata_tiers.cli import main
+from strata_tiers.transfer.machine import best_copier
+from strata_tiers.transfer.portable import PortableCopier
 
 from .support.engine import Engine
 
@@ -54,6 +58,21 @@ def start(directory):
                 invariants.check(engine.manager, idle=False)
         finally:
             engine.close()
+
+
+@pytest.fixture(params=[best_copier, PortableCopier], ids=["native", "portable"])
+def copier(request):
+    return request.param
+
+
+@pytest.fixture
+def small_file_system(tmp_path):
+    (folder := tmp_path / "small").mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", folder]
+    if sys.platform != "linux" or subprocess.run(mount, capture_output=True).returncode:
+        pytest.skip("needs the right to mount a file system")
+    yield folder
+    subprocess.run(["umount", "--lazy", folder], check=True)
 
 
 @pytest.fixture

@@ -56,11 +56,11 @@ KV, STATE = synthetic.blank_rows(HYBRID, 40), synthetic.blank_state(HYBRID)
 def test_wrong_arguments(start, call, change, message):
     engine = start(HYBRID)
     engine.park(IDS[:30]).wait()
-    stored = set(engine.manager.forest.entries)
+    stored = set(engine.shared.tree.entries)
     arguments = {"tokens": IDS, "kv": KV, "state": STATE} | change
     with pytest.raises(UsageError, match=message):
         getattr(engine.cache, call)(arguments.pop("tokens"), **arguments)
-    assert set(engine.manager.forest.entries) == stored
+    assert set(engine.shared.tree.entries) == stored
     assert set(KV["k"].tobytes()) == {0xA5}
     engine.check()
 

@@ -60,7 +60,7 @@ def test_a_state_thinned_before_its_turn_is_never_written(start):
     for point in range(16, 161, 16):
         engine.park(ids[:point])
     engine.park(ids).wait()
-    engine.manager.writer.flush()
+    engine.come_to_rest()
     assert engine.stats().disk_written_bytes == 10 * BLOCK + 2 * 6008
 
 

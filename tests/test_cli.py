@@ -133,7 +133,7 @@ def test_rm_leaves_neither_tokens_nor_kv(start, run, directory):
     with start(block=4 * BLOCK) as engine:
         for end, other in zip((90, 120, 160, 182), others, strict=True):
             engine.park(secret[:end]).wait()
-            engine.manager.writer.flush()  # Frees the last turn's tail, so that a short one lands on top of it.
+            engine.come_to_rest()  # Frees the last turn's tail, so that a short one lands on top of it.
             engine.park(other).wait()
     rows = synthetic.rows(ATTENTION, engine.hashes(secret))["v"]
     traces = [rows[at].tobytes() for at in range(40, 182)] + [

@@ -13,9 +13,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from strata_tiers import ConfigError, StorageError, upkeep
+from strata_tiers.blocks.disk_jobs import Outcome
+from strata_tiers.blocks.keys import CHUNK as CHUNK_KIND
+from strata_tiers.blocks.keys import STATE
 from strata_tiers.blocks.moves import Move
-from strata_tiers.conversations.keys import CHUNK as CHUNK_KIND
-from strata_tiers.conversations.keys import STATE
+from strata_tiers.blocks.promotion import Load
 from strata_tiers.tiers.catalog import Catalog, is_damage
 from strata_tiers.tiers.directory import CATALOG, SET_ASIDE, slab_path
 from strata_tiers.tiers.slabs import split
@@ -34,7 +36,7 @@ posix_only = pytest.mark.skipif(sys.platform == "win32", reason="Windows does no
 def place(engine, position, kind=CHUNK_KIND):
     """The file and offset of the last entry of a kind that ends at a position."""
     *_, record = (
-        each for each in engine.manager.store.records.values() if (each.kind, each.position) == (kind, position)
+        each for each in engine.shared.store.records.values() if (each.kind, each.position) == (kind, position)
     )
     slab, index = split(record.slots[0])
     return slab_path(engine.config.directory, slab), index * BLOCK
@@ -262,27 +264,27 @@ def test_someone_elses_directory_is_refused_and_left_untouched(start, directory)
 
 
 @pytest.mark.short_deadline
-def test_a_read_that_never_returns_is_given_up_and_its_buffer_is_not_reused(start):
+def test_a_read_that_never_returns_is_given_up_and_its_buffer_is_not_reused(start, copier):
     with start() as engine:
         engine.park(IDS).wait()
         _, stuck_offset = place(engine, 5 * CHUNK)
     disk = GatedDisk()
     disk.hold("read", lambda file, offset, buffer: offset == stuck_offset)
-    engine = start(machine=Machine(disk, portable.PortableCopier), io_timeout_s=1, ram=16 * BLOCK)
+    engine = start(machine=Machine(disk, copier), io_timeout_s=1, ram=16 * BLOCK)
     restored = engine.restore(IDS)
     assert (restored.tokens, restored.reason) == (4 * CHUNK, "timeout")
     engine.park(other := tokens(15 * CHUNK, 1))
     disk.release()
     time.sleep(0.1)
-    assert (engine.reach(other), engine.reach(IDS), engine.manager.pool.retired_blocks) == (len(other), len(IDS), 1)
+    assert (engine.reach(other), engine.reach(IDS), engine.shared.pool.retired_blocks) == (len(other), len(IDS), 1)
 
 
 @pytest.mark.parametrize("call", ["write", "sync"])
 @pytest.mark.short_deadline
-def test_a_write_that_never_returns_raises_only_from_wait(start, call):
+def test_a_write_that_never_returns_raises_only_from_wait(start, call, copier):
     disk = GatedDisk()
     disk.hold(call)
-    engine = start(machine=Machine(disk, portable.PortableCopier), io_timeout_s=0.1, ram=16 * BLOCK)
+    engine = start(machine=Machine(disk, copier), io_timeout_s=0.1, ram=16 * BLOCK)
     engine.check_at_end = False
     parked = engine.park(long := tokens(40 * CHUNK))
     assert 0 < parked.tokens == engine.reach(long) < len(long)
@@ -309,7 +311,7 @@ def test_a_block_that_another_process_moved_is_not_taken_for_damage(start, direc
     for ids in (tokens(len(IDS), 1), IDS):
         engine.park(ids).wait()
     engine.cache.drop(tokens(1, 1))
-    stale = [Move(entry) for entry in engine.manager.forest.entries.values() if entry.size]
+    stale = [Move(entry) for entry in engine.shared.tree.entries.values() if entry.size]
     upkeep.apply(directory, upkeep.drop_keys([]))
-    assert engine.manager.mover.promote(stale).dropped
+    assert {outcome for _, outcome in engine.manager.load(stale, Load()).failed} == {Outcome.MISS}
     assert (engine.reach(IDS), engine.stats().disk.refusals) == (len(IDS), {})

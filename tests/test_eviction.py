@@ -6,6 +6,7 @@ import pytest
 
 from strata_tiers import Layout
 from strata_tiers.tiers.directory import bytes_used
+from strata_tiers.tiers.lease_file import Leased
 from strata_tiers.transfer.machine import Machine
 from strata_tiers.transfer.portable import PortableCopier
 
@@ -158,7 +159,7 @@ def test_abandoned_lookups_leave_no_lease(start):
     for _ in range(1000):
         engine.restore(ids)
     engine.check()
-    assert engine.manager.ledger.holds() == (frozenset(), frozenset())
+    assert engine.shared.leased() == Leased()
 
 
 @pytest.mark.parametrize("layout", [ATTENTION, WITH_DRAFT, HYBRID], ids=["attention", "draft", "hybrid"])

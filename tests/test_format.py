@@ -1,5 +1,6 @@
 """The on-disk format is a promise. These fail if it changes; the answer to that is a migration, not new values."""
 
+import mmap
 import tarfile
 from contextlib import closing
 from pathlib import Path
@@ -8,12 +9,10 @@ import numpy as np
 import pytest
 
 from strata_tiers import Config, Identity, Media
-from strata_tiers.conversations.keys import ROOT, derive
-from strata_tiers.engines.vllm.chunks import Chunks, Transfer
+from strata_tiers.blocks.keys import ROOT, derive
 from strata_tiers.inventory import Snapshot
+from strata_tiers.keyed import KeyedCache
 from strata_tiers.tiers.catalog import FORMAT_VERSION
-from strata_tiers.tiers.ram import RamArena, memory_at
-from strata_tiers.transfer.machine import Machine
 
 from .support.engine import ATTENTION, BLOCK, EVERYTHING, Engine
 
@@ -36,19 +35,22 @@ def write_fixture(directory):
 
 
 def vllm_chunks(directory):
-    """The vLLM tier under adaptive eviction, with memory for two chunks."""
+    """The vLLM tier's cache under adaptive eviction, with memory for two chunks."""
     config = Config(directory, ram=0, vram=0, block=BLOCK, disk="64MiB", eviction="adaptive")
-    arena = RamArena(2, BLOCK)
-    transfer = Transfer(list(POSITIONS), arena.addresses(), POSITIONS)
-    return Chunks(config, SETTINGS["model"], BLOCK, Machine()), transfer, arena
+    memory = np.frombuffer(mmap.mmap(-1, 2 * BLOCK), np.uint8)
+    return KeyedCache(config, SETTINGS["model"], chunk_bytes=BLOCK), memory
+
+
+def buffers(memory):
+    return dict(zip(POSITIONS, memory.reshape(2, BLOCK), strict=True))
 
 
 def write_vllm_fixture(directory):
-    chunks, transfer, arena = vllm_chunks(directory)
-    memory_at(arena.address, arena.size)[:] = CHUNK_BYTES
-    chunks.store([transfer])
-    chunks.touch(POSITIONS)
-    chunks.manager.close()
+    cache, memory = vllm_chunks(directory)
+    memory[:] = CHUNK_BYTES
+    cache.store(buffers(memory), [POSITIONS])
+    cache.touch([POSITIONS])
+    cache.close()
 
 
 def unpack(name, directory):
@@ -61,12 +63,13 @@ def unpack(name, directory):
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_vllm_chunks_and_a_learnt_policy_of_each_version_open_whole(directory, version):
     unpack(f"{version}-vllm", directory)
-    chunks, transfer, arena = vllm_chunks(directory)
-    with closing(chunks.manager):
-        assert chunks.load(transfer) == list(POSITIONS)
-        assert np.array_equal(memory_at(arena.address, arena.size), CHUNK_BYTES)
-        chunks.touch(POSITIONS)
-        assert chunks.find(transfer.keys[-1]).cohort == 5  # One that has come back. A new conversation's is 0.
+    cache, memory = vllm_chunks(directory)
+    with closing(cache):
+        assert cache.load(buffers(memory)) == list(POSITIONS)
+        assert np.array_equal(memory, CHUNK_BYTES)
+        cache.touch([POSITIONS])
+        last = cache._manager.get(cache._key(list(POSITIONS)[-1]))
+        assert last.cohort == 5  # One that has come back. A new conversation's is 0.
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
@@ -85,4 +88,4 @@ def test_keys_are_fixed(start, form):
     engine = start(model=Identity("m", a=1))
     kv = {name: np.zeros((20, 2, 4, 8), "float16") for name in "kv"}
     engine.cache.park(form(IDS[:20]), kv, media=IMAGE, salt="s")
-    assert [key.hex()[:16] for key in (derive(ROOT, b"a", b"bc"), *engine.manager.forest.entries)] == KEYS
+    assert [key.hex()[:16] for key in (derive(ROOT, b"a", b"bc"), *engine.shared.tree.entries)] == KEYS

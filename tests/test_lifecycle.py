@@ -9,17 +9,10 @@ import pytest
 from strata_tiers import Usage
 from strata_tiers.stress import synthetic
 from strata_tiers.transfer.machine import Machine
-from strata_tiers.transfer.portable import PortableCopier
 
 from .support.disks import GatedDisk, WatchedDisk
 from .support.engine import BLOCK, CHUNK, stepped, tokens
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+from .support.waiting import eventually
 
 
 def test_opening_reads_no_payload_and_a_lookup_lists_no_directory(start, monkeypatch):
@@ -38,14 +31,14 @@ def test_the_most_recent_conversations_are_warmed(start):
             engine.park(tokens(10 * CHUNK, seed))
     start(model="another").park(tokens(10 * CHUNK)).wait()
     engine = start(warm=True, ram=24 * BLOCK)
-    engine.cache._warming.thread.join()
+    engine.manager._warming.thread.join()
     assert [engine.restore(tokens(10 * CHUNK, seed)).usage.disk_bytes > 0 for seed in (3, 2, 0)] == [False, False, True]
 
 
 def test_warming_yields_to_requests(start):
     start().park(tokens(100)).wait()
-    engine = start(warm=True, machine=Machine(disk := WatchedDisk(), PortableCopier))
-    with engine.manager.ledger.request():
+    engine = start(warm=True, machine=Machine(disk := WatchedDisk()))
+    with engine.manager.gate:
         time.sleep(0.6)
         assert "read" not in disk.calls
     eventually(lambda: engine.stats().ram.used_bytes == 7 * BLOCK)
@@ -53,9 +46,9 @@ def test_warming_yields_to_requests(start):
 
 @pytest.mark.parametrize("save", ["park", "idle", "shutdown"])
 def test_when_saving_happens(start, save, monkeypatch):
-    monkeypatch.setattr("strata_tiers.blocks.writer.IDLE_S", 0.2)
+    monkeypatch.setattr("strata_tiers.blocks.flusher.IDLE_S", 0.2)
     engine = start(save=save)
-    with engine.manager.ledger.request():  # The engine is busy.
+    with engine.manager.gate:  # The engine is busy.
         engine.park(tokens(100))
         if save == "park":
             eventually(lambda: not engine.stats().unsaved_bytes)
@@ -73,10 +66,10 @@ def test_when_saving_happens(start, save, monkeypatch):
 
 @pytest.mark.short_deadline
 def test_close_saves_the_newest_first_and_reports_the_rest(start, monkeypatch, caplog):
-    monkeypatch.setattr("strata_tiers.blocks.rounds._BATCH_BLOCKS", 10)
+    monkeypatch.setattr("strata_tiers.blocks.write_back._BATCH_BLOCKS", 10)
     disk = GatedDisk()
     disk.hold("sync", lambda file: disk.calls.count("sync") > 1)
-    engine = start(save="shutdown", engine_close_s=3, machine=Machine(disk, PortableCopier))
+    engine = start(save="shutdown", engine_close_s=3, machine=Machine(disk))
     for seed in range(3):
         engine.park(tokens(10 * CHUNK, seed))
     closed = engine.close()
@@ -89,7 +82,7 @@ def test_close_saves_the_newest_first_and_reports_the_rest(start, monkeypatch, c
 def test_a_burst_onto_a_slow_disk_is_all_there_after_close(start):
     disk = WatchedDisk()
     disk.before = lambda name, *arguments: time.sleep(0.003)
-    with start(ram=16 * BLOCK, machine=Machine(disk, PortableCopier)) as engine:
+    with start(ram=16 * BLOCK, machine=Machine(disk)) as engine:
         assert [engine.park(tokens(100, seed)).tokens for seed in range(20)] == [100] * 20
     engine = start()
     assert [engine.reach(tokens(100, seed)) for seed in range(20)] == [100] * 20
@@ -99,7 +92,7 @@ def test_close_gives_back_threads_files_and_memory(start):
     process = psutil.Process()
     before = process.num_threads(), len(process.open_files())
     with start(ram="65MiB", block="1MiB", disk="1GiB") as engine:
-        assert engine.manager.pool.arena.size == 65 << 20  # Not rounded up to a power of two.
+        assert engine.shared.pool.arena.size == 65 << 20  # Not rounded up to a power of two.
         parked = engine.park(tokens(5000))
     eventually(lambda: process.num_threads() <= before[0] and len(process.open_files()) <= before[1])
     parked.wait()
@@ -144,14 +137,3 @@ def test_the_reference_model_at_its_real_sizes(start):
         expected = synthetic.part_rows(layout, "indexer1", engine.hashes(ids))
         sequence.read({"indexer1": (out := np.zeros_like(expected))})
     assert synthetic.same_bytes(out, expected)
-
-
-def test_requests_do_not_wait_for_a_commit(start):
-    engine = start(machine=Machine(disk := GatedDisk(), PortableCopier))
-    engine.park(tokens(50)).wait()
-    disk.hold("commit")
-    engine.park(tokens(50, 1))
-    assert disk.reached.wait(30)
-    assert engine.park(tokens(50, 2)).tokens == engine.reach(tokens(50)) == 50
-    assert not engine.stats().disk.refusals
-    disk.release()

@@ -111,7 +111,7 @@ def test_without_the_check_a_bad_row_number_gives_zeros(start, windowed, on_host
     {"vram": 30 * BLOCK, "ram": 40 * BLOCK},
 ])))  # fmt: skip
 def test_any_mix_of_appends_reads_truncations_and_parks(windowed, monkeypatch, seed, settings):
-    monkeypatch.setattr("strata_tiers.transfer.block_table.LEAST_DEVICE_BLOCKS", 1)
+    monkeypatch.setattr("strata_tiers.transfer.address_table.LEAST_DEVICE_BLOCKS", 1)
     monkeypatch.setattr("strata_tiers.transfer.window.LEAST_TOKENS", 1)
     engine, rng, ids = windowed(AWKWARD, **settings), random.Random(seed), []
     with engine.cache.open([]) as sequence:
@@ -142,7 +142,7 @@ def test_parking_hands_over_the_blocks_that_are_in_ram(windowed):
         blocks = [entry.ram for entry in sequence._main.entries]
         parked = sequence.park(ids)
         assert (parked.tokens, parked.usage.pcie_bytes) == (len(ids), 0)
-        assert [entry.ram for entry in engine.manager.forest.entries.values() if entry.size] == blocks
+        assert [entry.ram for entry in engine.shared.tree.entries.values() if entry.size] == blocks
     assert engine.reach(ids) == len(ids)
 
 

@@ -12,7 +12,6 @@ from strata_tiers import UsageError
 from strata_tiers.tiers.catalog import uri_of
 from strata_tiers.tiers.disk import Disk
 from strata_tiers.transfer.machine import Machine
-from strata_tiers.transfer.portable import PortableCopier
 
 from .support.engine import BLOCK, CHUNK, tokens
 
@@ -67,10 +66,10 @@ def test_a_windows_share_has_a_uri_with_no_host():
 
 
 @pytest.mark.parametrize("error", [errno.ENOMEM, errno.EAGAIN, errno.EACCES], ids=errno.errorcode.get)
-def test_a_read_that_fails_for_a_passing_reason(start, error):
+def test_a_read_that_fails_for_a_passing_reason(start, error, copier):
     with start() as engine:
         engine.park(IDS)
-    engine = start(machine=Machine(disk := Unreadable(), PortableCopier))
+    engine = start(machine=Machine(disk := Unreadable(), copier))
     disk.error = error
     assert engine.reach(IDS) == 0
     engine.park(IDS[: 3 * CHUNK])

@@ -2,18 +2,120 @@
 
 import errno
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
 
 import pytest
 
+from strata_tiers import ConfigError
 from strata_tiers.transfer.machine import Machine
 from strata_tiers.transfer.native import load_core
 from strata_tiers.transfer.portable import PortableCopier
 
-from .support.engine import tokens
+from .support.engine import BLOCK, CHUNK, Engine, tokens
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+on_posix = pytest.mark.skipif(os.name != "posix", reason="Windows cannot delete or rename open files")
+DAY_NS = 86_400 * 10**9
+
+
+@on_posix
+def test_leases_hold_in_a_directory_that_was_deleted_under_the_cache(start, run, directory):
+    engine, ids = start(ram=16 * BLOCK), tokens(100 * CHUNK)
+    engine.park(tokens(20, 1)).wait()
+    shutil.rmtree(directory)
+    engine.park(ids).wait()
+    with engine.cache.open([*ids, 0]) as sequence:
+        assert run("prune", directory, "--max-size", "200KiB")["in_use"]
+        sequence.read(rows := engine.rows(tokens(len(ids), 2)))
+    assert rows["k"].tobytes() == engine.rows(ids)["k"].tobytes()
+
+
+@on_posix
+@pytest.mark.parametrize("parks_elsewhere", [0, 1, 3])
+def test_a_directory_may_be_swapped_for_a_copy_with_a_history_of_its_own(start, directory, parks_elsewhere):
+    with start() as engine:
+        engine.park(tokens(200))
+    copy, elsewhere = shutil.copytree(directory, directory.with_name("copy")), range(10, 10 + parks_elsewhere)
+    with start(directory=copy) as engine:
+        for seed in elsewhere:
+            engine.park(tokens(200, seed)).wait()
+    with start() as engine:
+        engine.park(tokens(200, 1)).wait()
+        directory.rename(directory.with_name("old"))
+        copy.rename(directory)
+        for seed in (1, 2):
+            engine.park(tokens(200, seed)).wait()
+    engine = start()
+    assert {engine.reach(tokens(200, seed)) for seed in (0, 1, 2, *elsewhere)} == {200}
+
+
+@pytest.mark.parametrize("days", [365, -365])
+def test_after_a_clock_jump_dates_and_the_order_of_use_are_right(start, run, directory, days):
+    for seed, shift in enumerate([0, 0, days, 0, 0]):
+        with start(machine=Machine(clock_ns=lambda shift=shift: time.time_ns() + shift * DAY_NS)) as engine:
+            engine.park(tokens(10 + seed, seed))
+    listed = run("ls", directory)["conversations"]
+    assert [each["tokens"] for each in listed[:2]] == [14, 13]
+    assert all(abs(each["used_at"] - time.time()) < 600 for each in listed if each["tokens"] != 12 or days > 0)
+
+
+@pytest.mark.parametrize("command", [("prune", "--max-size", "300KiB"), ("rm", "--all")], ids=["prune", "rm"])
+def test_upkeep_frees_space_on_a_full_disk(small_file_system, run, command):
+    with Engine(directory := small_file_system / "kv") as engine:
+        for seed in range(5):
+            engine.park(tokens(400, seed)).wait()
+    with pytest.raises(OSError, match="No space"), open(small_file_system / "filler", "wb", buffering=0) as filler:
+        while True:
+            filler.write(bytes(4096))
+    assert run(command[0], directory, *command[1:])["directory_bytes"] <= 300 << 10
+    with Engine(directory) as engine:
+        assert engine.reach(tokens(400, 4)) == 400 * (command[0] == "prune")
+
+
+def test_a_read_only_mount_can_be_listed_and_verified(small_file_system, run):
+    with Engine(directory := small_file_system / "kv") as engine:
+        engine.park(tokens(400))
+    subprocess.run(["mount", "-o", "remount,ro", small_file_system], check=True)
+    assert len(run("ls", directory)["conversations"]) == 1
+    report = run("verify", directory)
+    assert (report["checked_bytes"], report["damaged_entries"]) == (400 * 256, 0)
+
+
+@pytest.mark.skipif(os.name != "posix" or os.geteuid() != 0, reason="needs root")
+def test_root_leaves_a_users_directory_to_that_user(start, run):
+    with tempfile.TemporaryDirectory() as name:
+        os.chown(directory := Path(name), 12345, 12345)
+        with start(directory=directory) as engine:
+            engine.park(tokens(400)).wait()
+            assert {path.stat().st_uid for path in directory.iterdir()} == {12345}
+        run("prune", directory, "--max-size", "100KiB")
+        assert {path.stat().st_uid for path in directory.iterdir()} == {12345}
+
+
+@pytest.mark.parametrize("spare", [0, 1, 3])
+def test_with_few_python_threads_it_opens_or_says_why(start, monkeypatch, copier, spare):
+    start_thread, started = threading.Thread.start, []
+
+    def limited(thread):
+        if len(started) >= spare:
+            raise RuntimeError("can't start new thread")
+        started.append(start_thread(thread))
+
+    start().park(tokens(400)).wait()
+    monkeypatch.setattr(threading.Thread, "start", limited)
+    try:
+        engine = start(machine=Machine(copier=copier), warm=True)
+    except ConfigError as error:
+        assert "cannot start a thread" in str(error) and (not spare or copier is PortableCopier)
+    else:
+        engine.park(tokens(400, 1)).wait()
+        assert engine.reach(tokens(400)) == 400
 
 
 def test_other_programs_files_in_a_cache_are_left_alone(start, directory):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from strata_tiers import Identity, Layout, Media, Part
+from strata_tiers import Identity, Layout, Media, Part, Usage
 from strata_tiers.stress import synthetic
 
 from .support.engine import ATTENTION, AWKWARD, BLOCK, CHUNK, EVERYTHING, HYBRID, ROWS, WITH_DRAFT, tokens
@@ -213,3 +213,17 @@ def test_every_tier_may_be_empty(start, directory):
 def test_short_conversations_can_be_left_out(start):
     engine = start(min_tokens=50)
     assert [engine.park(tokens(count)).tokens for count in (49, 50)] == [0, 50]
+
+
+def test_match_says_what_a_restore_would_give_and_moves_no_bytes(start):
+    ids = tokens(100)
+    with start(EVERYTHING) as engine:
+        engine.park(ids[:40])
+        engine.park(ids, draft=False)
+    engine = start(EVERYTHING)
+    prompts = [[*ids, 0], ids[:70], ids[:20], tokens(9, 1)]
+    matches = [engine.cache.match(prompt) for prompt in prompts]
+    assert (engine.stats().usage, engine.stats().ram.used_bytes, engine.shared.tree.changed) == (Usage(), 0, set())
+    assert [match.tokens for match in matches] == [100, 40, 0, 0] and matches[0].missing
+    for match, restored in zip(matches, map(engine.restore, prompts), strict=True):
+        assert vars(match).items() <= vars(restored).items()

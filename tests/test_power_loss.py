@@ -4,14 +4,13 @@ import contextlib
 import os
 import random
 import shutil
-import subprocess
-import sys
 
 import pytest
 
 from strata_tiers import StorageError, upkeep
 from strata_tiers.inventory import Snapshot
 from strata_tiers.tiers.directory import bytes_used
+from strata_tiers.transfer.machine import Machine
 
 from .support.disks import FailingDisk, PowerCutDisk
 from .support.engine import BLOCK, CHUNK, HYBRID, Engine, stepped, tokens
@@ -38,7 +37,7 @@ def workload(directory, disk, promised, seed=0):
             engine.reach(promised[-1] if promised else ids)
         del promised[:-4]
         parked = engine.park(ids := tokens(50, seed * 100 + 99))
-        if not engine.close().unsaved_bytes and not engine.manager.ledger.refusals["disk"]:
+        if not engine.close().unsaved_bytes and not engine.shared.refusals["disk"]:
             promised.append(ids)
     del promised[:-1]
     reopen(QUOTA // 2).close()
@@ -48,7 +47,7 @@ def assert_recovers(directory, promised):
     with Engine(directory, HYBRID, machine=stepped(), disk="auto") as engine:
         assert Snapshot(directory).damaged(lambda size: None) == [], "the catalog names blocks that were not synced"
         assert [engine.reach(ids) for ids in promised] == [len(ids) for ids in promised]
-        engine.manager.writer.flush()
+        engine.come_to_rest()
         engine.check()
 
 
@@ -83,9 +82,10 @@ def test_without_the_sync_a_power_cut_is_caught(tmp_path, call):
         cut_at_every_step(tmp_path, 0, type("Careless", (PowerCutDisk,), {call: lambda *arguments: None}))
 
 
-def short_workload(directory, disk):
+def short_workload(directory, disk, native):
     promised = []
-    with Engine(directory, HYBRID, machine=stepped(disk), disk=QUOTA, ram=6 * BLOCK) as engine:
+    machine = Machine(disk, threads=False) if native else stepped(disk)
+    with Engine(directory, HYBRID, machine=machine, disk=QUOTA, ram=6 * BLOCK) as engine:
         for ids in (tokens(20), tokens(70), tokens(40, 1)):
             with contextlib.suppress(StorageError):  # The only call that may raise.
                 parked = engine.park(ids)
@@ -97,13 +97,14 @@ def short_workload(directory, disk):
         return [] if "damaged" in engine.stats().disk.refusals else promised
 
 
+@pytest.mark.parametrize("native", [True, False], ids=["native", "portable"])
 @pytest.mark.parametrize("lasting", [False, True], ids=["once", "lasting"])
 @pytest.mark.parametrize("fault", ["ENOSPC", "EIO", "short"])
-def test_every_call_fails_in_turn(tmp_path, fault, lasting):
-    short_workload(tmp_path / "count", counter := FailingDisk())
+def test_every_call_fails_in_turn(tmp_path, fault, lasting, native):
+    short_workload(tmp_path / "count", counter := FailingDisk(), native)
     assert {"read", "write", "sync", "create", "commit"} <= set(counter.calls)
     for number in range(len(counter.calls)):
-        promised = short_workload(tmp_path / str(number), disk := FailingDisk(number, fault, lasting))
+        promised = short_workload(tmp_path / str(number), disk := FailingDisk(number, fault, lasting), native)
         assert disk.fired
         assert_recovers(tmp_path / str(number), promised)
         if fault == "short" and not lasting:
@@ -123,16 +124,6 @@ def test_a_failing_disk_costs_one_line_and_works_again_afterwards(start, caplog)
     disk.at = None
     parks[0].wait()
     assert start().reach(tokens(50, 1)) == 50
-
-
-@pytest.fixture
-def small_file_system(tmp_path):
-    (folder := tmp_path / "small").mkdir()
-    mount = ["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", folder]
-    if sys.platform != "linux" or subprocess.run(mount, capture_output=True).returncode:
-        pytest.skip("needs the right to mount a file system")
-    yield folder
-    subprocess.run(["umount", "--lazy", folder], check=True)
 
 
 def test_a_really_full_file_system(small_file_system):

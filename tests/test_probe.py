@@ -56,7 +56,7 @@ def test_rope_that_changes_with_the_length_is_cached_below_that_length(rope, sta
         generate(cached, input_ids=longer)
         assert cached.cache.stats().usage.tokens_restored == stable - 3
         assert reused(cached, longer[:, :stable]) == stable - 1
-        assert max(entry.position for entry in cached.cache._manager.forest.entries.values()) == stable
+        assert max(entry.position for entry in cached.cache._manager._shared.tree.entries.values()) == stable
 
 
 def test_a_model_that_drops_its_cache_at_that_length_or_uses_none_gives_its_own_answer():

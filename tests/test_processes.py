@@ -34,7 +34,7 @@ def test_engines_see_each_others_parks_and_share_one_recency(start):
     one.park(tokens(20 * CHUNK)).wait()
     other.park(tokens(20 * CHUNK)).wait()
     assert twin.reach(tokens(20 * CHUNK)) == 20 * CHUNK
-    twin.manager.writer.flush()
+    twin.come_to_rest()
     one.park(tokens(20 * CHUNK, 1)).wait()
     assert other.reach(tokens(20 * CHUNK)) < 20 * CHUNK == one.reach(tokens(20 * CHUNK))
 
@@ -47,8 +47,8 @@ def test_a_lease_holds_across_processes_until_its_holder_is_killed(start, direct
         assert int(holder.stdout.readline()) == 319
         for seed in range(1, 5):
             engine.park(tokens(20 * CHUNK, seed)).wait()
-        assert engine.manager.store.holds.others().reading
-        assert len(engine.manager.forest.find(engine.manager.store.holds.others().reading)) == 1
+        assert engine.shared.store.leased_by_others().reading
+        assert len(engine.shared.tree.find(engine.shared.store.leased_by_others().reading)) == 1
         holder.kill()
     engine.park(tokens(45 * CHUNK, 9)).wait()
     assert engine.reach(held) < len(held)
@@ -65,7 +65,7 @@ def test_a_writer_killed_before_its_commit_leaves_no_reservation(start, director
     )
     with python(code, directory) as writer:
         assert writer.wait() == 9
-    assert len(Snapshot(directory).forest.entries) == 11
+    assert len(Snapshot(directory).tree.entries) == 11
     engine = start(disk=70 * BLOCK)
     engine.park(tokens(37 * CHUNK, 2)).wait()  # Exactly what is left, and none of it may land on the first.
     assert [engine.reach(tokens(count * CHUNK, seed)) for count, seed in [(10, 0), (20, 1), (37, 2)]] == [160, 0, 592]
@@ -102,7 +102,7 @@ def test_kill_9_loses_nothing_acknowledged(directory):
         with Engine(directory, HYBRID, disk=120 * BLOCK) as engine:
             assert [engine.reach(tokens(70, seed)) for seed in seeds] == [70] * len(seeds)
             assert Snapshot(directory).damaged(lambda size: None) == []
-            engine.manager.writer.flush()
+            engine.come_to_rest()
             engine.check()
         assert bytes_used(directory) <= 120 * BLOCK
         acknowledged += len(seeds)
@@ -129,7 +129,7 @@ def test_threads_and_caches_contend_without_failing(start, layout, caches):
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(lambda seed: chatter(engines[seed % caches], seed), range(6)))
     for engine in engines:
-        engine.manager.writer.flush()
+        engine.come_to_rest()
     for engine in engines:
         engine.check()
         assert not engine.stats().disk.refusals

@@ -96,6 +96,7 @@ def run(start, layout, seed, *, roomy, **settings):
             assert not roomy or parked.tokens == model.longest((*ids, 0), media, salt)[0]
         elif action < 0.95:
             expected, variant = model.longest(ids, media, salt)
+            assert not roomy or engine.cache.match(ids, media=media, salt=salt).tokens == expected
             restored = engine.restore(ids, media=media, salt=salt, variant=variant if roomy else variants)
             assert restored.tokens == expected if roomy else restored.tokens <= expected
             assert restored.reason not in ("damaged", "timeout")
@@ -112,6 +113,13 @@ def run(start, layout, seed, *, roomy, **settings):
 def test_with_room_on_disk_every_match_is_the_longest(start, disk_io, layout, seed):
     ram = {"mapped": 0, "direct": 8, "auto": 96}[disk_io] * BLOCK
     run(start, LAYOUTS[layout], seed, roomy=True, disk_io=disk_io, ram=ram, disk="32MiB", checkpoints=999)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_an_index_of_siblings_finds_what_a_scan_finds(start, monkeypatch, layout, seed):
+    monkeypatch.setattr("strata_tiers.conversations.children.FEW", 1)
+    run(start, LAYOUTS[layout], seed, roomy=True, ram=96 * BLOCK, disk="32MiB", checkpoints=999)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

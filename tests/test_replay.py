@@ -83,7 +83,7 @@ def test_what_was_learnt_survives_a_restart(start):
     with start(eviction="adaptive", disk="64MiB") as engine:
         for length in (32, 48, 64):
             engine.park(tokens(64)[:length])
-        learnt = engine.manager.forest.policy
+        learnt = engine.shared.tree.policy
     start(disk="auto").close()  # An LRU engine leaves it as it is.
-    policy = start(eviction="adaptive", disk="auto").manager.forest.policy
+    policy = start(eviction="adaptive", disk="auto").shared.tree.policy
     assert (policy._ghosts, policy._returned.sum()) == (learnt._ghosts, 2)

@@ -1,9 +1,9 @@
 import pytest
 
-from strata_tiers import Request, Slots, UsageError
+from strata_tiers import Request, Slot, Slots, UsageError
 
 from .support.batch_engine import LAYOUT, SOLO, BatchEngine, new_slot, uncached
-from .support.engine import tokens
+from .support.engine import BLOCK, CHUNK, tokens
 
 
 def steps(engine, count, groups=(0, 1)):
@@ -65,6 +65,32 @@ def test_the_next_turn_finds_a_slot_that_has_only_just_finished(start):
     steps(engine, 4)
     said = list(engine.finish(0))
     assert engine.admit(2, Request([*said, 1, 2])) == len(said)
+
+
+def test_a_switch_at_a_full_quota_keeps_the_conversation_that_comes_in(start):
+    engine, length = start(disk=70 * BLOCK, ram=8 * BLOCK), 15 * CHUNK
+    for seed in range(3):
+        engine.park(tokens(length, seed)).wait()
+    with Slots(engine.cache, [Slot(engine.rows(tokens(length + 1, 9)))]) as slots:
+        slots.admit(0, Request(tokens(length, 9)))
+        slots.finish(0, tokens(length, 9))
+        assert slots.admit(0, Request([*tokens(length, 0), 1])).tokens == length
+    assert engine.reach(tokens(length, 9)) == length > engine.reach(tokens(length, 1))
+
+
+def test_a_bad_finish_fails_only_its_own_request(start, caplog):
+    engine = start()
+    rows = [engine.rows(tokens(100, seed)) for seed in range(2)]
+    slots = Slots(engine.cache, map(Slot, rows))
+    for seed in range(2):
+        slots.admit(seed, Request(tokens(100, seed)))
+    with pytest.raises(UsageError, match="101"):
+        slots.finish(0, [*tokens(100), 7])
+    for seed in range(2):
+        slots.finish(seed, tokens(100, seed))
+    del rows[0]["v"]  # It goes wrong only after `finish` has accepted it.
+    assert slots.admit(1, Request([*tokens(100, 1), 7])).tokens == 100
+    assert "slot 0 is not parked" in caplog.text
 
 
 def test_mistakes_are_named(start):

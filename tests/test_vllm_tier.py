@@ -18,7 +18,6 @@ from strata_tiers.inventory import Snapshot
 from strata_tiers.tiers.directory import bytes_used, slab_files
 from strata_tiers.tiers.ram import RamArena, memory_at
 from strata_tiers.transfer.machine import Machine
-from strata_tiers.transfer.portable import PortableCopier
 
 from .support.disks import FailingDisk, GatedDisk, WatchedDisk, flip
 from .support.engine import tokens
@@ -262,6 +261,14 @@ def test_weights_are_found_under_the_download_directory(serve, tmp_path, monkeyp
         serve(model=by_name)
 
 
+def test_the_tier_counts_its_work(serve):
+    (scheduler := serve()).store(keys(0, 5))
+    scheduler.load(keys(0, 3))
+    stats = scheduler.tier.stats()
+    assert (stats.disk.hits, stats.usage.disk_bytes) == (3, 3 * CHUNK_BYTES)
+    assert stats.disk.used_bytes == stats.disk_written_bytes == 5 * CHUNK_BYTES
+
+
 def test_a_slab_that_cannot_be_opened_loses_no_chunk(serve, monkeypatch):
     def too_many(*arguments):
         raise OSError(errno.EMFILE, "Too many open files")
@@ -309,7 +316,7 @@ def test_a_request_that_vllm_served_itself_counts_as_a_use(serve):
 
 @pytest.mark.parametrize("call", ["write", "commit"])
 def test_the_scheduler_never_waits_for_the_disk(serve, call):
-    scheduler = serve({"_machine": Machine(disk := GatedDisk(), PortableCopier)})
+    scheduler = serve({"_machine": Machine(disk := GatedDisk())})
     disk.hold(call)
     scheduler.submit(scheduler.tier.submit_store, keys(0, 3), request := scheduler.request(keys(0, 3)))
     assert scheduler.tier.has_pending_work()
@@ -323,7 +330,7 @@ def test_the_scheduler_never_waits_for_the_disk(serve, call):
 
 
 def test_vllm_has_its_memory_back_before_the_sync_and_a_hit_only_after(serve):
-    scheduler = serve({"_machine": Machine(disk := GatedDisk(), PortableCopier)})
+    scheduler = serve({"_machine": Machine(disk := GatedDisk())})
     disk.hold("sync")
     scheduler.begin_store(keys(0, 3))
     assert scheduler.poll().success and disk.reached.wait(30)
@@ -338,7 +345,7 @@ def test_vllm_has_its_memory_back_before_the_sync_and_a_hit_only_after(serve):
 @pytest.mark.short_deadline
 @pytest.mark.timeout(60)
 def test_a_request_recomputes_when_a_sync_never_returns(serve, request):
-    scheduler = serve({"_machine": Machine(disk := GatedDisk(), PortableCopier), "io_timeout_s": 1})
+    scheduler = serve({"_machine": Machine(disk := GatedDisk()), "io_timeout_s": 1})
     request.addfinalizer(disk.release)
     disk.hold("sync")
     scheduler.begin_store(keys(0, 3))
@@ -355,12 +362,12 @@ def test_a_request_recomputes_when_the_catalog_never_answers(serve, monkeypatch,
     scheduler, answer = serve({"io_timeout_s": 1}), threading.Event()
     request.addfinalizer(answer.set)
     scheduler.store(keys(0, 1))
-    monkeypatch.setattr(scheduler.tier._chunks, "refresh", answer.wait)
+    monkeypatch.setattr(scheduler.tier._cache, "refresh", answer.wait)
     assert scheduler.hits(keys(0, 2)) == [True, False]
 
 
 def test_the_stores_of_one_step_share_a_sync(serve):
-    scheduler = serve({"_machine": Machine(disk := WatchedDisk(), PortableCopier)})
+    scheduler = serve({"_machine": Machine(disk := WatchedDisk())})
     for conversation in range(4):
         scheduler.begin_store(keys(conversation, 2))
         time.sleep(0.02)
@@ -370,18 +377,19 @@ def test_the_stores_of_one_step_share_a_sync(serve):
 
 @pytest.mark.parametrize("call", range(5))
 def test_a_store_that_fails_at_any_call_leaves_a_miss_and_can_be_repeated(serve, call):
-    scheduler = serve({"_machine": Machine(disk := FailingDisk(), PortableCopier)})
+    scheduler = serve({"_machine": Machine(disk := FailingDisk())})
     scheduler.store(keys(0, 1))
     disk.at = len(disk.calls) + call  # Three writes, the sync and the commit.
     scheduler.store(keys(0, 4)[1:], scheduler.request(keys(0, 4)))
     assert disk.fired and scheduler.hits(keys(0, 4)) == [True, False, False, False]
     assert scheduler.store(keys(0, 4))
     assert scheduler.load(keys(0, 4)) == keys(0, 4)
-    invariants.check(scheduler.tier._chunks.manager)
+    scheduler.hits(keys(9, 1))  # A miss waits for the refreshes before it.
+    invariants.check(scheduler.tier._cache._manager)
 
 
 def test_a_failed_store_never_reads_vllms_memory_later(serve):
-    scheduler = serve({"_machine": Machine(disk := FailingDisk(), PortableCopier)})
+    scheduler = serve({"_machine": Machine(disk := FailingDisk())})
     scheduler.store(keys(0, 1))
     disk.at, disk.lasting = len(disk.calls), True
     assert not scheduler.store(keys(1, 3))

@@ -116,11 +116,11 @@ class Adaptive(Lru):
         for _, at, _, cohort in ghosts[:surplus]:  # They are forgotten, but have waited all the same.
             waited_s[cohort] += _time_in_each_age(np.array((ghosts[-1][1] - at) / 1e9))
         tables = np.stack([self._returned, waited_s]).astype("<f4")
-        learnt = zlib.compress(tables.tobytes() + np.array(ghosts[surplus:], _GHOST).tobytes())
-        return learnt if len(learnt) <= most_bytes else None
+        policy_state = zlib.compress(tables.tobytes() + np.array(ghosts[surplus:], _GHOST).tobytes())
+        return policy_state if len(policy_state) <= most_bytes else None
 
-    def load(self, learnt: bytes) -> None:
-        data, count = zlib.decompress(learnt), 2 * _COHORTS * _AGES
+    def load(self, policy_state: bytes) -> None:
+        data, count = zlib.decompress(policy_state), 2 * _COHORTS * _AGES
         self._returned, self._waited_s = np.frombuffer(data, "<f4", count).astype(float).reshape(2, _COHORTS, _AGES)
         self._ghosts = {mark: tuple(ghost) for mark, *ghost in np.frombuffer(data[4 * count :], _GHOST).tolist()}
         self._estimate(max((at for at, _, _ in self._ghosts.values()), default=0))

@@ -1,14 +1,41 @@
-"""The jobs that read and write an entry's blocks in the slabs."""
+"""The jobs that read and write an entry's blocks in the slabs, and what a read's result means."""
 
 from __future__ import annotations
 
+import enum
+import errno
 from collections.abc import Sequence
 
 import google_crc32c
 
 from ..tiers.catalog import PLACE, Record
 from ..tiers.slabs import Slabs
-from ..transfer.jobs import NO_PIECES, READ, WRITE, Job, Pattern
+from ..transfer.jobs import MISMATCH, NO_PIECES, READ, SHORT, WRITE, Job, Pattern
+
+# The statuses that show a block itself to be bad or lost. Any other says nothing of it, and must not destroy it.
+_EVIDENCE = (MISMATCH, SHORT, errno.EIO, errno.EBADMSG)
+
+
+class Outcome(enum.Enum):
+    BYTES = "they arrived intact"
+    MISS = "the entry was removed or moved meanwhile"
+    DAMAGED = "its copy on disk is bad"
+    UNAVAILABLE = "it may be fine, but could not be read now"
+
+
+def outcome_of(statuses: Sequence[int]) -> tuple[Outcome, int]:
+    """What the reads of one entry's blocks show, and the status that shows it."""
+    if evidence := [status for status in statuses if status in _EVIDENCE]:
+        return Outcome.DAMAGED, evidence[0]
+    fault = max(filter(None, statuses), default=0)
+    return Outcome.UNAVAILABLE if fault else Outcome.BYTES, fault
+
+
+def status_of(error: OSError) -> int:
+    """The status for a slab that could not be opened. Only one that is missing or too short counts as damaged."""
+    if isinstance(error, FileNotFoundError):
+        return SHORT
+    return error.errno if error.errno and error.errno not in _EVIDENCE else errno.EAGAIN
 
 
 def _size_and_seed(key: bytes, size: int, index: int, block_bytes: int) -> tuple[int, int]:

@@ -4,110 +4,123 @@ from __future__ import annotations
 
 import errno
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
-from ..tiers.directory import Holds
+from ..tiers.lease_file import Leased
 from ..transfer.jobs import Copier
+from .catalog_sync import CatalogSync
 from .entry import Entry
-from .ledger import Ledger
-from .scrubbing import read_through, write_out
+from .scrubbing import read_through, wipe_unused, write_out
+from .shared import SharedState
+from .tree import PrefixTree
+
+Progress = Callable[[int], object]
 
 _MOVE_BATCH_BYTES = 256 << 20
 
 
 class DiskSpace:
-    def __init__(self, ledger: Ledger, copier: Copier, timeout_s: float) -> None:
-        assert ledger.store and ledger.mirror
-        self._ledger, self._store, self._mirror, self._forest = ledger, ledger.store, ledger.mirror, ledger.forest
+    def __init__(self, shared: SharedState, sync: CatalogSync, copier: Copier, timeout_s: float) -> None:
+        assert shared.store
+        self._shared, self._store, self._sync, self._tree = shared, shared.store, sync, shared.tree
         self._copier, self._timeout_s = copier, timeout_s
+        self.others = Leased()  # Other processes' leases, as last read.
 
     @property
     def most_blocks(self) -> int:
-        return self._store.quota.most_blocks(self._forest.row_bytes)
+        return self._store.quota.most_blocks(self._tree.row_bytes)
 
     @property
     def is_oversized(self) -> bool:
         return self._store.slabs.blocks > self.most_blocks
 
-    def commit(self, others: Holds, placed: dict[Entry, bytes] | None = None, learnt: bytes | None = None) -> None:
-        with self._ledger.lock:
-            if self._ledger.replacing:
-                self._ledger.run_replacements(self._mirror.held_keys(others.reading | others.writing))
-            reading = others.reading | self._ledger.holds().reading
-        self._mirror.push(Holds(reading), placed or {}, learnt=learnt)
-        self._ledger.publish_holds()
+    # Under the catalog lock.
 
-    def evict(self, others: Holds, shielded: Iterable[Entry], fits: Callable[[], bool] | None = None) -> None:
-        """Evict, and commit that under the same hold of the catalog lock, before anyone can lease a victim."""
-        ledger, forest = self._ledger, self._forest
-        fits = fits or (lambda: forest.blocks <= self.most_blocks)
-        with ledger.lock:
+    def read_leases(self) -> set[int]:
+        """Call after each pull and commit, before a free slot is used. Returns the slots that readers have."""
+        self.others = self._store.leased_by_others()
+        self._store.slabs.spare(slots := self.others.plus(self._shared.leased()).slots)
+        return slots
+
+    def _replace(self) -> None:
+        with self._shared.lock:
+            self._tree.run_replacements(self._sync.with_ancestors(self.others.reading | self.others.writing))
+
+    def commit(self, placed: Mapping[Entry, bytes] = {}, policy_state: bytes | None = None) -> None:
+        self._replace()
+        self._sync.push(placed, policy_state=policy_state)
+        self.read_leases()
+
+    def evict(self, shielded: Iterable[Entry], *, patient: bool = True, target: int | None = None) -> None:
+        """Evict down to `target` blocks, or to the quota, and commit. Other writers' leases count if `patient`."""
+        shared, tree, others = self._shared, self._tree, self.others
+
+        def fits() -> bool:
+            return tree.blocks <= (self.most_blocks - len(self._store.slabs.in_limbo) if target is None else target)
+
+        with shared.lock:
             if fits():
                 return
-            # What was about to be replaced is the first to go.
-            ledger.run_replacements(self._mirror.held_keys(others.reading | others.writing))
-            with forest.shielding([*shielded, *forest.find(others.reading | others.writing)]):
-                ledger.counts["disk_evictions"] += forest.evict_until(fits, ledger.now())
-        if forest.removed:
-            self.commit(others)
+            self._replace()  # What was about to be replaced is the first to go.
+            with tree.shielding(
+                [*shielded, *tree.find(others.reading | others.writing if patient else others.reading)]
+            ):
+                shared.counts["disk_evictions"] += tree.evict_until(fits, shared.now())
+        if tree.removed:
+            self.commit()
 
-    def free_up(self, others: Holds, blocks: int) -> None:
+    def free_up(self, blocks: int) -> None:
         """Try for this many free slots. Raises if the file system is full and there is none at all."""
-        store, forest = self._store, self._forest
-        if blocks > store.slabs.free_blocks and forest.removed:
-            self.commit(others)
+        store, tree = self._store, self._tree
+        if blocks > store.slabs.free_blocks and tree.removed:
+            self.commit()
         if (short := blocks - store.slabs.free_blocks) <= 0:
             return
         try:
             self._grow(short)
         except OSError as error:
             # The slabs that exist can still turn over.
-            with self._ledger.lock:
-                unsaved, target = list(forest.unsaved), forest.blocks - (blocks - store.slabs.free_blocks)
-            self.evict(others, unsaved, lambda: forest.blocks <= target)
+            with self._shared.lock:
+                dirty, target = list(tree.dirty_leaves), tree.blocks - (blocks - store.slabs.free_blocks)
+            self.evict(dirty, target=target)
             if store.slabs.free_blocks <= 0:
                 raise
-            self._ledger.refuse("disk", "full", f"{store.path} cannot grow to its quota: {error}")
+            self._shared.refuse("disk", "full", f"{store.path} cannot grow to its quota: {error}")
 
     def _grow(self, short: int) -> None:
-        store, forest = self._store, self._forest
-        rows = min(forest.row_bytes, 2 * store.row_bytes + forest.row_bytes * short // max(1, forest.blocks))
+        store, tree = self._store, self._tree
+        rows = min(tree.row_bytes, 2 * store.row_bytes + tree.row_bytes * short // max(1, tree.blocks))
         wanted = store.quota.next_slab_blocks(
-            store.slabs.blocks, short, forest.blocks, forest.row_bytes if forest.blocks <= self.most_blocks else rows
+            store.slabs.blocks, short, tree.blocks, tree.row_bytes if tree.blocks <= self.most_blocks else rows
         )
         if wanted > 0:
             # A full file system would leave no room for the commit that evicts.
-            spare = store.disk.free_bytes(store.path) - store.quota.catalog_bytes(forest.row_bytes)
+            spare = store.disk.free_bytes(store.path) - store.quota.catalog_bytes(tree.row_bytes)
             if (blocks := min(wanted, spare // store.header.block_bytes)) > 0:
                 store.add_slab(blocks)
             if blocks < min(wanted, short):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    def shrink(self, blocks: int, progress: Callable[[int], object] = lambda size: None) -> None:
+    # These take the catalog lock themselves.
+
+    def shrink(self, blocks: int, progress: Progress = lambda size: None) -> None:
         """Move entries into the first `blocks` slots, and cut the rest. Entries being read stay where they are."""
-        store = self._store
         while self._move_some(blocks, progress):
             pass
-        with store.catalog_lock.held():
-            self._mirror.pull()
-            self.commit(store.holds.others())
-            store.cut_slabs(blocks)
+        with self._sync.in_step():
+            self.commit()
+            self._store.cut_slabs(blocks)
 
-    def _being_read(self, others: Holds) -> set[bytes]:
-        with self._ledger.lock:
-            return self._mirror.held_keys(others.reading | self._ledger.holds().reading)
-
-    def _move_some(self, blocks: int, progress: Callable[[int], object]) -> bool:
-        store, forest = self._store, self._forest
-        with store.catalog_lock.held():
-            self._mirror.pull()
-            self.commit(others := store.holds.others())
-            boundary, busy = store.slabs.slot_at(blocks), self._being_read(others)
+    def _move_some(self, blocks: int, progress: Progress) -> bool:
+        store, tree = self._store, self._tree
+        with self._sync.in_step():
+            self.commit()
+            boundary, busy = store.slabs.slot_at(blocks), self.read_leases()
             slots = [slot for slot in store.slabs.free_slots() if slot < boundary]
             room = min(len(slots), max(_MOVE_BATCH_BYTES // store.header.block_bytes, 1024))
-            epoch, movers = store.header.epoch, []
-            for key, record in store.records.items():
-                if max(own := record.slots, default=-1) >= boundary and len(own) <= room and key not in busy:
+            losses, movers = store.losses, []
+            for record in store.records.values():
+                if max(own := record.slots, default=-1) >= boundary and len(own) <= room and own[0] not in busy:
                     movers.append(record)
                     room -= len(own)
         if not movers:
@@ -122,14 +135,43 @@ class DiskSpace:
             damaged += [record.key for record, payload in group if not payload]
             progress(sum(record.size for record, _ in group))
 
-        with store.catalog_lock.held():
-            self._mirror.pull()
-            busy = self._being_read(others := store.holds.others())
-            with self._ledger.lock:
-                for entry in forest.find(damaged):
-                    forest.remove(entry, lost=True)
-                moved = {entry: places[entry.key] for entry in forest.find(places.keys() - busy) if entry.record}
-            if store.header.epoch != epoch:
+        with self._sync.in_step():
+            if store.losses != losses:
                 return False
-            self.commit(others, moved)
+            busy = self.read_leases()
+            with self._shared.lock:
+                for entry in tree.find(damaged):
+                    tree.remove(entry, lost=True)
+                moved = [entry for entry in tree.find(places) if entry.record and entry.record.slots[0] not in busy]
+            self.commit({entry: places[entry.key] for entry in moved})
         return bool(moved or damaged)
+
+    def compact(
+        self, removal: Callable[[PrefixTree], object], wipe: bool, progress: Progress
+    ) -> tuple[list[Entry], int]:
+        """Remove, and give the space back. Returns the entries that went, and how many stay because they are in use.
+
+        The tree no longer has those either, so it is of no further use.
+        """
+        store, tree = self._store, self._tree
+        with store.locks.write.held():
+            with self._sync.in_step():
+                store.make_do_without_space()
+                store.reconcile_slabs()
+                self._sync.pull()
+                self.read_leases()
+                with self._shared.lock:
+                    before = list(tree.entries.values())
+                    removal(tree)
+                    for root in [root for root in tree.roots if not root.children]:
+                        tree.remove(root)
+                    in_use = tree.removed & self._sync.with_ancestors(self.others.reading | self.others.writing)
+                    tree.removed -= in_use
+                self.commit()
+                blocks = tree.blocks + sum(len(store.records[key].slots) for key in in_use)
+                store.forget_set_aside()
+            self.shrink(blocks, progress)
+            if wipe:
+                wipe_unused(store)
+        gone = [entry for entry in before if entry.key not in tree.entries and entry.key not in in_use]
+        return gone, len(in_use) + len(store.slabs.in_limbo)

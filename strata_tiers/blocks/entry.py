@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import enum
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import xxhash
 
@@ -18,6 +20,20 @@ KEPT = 2
 SPARE = 4
 
 
+class State(enum.Enum):
+    """docs/architecture.md draws the transitions."""
+
+    PRIVATE = "being filled, or a live sequence's own"
+    DIRTY = "cached, and only in RAM"
+    SAVED = "cached, and on disk"
+    REMOVED = "evicted, dropped or replaced"
+    LOST = "removed by a fault"
+
+
+PRIVATE, DIRTY, SAVED, REMOVED, LOST = State
+CACHED = (DIRTY, SAVED)
+
+
 def blocks_for(size: int, block_bytes: int) -> int:
     return -(-size // block_bytes)
 
@@ -27,55 +43,51 @@ def row_bytes_for(blocks: int, text_bytes: int) -> int:
 
 
 class Entry:
-    """Private and mutable until it is `listed` in the forest. `kind`, `label` and `note` are the caller's.
+    """Its maker fills and names it while it is private. From then on only this layer changes it.
 
-    A lease keeps an entry in the cache. A pin keeps its RAM blocks, and a hold is a pin that lasts.
+    A lease keeps it from eviction, and readable even if it is removed. A pin keeps its blocks in RAM.
     """
 
     __slots__ = (
-        "block_bytes", "blocks", "borrowed", "children", "cohort", "digest", "flags", "holds", "key", "kind", "label",
-        "leases", "listed", "lost", "note", "parent", "parked_at", "pins", "position", "ram", "rank", "record", "size",
-        "successor", "used_at", "verified",
+        "block_bytes", "blocks", "borrowed", "child_index", "children", "cohort", "digest", "flags", "key", "kind",
+        "leases", "media_hashes", "parent", "parked_at", "pins", "position", "ram", "rank", "record", "size", "state",
+        "successor", "token_ids", "used_at", "verified",
     )  # fmt: skip
 
     def __init__(self, size: int, block_bytes: int) -> None:
         self.size, self.block_bytes, self.blocks = size, block_bytes, blocks_for(size, block_bytes)
-        self.key = self.label = self.note = self.digest = b""
+        self.state = PRIVATE
+        self.key = self.token_ids = self.media_hashes = self.digest = b""
         self.kind = self.position = self.flags = self.cohort = self.parked_at = self.used_at = 0
         self.parent: Entry | None = None
         self.children: dict[Entry, None] = {}
+        self.child_index: Any = None  # The caller's. The tree adds each child that changes to its set `stale`.
         self.successor: Entry | None = None  # What replaces it, or will.
         self.record: Record | None = None  # Its copy on disk.
         self.ram: list[int] | None = None  # The addresses of its copy in RAM.
         self.rank: tuple[int, int, int, int, Entry] | None = None  # The policy's, while it is evictable.
-        self.leases = self.pins = self.holds = 0
-        self.listed = False
+        self.leases = self.pins = 0
         self.borrowed = False  # Its RAM is the engine's, lent until it is written.
-        self.lost = False  # A fault removed it before it reached the disk.
         self.verified = False  # This process has read or written its copy on disk.
 
     @classmethod
     def from_record(cls, record: Record, block_bytes: int) -> Entry:
         entry = cls(record.size, block_bytes)
-        entry.key, entry.label, entry.note, entry.digest = record.key, record.label, record.note, record.digest
-        entry.kind, entry.position, entry.flags, entry.cohort = (
-            record.kind,
-            record.position,
-            record.flags,
-            record.cohort,
-        )
+        entry.key, entry.kind, entry.position, entry.digest = record.key, record.kind, record.position, record.digest
+        entry.token_ids, entry.media_hashes = record.token_ids, record.media_hashes
+        entry.flags, entry.cohort = record.flags, record.cohort
         entry.parked_at, entry.used_at, entry.record = record.parked_at, record.used_at, record
         return entry
 
     def to_record(self, places: bytes, sequence: int = 0) -> Record:
         return Record(
-            sequence, self.key, self.parent.key if self.parent else b"", self.kind, self.position, self.label,
-            self.note, self.digest, self.size, places, self.flags, self.cohort, self.parked_at, self.used_at,
+            sequence, self.key, self.parent.key if self.parent else b"", self.kind, self.position, self.token_ids,
+            self.media_hashes, self.digest, self.size, places, self.flags, self.cohort, self.parked_at, self.used_at,
         )  # fmt: skip
 
     @property
     def row_bytes(self) -> int:
-        return row_bytes_for(self.blocks, len(self.label) + len(self.note))
+        return row_bytes_for(self.blocks, len(self.token_ids) + len(self.media_hashes))
 
     def lineage(self) -> Iterator[Entry]:
         """Itself, then each ancestor."""
@@ -85,11 +97,18 @@ class Entry:
             entry = entry.parent
 
     def replacement(self) -> Entry | None:
-        """The listed entry at the end of its line of successors."""
+        """The cached entry at the end of its line of successors."""
         found, link = None, self.successor
         while link:
-            found, link = link if link.listed else found, link.successor
+            found, link = link if link.state in CACHED else found, link.successor
         return found
+
+    def survivor(self) -> Entry | None:
+        """What stands for it now: itself, its replacement, or what eviction or thinning has left of its path."""
+        link: Entry | None = self
+        while link and link.state is REMOVED:
+            link = link.successor or link.parent
+        return link
 
     def subtree(self) -> list[Entry]:
         """Itself and its descendants, parents first."""

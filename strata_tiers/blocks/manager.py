@@ -1,75 +1,68 @@
-"""The block manager: opens the tiers, and is what the layers above hold."""
+"""The block manager: all that the layers above may ask of the tiers. It alone takes their locks."""
 
 from __future__ import annotations
 
-import gc
+import atexit
 import logging
-import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Protocol, TypeVar
 
 from ..config import Config
 from ..config.sizes import format_size
 from ..errors import ConfigError, StorageError, UsageError
-from ..results import Closed, Stats, TierStats, Usage
-from ..tiers import capacity
-from ..tiers.catalog import read_header
-from ..tiers.directory import CATALOG, check_usable
-from ..tiers.quota import Quota
-from ..tiers.ram import RamArena
-from ..tiers.store import Store
-from ..transfer.devices import Devices
+from ..interrupts import deferred
+from ..results import Closed, Stats, Usage
+from ..transfer.address_table import AddressTable, LivePart
+from ..transfer.devices import Arrays, Devices
+from ..transfer.jobs import Pattern
 from ..transfer.machine import Machine
+from ..transfer.views import View
 from .adaptive import Adaptive
-from .entry import Entry
-from .ledger import Lease, Ledger
-from .mover import Mover
+from .allocator import Allocator
+from .catalog_sync import CatalogSync
+from .disk_space import DiskSpace, Progress
+from .entry import DIRTY, Entry
+from .flusher import Flusher
+from .gate import Gate
+from .insertion import Insertion
+from .metrics import stats_of
+from .moves import Move, Tally
+from .opening import collector_paused, new_pool, new_store
+from .pinned_blocks import PinnedBlocks
 from .policy import Lru
-from .ram_pool import RamPool
-from .scrubbing import read_through
-from .writer import Writer
+from .promotion import Load, Loaded, Promoter
+from .shared import Lease, SharedState
+from .streamer import Streamer
+from .transaction import Transaction
+from .tree import PrefixTree
+from .warming import Warming
+
+__all__ = ["BlockManager", "Get", "Lease", "Transaction"]
 
 log = logging.getLogger("strata_tiers")
 
 POLICIES: dict[str, type[Lru]] = {"lru": Lru, "adaptive": Adaptive}
-_RING_BYTES = 32 << 20
-_RING_BLOCKS = 64
+
+Get = Callable[[bytes], Entry | None]  # The cached entry with a key.
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Loading a catalog makes many objects and no garbage. Scanning them again and again would double its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.collect(1)  # One scan ages them. Left young, they would be scanned twice, during some request.
-            gc.enable()
+class Found(Protocol):
+    @property
+    def ends(self) -> Sequence[Entry]:
+        """A lease on these keeps all that was found."""
 
 
-def _open_store(config: Config, machine: Machine) -> Store:
-    assert config.directory is not None
-    path = Path(config.directory).absolute()
-    check_usable(path)
-    header = read_header(path / CATALOG)
-    if isinstance(config.disk, int):
-        block_bytes = header.block_bytes if header else int(config.block)
-        if not (quota := Quota(config.disk, block_bytes)).most_blocks():
-            least = format_size(quota.catalog_bytes(0) + 2 * block_bytes + 4096)
-            raise ConfigError(
-                f"disk={config.disk} bytes cannot hold a block and its catalog: give at least {least}, or 0"
-            )
-    quota_bytes = config.disk if isinstance(config.disk, int) else capacity.auto_quota_bytes(path)
-    return Store(
-        path, machine.disk, block_bytes=int(config.block), quota_bytes=quota_bytes, disk_io=config.disk_io,
-        timeout_s=config.io_timeout_s,
-    )  # fmt: skip
+F = TypeVar("F", bound=Found)
 
 
 class BlockManager:
+    """A caller enters `gate` first, except for `get`, `flush`, `stats` and `close`."""
+
     def __init__(
         self,
         config: Config,
@@ -78,184 +71,253 @@ class BlockManager:
         vram_bytes: Callable[[int], int] | None = None,
     ) -> None:
         """Given the directory's block size, `entry_blocks` is the largest entry, and `vram_bytes` what "auto" means."""
-        self.config, self._pid = config, os.getpid()
-        self.store: Store | None = None
-        self._broken: OSError | None = None
-        with _collector_paused():
-            if config.directory is not None and config.disk != 0:
-                try:
-                    self.store = _open_store(config, machine)
-                except OSError as error:
-                    self._broken = error
-                    log.warning("cannot open %s (%s): nothing will be saved", config.directory, error)
-            self.block_bytes = self.store.header.block_bytes if self.store else int(config.block)
-            try:
-                self.pool = self._open_pool(entry_blocks(self.block_bytes))
-            except ConfigError:
-                if self.store:
-                    self.store.close()
-                raise
-            self.ledger = Ledger(self.pool, POLICIES[config.eviction](), self.store, machine.clock_ns)
-            self.lock, self.forest = self.ledger.lock, self.ledger.forest
-            self._load()
-        self.copier = machine.copier(machine.disk)
-        self.writer = Writer(self.ledger, self.copier, config, threaded=machine.threads) if self.store else None
-        self.mover = Mover(self.ledger, self.copier, self.writer, config.io_timeout_s)
-        vram = vram_bytes(self.block_bytes) if vram_bytes and config.vram == "auto" else config.vram
-        self.devices = Devices(self.pool.arena, self.copier, vram, on_host=machine.host_vram)
-
-    def _open_pool(self, entry_blocks: int) -> RamPool:
-        config = self.config
-        ram = config.ram if isinstance(config.ram, int) else capacity.auto_ram_bytes(int(config.ram_min_free))
-        blocks, ring = ram // self.block_bytes, max(1, min(_RING_BYTES // self.block_bytes, _RING_BLOCKS))
-        if retains := blocks >= 2 * entry_blocks:
-            ring = max(entry_blocks, min(ring, blocks // 8))
-        else:
-            if config.ram != 0:
-                log.warning("ram=%s is too small to keep anything: it serves only as a staging ring", format_size(ram))
-            blocks = ring = max(2 * entry_blocks, blocks if ram else ring)
-        return RamPool(RamArena(blocks, self.block_bytes), ring_blocks=ring, retains=retains)
-
-    def _load(self) -> None:
-        store, mirror = self.store, self.ledger.mirror
-        if store and mirror:
-            try:
-                with store.catalog_lock.held():
-                    mirror.pull()
-                    if learnt := store.learnt():
-                        self.forest.policy.load(learnt)
-                    if isinstance(self.config.disk, int):  # "auto" leaves a shared directory's quota as it is.
-                        mirror.set_quota(self.config.disk)
-            except OSError as error:
-                self.ledger.refuse("disk", "catalog", f"cannot use the catalog in {store.path}: {error}")
+        self._config, timeout_s = config, config.io_timeout_s
+        with deferred, ExitStack() as on_failure:
+            with collector_paused():
+                store, failure = new_store(config, machine.disk), None
+                if store:
+                    on_failure.callback(store.close)
+                    try:
+                        with store.locked():
+                            store.refresh()  # For its block size.
+                    except OSError as error:
+                        failure = error
+                    store.is_in_use = True
+                self._block_bytes = size = store.header.block_bytes if store else int(config.block)
+                pool = new_pool(config, size, entry_blocks(size))
+                self._shared = shared = SharedState(pool, POLICIES[config.eviction](), store, machine.clock_ns)
+                # "auto" leaves a shared directory's quota as it is.
+                quota_bytes = config.disk if isinstance(config.disk, int) else None
+                self._sync = sync = CatalogSync(shared, quota_bytes) if store else None
+                if failure:
+                    shared.refuse("disk", "catalog", f"cannot open {config.directory} yet: {failure}")
+                elif sync:
+                    sync.catch_up(wait=True)
+            self._copier = copier = machine.copier(machine.disk)
+            on_failure.callback(copier.close)
+            self._flusher = Flusher(shared, sync, copier, config, machine.threads) if sync else None
+            on_failure.pop_all()
+            self._allocator = Allocator(shared, self._flusher, timeout_s)
+            self._promoter = Promoter(shared, self._allocator, self._sync, copier, timeout_s)
+            vram = vram_bytes(size) if vram_bytes and config.vram == "auto" else config.vram
+            self._devices = Devices(pool.arena, copier, vram, on_host=machine.host_vram)
+            self._gate, self._transaction = Gate(shared, self._devices), Transaction(shared, self._flusher)
+            self._sequences: set[PinnedBlocks] = set()
+            self._may_warm = config.warm and machine.threads and pool.retains
+            self._warming: Warming | None = None
+            # Two long parks could each take half of the last tier and wait for the other. So they take turns.
+            self._inserting, self._closing = threading.Lock(), threading.Lock()
+            self._closed: Closed | None = None
+            atexit.register(self.close)
 
     @property
-    def is_forked(self) -> bool:
-        return os.getpid() != self._pid
+    def block_bytes(self) -> int:
+        return self._block_bytes
 
-    def check_process(self) -> None:
-        if self.is_forked:
-            raise UsageError("this cache was opened before a fork: open a new one in the child process")
+    @property
+    def gate(self) -> Gate:
+        return self._gate
 
-    def lease(self, *, writing: bool = False) -> Lease:
-        return Lease(self.ledger, writing)
+    @property
+    def has_disk(self) -> bool:
+        return self._sync is not None
+
+    # Finding entries.
+
+    def get(self, key: bytes) -> Entry | None:
+        """Takes no lock, and asks no other process."""
+        return self._transaction.get(key)
+
+    def refresh(self) -> None:
+        if self._sync:
+            self._sync.catch_up(wait=self._sync.others_have_committed())
+
+    def lease(self) -> Lease:
+        return Lease(self._shared)
+
+    def lookup(self, find: Callable[[Get], F], lease: Lease) -> F:
+        """Find entries among every process's, and lease them. `find` runs under the lock, and may run twice.
+
+        It waits for the catalog only if a commit that this process has not seen concerns what was found.
+        """
+        shared, sync = self._shared, self._sync
+
+        def attempt(get: Get = self._transaction.get) -> F:
+            with shared.mutex:
+                lease.move_to((found := find(get)).ends)
+                shared.publish_leases()
+                return found
+
+        if not sync:
+            return attempt()
+        sync.catch_up(wait=False)
+        with shared.mutex:
+            found, seen = attempt(), sync.seen
+        missed = sync.missed(lease, seen)
+        if not (missed.removed or (missed.extended and not lease.writing)):
+            return found
+        try:
+            with sync.in_step():
+                return attempt()
+        except OSError as error:
+            sync.report(error)
+            return attempt(lambda key: None) if missed.removed else found  # It may have been dropped for its NaNs.
+
+    def transaction(self) -> Transaction:
+        return self._transaction
+
+    # Moving bytes.
+
+    def arrays(self, views: Mapping[int, View], stages: Mapping[int, int]) -> Arrays:
+        return self._devices.sort(views, stages)
+
+    def load(self, moves: Iterable[Move], how: Load) -> Loaded:
+        return self._promoter.load(moves, how)
+
+    def load_zeros(self, pattern: Pattern, arrays: Arrays) -> None:
+        with self._allocator.scratch(self._block_bytes) as zeros:
+            if not zeros:
+                raise UsageError("the RAM tier has no block left with which to clear the rows that were not restored")
+            zeros.clear()
+            self._promoter.load([Move(zeros, [pattern])], Load(arrays, use_vram=False))
 
     def could_fit(self, blocks: int, row_bytes: int) -> bool:
-        """Whether this much fits once everything else is evicted."""
-        return blocks <= (self.store.quota.most_blocks(row_bytes) if self.store else self.pool.lasting_blocks)
+        """Whether the last tier can hold this much, once everything else is evicted."""
+        store = self._shared.store
+        return blocks <= (store.quota.most_blocks(row_bytes) if store else self._shared.pool.lasting_blocks)
 
-    def allocate(self, entries: Sequence[Entry], *, wait: bool = True) -> int:
-        """Give RAM and a pin to new private entries, up to a window. Returns for how many there was room."""
+    def refuse_too_large(self, what: str) -> None:
+        tier = "disk" if self._sync else "ram"
+        self._shared.refuse(tier, "too_large", f"{what} are too many for the {tier} tier to keep whole")
 
-        def attempt() -> int:
-            count, room = 0, self.mover.window_blocks
-            for entry in entries:
-                if room <= 0 or not self.pool.allocate(entry):
-                    break
-                count, room = count + 1, room - entry.blocks
-            return count
+    @contextmanager
+    def insert(self, tally: Tally) -> Iterator[Insertion]:
+        shared, timeout_s = self._shared, self._config.io_timeout_s
+        with self._inserting, Lease(shared, writing=True) as lease:
+            yield Insertion(shared, self._allocator, self._sync, self._copier, timeout_s, lease, tally)
 
-        with self.lock:
-            count = attempt()
-        return count or (self.mover.with_ram(attempt) if wait else None) or 0
+    def open_sequence(
+        self,
+        parts: Sequence[LivePart],
+        entries: Mapping[AddressTable, Sequence[Entry]],
+        on_loss: Callable[[Entry], None],
+    ) -> PinnedBlocks:
+        promoter, copier = self._promoter, self._copier
+        streamer = Streamer(promoter, copier, parts, entries, self._config.resident_tokens)
+        return PinnedBlocks(self._shared, self._allocator, promoter, copier, streamer, on_loss, self._sequences)
 
-    def new_entry(self, size: int) -> Entry | None:
-        """A private, pinned entry, if room can be made."""
-        entry = Entry(size, self.block_bytes)
-        return entry if self.allocate([entry]) else None
+    def warm(self, is_ours: Callable[[Entry], bool]) -> None:
+        if self._may_warm and self._shared.tree.entries:
+            with suppress(ConfigError):  # There is no thread for it, and the cache works without.
+                self._warming = Warming(self._shared, self._allocator, self._promoter, self._gate, is_ours)
 
-    def unpin(self, entries: Sequence[Entry]) -> None:
-        with self.lock:
-            self.pool.unpin(entries)
-            self.lock.notify_all()
+    # Making things last.
 
-    def has_ram_for(self, blocks: int) -> bool:
-        """Without a disk, RAM is the last tier: whether this much more would leave the ring free. Needs the lock."""
-        pool = self.pool
-        room = pool.lasting_blocks - self.forest.blocks - blocks
-        return room >= pool.held_blocks or room >= sum([entry.blocks for entry in pool.held if not entry.listed])
+    def flush(self, ends: Sequence[Entry] | None = None, until: Callable[[], bool] = lambda: False) -> None:
+        """Return once these entries, or all, are durable, or sooner with `until`."""
+        self._gate.check_process()
+        is_done = False
+        while self._flusher and not is_done:
+            with deferred:  # A signal ends the wait, which goes on if its handler does not raise.
+                with self._shared.mutex:
+                    ends = list(self._shared.tree.dirty_leaves) if ends is None else ends
+                is_done = self._flusher.wait(ends, lambda: until() or deferred.waiting) or until()
 
-    def trim_ram(self, blocks: int = 0) -> bool:
-        """Without a disk, evict until there is RAM for this much more. Returns whether there is."""
-        if self.store:
-            return True
-        with self.lock:
-            if not self.has_ram_for(blocks):
-                self.ledger.run_replacements()
-                self.pool.evictions += self.forest.evict_until(lambda: self.has_ram_for(blocks), self.ledger.now())
-            return self.has_ram_for(blocks)
+    def remove(self, find: Callable[[Get], Sequence[Entry]]) -> int:
+        """Remove entries with their descendants, for good and for every process. Returns their bytes."""
+        shared, sync = self._shared, self._sync
 
-    def drop_if_damaged(self, entries: Sequence[Entry]) -> None:
-        """Check copies on disk that a park is about to rely on, so that parking again heals them."""
-        records = {entry.record: entry for entry in entries if entry.record and entry.blocks and not entry.verified}
-        if not records or not self.store:
-            return
+        def doomed() -> set[Entry]:
+            with shared.mutex:
+                return {entry for top in find(self._transaction.get) for entry in top.subtree()}
+
+        def remove_here() -> int:
+            with shared.mutex:
+                entries = doomed()
+                for entry in entries:
+                    shared.tree.remove(entry)
+                return sum(entry.size for entry in entries)
+
+        if not sync:
+            return remove_here()
+        with shared.mutex:
+            in_use = [entry for entry in doomed() & shared.being_read() if entry.state is DIRTY]
+        with suppress(StorageError):  # From disk, their readers can have them without keeping all of RAM.
+            self.flush(in_use)
         try:
-            for group in read_through(self.store.slabs, self.copier, list(records), self.config.io_timeout_s):
-                for record, payload in group:
-                    records[record].verified = True
-                    if not payload:
-                        self.ledger.drop_damaged(record, "found while parking")
+            with sync.in_step():
+                size = remove_here()
+                sync.push()
+                return size
         except OSError as error:
-            self.ledger.refuse("disk", "unreadable", f"cannot check blocks on disk: {error}")
+            remove_here()
+            raise StorageError(f"it is dropped in this process, but not yet from the directory: {error}") from error
 
-    def wait(self, ends: Sequence[Entry], until: Callable[[], bool] = lambda: False) -> None:
-        self.check_process()
-        if self._broken:
-            raise StorageError(f"cannot save to {self.config.directory}: {self._broken}")
-        if self.writer:
-            self.writer.wait(ends, until)
+    def compact(
+        self, removal: Callable[[PrefixTree], object], wipe: bool, progress: Progress
+    ) -> tuple[list[Entry], int]:
+        """For upkeep, which closes the manager next. See `DiskSpace.compact`."""
+        assert self._sync
+        space = DiskSpace(self._shared, self._sync, self._copier, self._config.io_timeout_s)
+        return space.compact(removal, wipe, progress)
 
-    def stats(self, usage: Usage) -> Stats:
-        size, counts, refusals = self.block_bytes, self.ledger.counts, self.ledger.refusals
-        arenas, pool = [link.arena for link in list(self.devices.links.values())], self.pool
-        with self.ledger.lookup():
-            vram = TierStats(
-                capacity_bytes=sum(arena.blocks for arena in arenas) * size,
-                used_bytes=sum(arena.used_blocks for arena in arenas) * size,
-                hits=sum(arena.hits for arena in arenas),
-                evictions=sum(arena.evictions for arena in arenas),
-                refusals=dict(+self.devices.refusals),
-            )
-            ram = TierStats(
-                capacity_bytes=pool.blocks * size * pool.retains,
-                used_bytes=(pool.blocks - len(pool.free)) * size * pool.retains,
-                hits=counts["ram_hits"],
-                evictions=pool.evictions,
-                refusals=dict(refusals["ram"]),
-            )
-            disk = TierStats(
-                capacity_bytes=self.store.header.quota_bytes if self.store else 0,
-                used_bytes=sum(entry.blocks for entry in self.forest.entries.values() if entry.record) * size,
-                hits=counts["disk_hits"],
-                evictions=counts["disk_evictions"],
-                refusals=dict(refusals["disk"]),
-            )
-            return Stats(
-                vram=vram, ram=ram, disk=disk, unsaved_bytes=self._unsaved().unsaved_bytes,
-                disk_written_bytes=counts["disk_written_bytes"], usage=usage,
-            )  # fmt: skip
+    def close(self) -> Closed:
+        """Save everything, newest first, within `engine_close_s` or until Ctrl-C is pressed twice."""
+        if self._gate.is_forked:
+            return Closed()  # It is the parent's to close.
+        seconds = self._config.engine_close_s
+        deadline = math.inf if seconds is None else time.monotonic() + seconds
 
-    def _unsaved(self) -> Closed:
-        with self.lock:
-            unsaved = [entry for entry in self.forest.unsaved if entry.size] if self.store or self._broken else []
-            return Closed(
-                unsaved_conversations=len({entry.parked_at for entry in unsaved if not entry.children}),
-                unsaved_bytes=sum(entry.size for entry in unsaved),
-            )
+        def is_over() -> bool:
+            return time.monotonic() >= deadline or deferred.waiting.count(signal.SIGINT) > 1
 
-    def close(self, deadline_s: float | None = None) -> Closed:
-        while self.mover.reap_uploads(wait=True):
-            pass
-        self.devices.close()
-        idle = self.writer.close(deadline_s) if self.writer else True
-        report = self._unsaved()
+        with deferred, self._closing:
+            if self._closed is None:
+                self._gate.refuse_capture()
+                self._closed = self._close(is_over)
+                atexit.unregister(self.close)
+            return self._closed
+
+    def _close(self, is_over: Callable[[], bool]) -> Closed:
+        is_idle = self._gate.shut(is_over)
+        if is_idle:
+            for sequence in list(self._sequences):
+                sequence.close()
+            while self._allocator.reap_uploads(wait=True):
+                pass
+            self._devices.close()
+        is_idle &= self._flusher.close(is_over) if self._flusher else True
+        if self._warming:
+            self._warming.thread.join(0.1)
+            is_idle &= not self._warming.thread.is_alive()
+        with self._shared.mutex:
+            leaves = self._shared.tree.dirty_leaves if self._sync else ()
+            report = Closed(
+                unsaved_conversations=len({leaf.parked_at for leaf in leaves if leaf.parent}),
+                unsaved_bytes=self._shared.tree.dirty_bytes * self.has_disk,
+            )
         if report.unsaved_bytes:
-            log.warning(
-                "closed with %s of %d conversations not saved",
-                format_size(report.unsaved_bytes), report.unsaved_conversations,
-            )  # fmt: skip
-        if idle:  # Otherwise its last round still reads the arena, which goes with the last reference.
-            self.copier.close()
-            self.pool.arena.release()
+            size, count = format_size(report.unsaved_bytes), report.unsaved_conversations
+            log.warning("closed with %s of %d conversations not saved", size, count)
+        if is_idle:  # Otherwise something still uses the arena, which goes with the last reference.
+            self._copier.close()
+            self._shared.pool.arena.release()
         return report
+
+    # Metrics.
+
+    def account(self, tally: Tally, **more: float) -> Usage:
+        usage = Usage(**tally, **more)  # type: ignore[arg-type]
+        with self._shared.mutex:
+            self._shared.usage.update(vars(usage))
+        return usage
+
+    def stats(self) -> Stats:
+        self._gate.check_process()
+        if not self._gate.is_open:
+            raise UsageError("the cache is closed")
+        with deferred:
+            if self._sync:
+                self._sync.catch_up(wait=False)
+            with self._shared.mutex:
+                return stats_of(self._shared, self._devices, [each.streamer.tally for each in self._sequences])

@@ -1,4 +1,4 @@
-"""What the mover is asked to do, and that as the blocks and jobs which the transfer layer takes."""
+"""What a load or an insertion is asked to move, and that as the blocks and jobs which the transfer layer takes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Which leaf to evict next. A policy does no I/O and never changes the forest."""
+"""Which leaf to evict next. A policy does no I/O and never changes the tree."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ WORTHLESS = -1
 class Lru:
     """Least recently used first, and of one conversation the deepest first. The base of other policies.
 
-    The forest tracks an entry while it is a leaf with no lease, and tracks it anew when it changes.
+    The tree tracks an entry while it is a leaf with no lease, and tracks it anew when it changes.
     """
 
     def __init__(self) -> None:
@@ -54,10 +54,10 @@ class Lru:
         return 0
 
     def dump(self, most_bytes: int) -> bytes | None:
-        """What it has learnt, for `load` after a restart."""
+        """Its state, for `load` after a restart."""
         return None
 
-    def load(self, learnt: bytes) -> None:
+    def load(self, policy_state: bytes) -> None:
         pass
 
     def _queue_of(self, entry: Entry) -> int:

@@ -1,27 +1,27 @@
 """Who has which block of the RAM arena. Every method needs the manager's lock.
 
-A block is free, or its entry is pinned, or unsaved, or clean. Only clean entries leave for lack of room here.
+A block is free, or its entry is pinned, or dirty, or clean. Only clean entries leave for lack of room here.
 """
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
 from ..tiers.ram import RamArena
-from .entry import Entry
+from .entry import DIRTY, SAVED, Entry
 
 
 class RamPool:
     def __init__(self, arena: RamArena, *, ring_blocks: int, retains: bool) -> None:
-        """`ring_blocks` are never held, so transfers can always go on. Unless it `retains`, it is only a ring."""
+        """Live sequences never get the last `ring_blocks`, so transfers go on. Unless it `retains`, all is ring."""
         self.arena, self.ring_blocks, self.retains = arena, ring_blocks, retains
         self.blocks, self.block_bytes = arena.blocks, arena.block_bytes
         # A stack: the blocks just used are used again, and untouched ones cost no memory.
         self.free = list(reversed(arena.addresses()))
         self.clean: OrderedDict[Entry, None] = OrderedDict()
-        self.held: set[Entry] = set()
-        self.clean_blocks = self.pinned_blocks = self.held_blocks = self.retired_blocks = self.evictions = 0
+        self.live: Counter[Entry] = Counter()  # The pins of live sequences, which outlast a call.
+        self.clean_blocks = self.pinned_blocks = self.live_blocks = self.retired_blocks = self.evictions = 0
 
     @property
     def lasting_blocks(self) -> int:
@@ -56,33 +56,32 @@ class RamPool:
             self.pinned_blocks -= entry.blocks * (not entry.pins and not entry.borrowed)
             self.settle(entry)
 
-    def hold(self, entry: Entry) -> bool:
+    def pin_live(self, entry: Entry) -> bool:
         """Pin a resident entry for a live sequence, if that leaves the ring."""
-        if not entry.holds:
-            if self.held_blocks + entry.blocks > self.lasting_blocks:
+        if entry not in self.live:
+            if self.live_blocks + entry.blocks > self.lasting_blocks:
                 return False
-            self.held_blocks += entry.blocks
-            self.held.add(entry)
-        entry.holds += 1
+            self.live_blocks += entry.blocks
+        self.live[entry] += 1
         self.pin([entry])
         return True
 
-    def unhold(self, entry: Entry) -> None:
-        entry.holds -= 1
-        if not entry.holds:
-            self.held_blocks -= entry.blocks
-            self.held.remove(entry)
+    def unpin_live(self, entry: Entry) -> None:
+        self.live[entry] -= 1
+        if not self.live[entry]:
+            self.live_blocks -= entry.blocks
+            del self.live[entry]
         self.unpin([entry])
 
     def adopt(self, entry: Entry, copy: Entry) -> None:
-        """Move the pin from a private copy to its listed twin, and the blocks too if the twin has none."""
+        """Move the pin from a private copy to its cached twin, and the blocks too if the twin has none."""
         if entry.ram is None:
             entry.ram, copy.ram = copy.ram, None
         self.pin([entry])
         self.unpin([copy])
 
     def give_back(self, entry: Entry) -> None:
-        """End the loan of a borrowed entry, and with it the writer's pin."""
+        """End the loan of a borrowed entry, and with it the flusher's pin."""
         entry.pins -= 1
         self._release(entry)
 
@@ -94,12 +93,12 @@ class RamPool:
         self.unpin([copy])
 
     def settle(self, entry: Entry) -> None:
-        """File an entry anew after its pins, its record or its listing changed."""
-        if entry.ram is None or entry.pins or (entry.listed and not entry.record):
+        """File an entry anew after its pins, its leases or its state changed."""
+        if entry.ram is None or entry.pins or entry.state is DIRTY:
             return
-        if not entry.listed or entry.borrowed or not self.retains:
+        if not (entry.state is SAVED or entry.leases) or entry.borrowed or (entry.record and not self.retains):
             self._release(entry)
-        elif entry not in self.clean and entry.blocks:
+        elif entry.record and entry not in self.clean and entry.blocks:
             self.clean[entry] = None
             self.clean_blocks += entry.blocks
 

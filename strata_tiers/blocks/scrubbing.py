@@ -11,9 +11,9 @@ from ..tiers.disk import padded
 from ..tiers.ram import RamArena, memory_at
 from ..tiers.slabs import Slabs
 from ..tiers.store import Store
-from ..transfer.jobs import IN_FLIGHT, NOT_RUN, Copier, Job, explain, shows_damage
+from ..transfer.jobs import IN_FLIGHT, Copier, Job, explain
 from ..transfer.portable import transfer
-from .disk_jobs import read_jobs, write_jobs
+from .disk_jobs import Outcome, outcome_of, read_jobs, status_of, write_jobs
 from .entry import blocks_for
 
 _SCRATCH_BYTES = 16 << 20
@@ -59,24 +59,25 @@ def read_through(
     while index < len(records):
         free = list(scratch.addresses())
         jobs: list[Job] = []
-        group: list[tuple[Record, Payload | None, int]] = []
+        group: list[tuple[Record, Payload, slice | int]] = []  # With its jobs, or the status of a failed open.
         while index < len(records) and sizes[index] <= len(free):
             record, addresses = records[index], [free.pop() for _ in range(sizes[index])]
+            own: slice | int = slice(len(jobs), len(jobs) + len(addresses))
             try:
-                group.append((record, Payload(record.key, record.size, addresses), len(jobs)))
                 jobs += read_jobs(slabs, record, addresses)
-            except FileNotFoundError:
-                group[-1] = (record, None, 0)
+            except OSError as error:
+                own = status_of(error)
+            group.append((record, Payload(record.key, record.size, addresses), own))
             index += 1
         statuses = copier.submit(jobs).finish(timeout_s).statuses
-        if IN_FLIGHT in statuses or NOT_RUN in statuses:
+        if IN_FLIGHT in statuses:
             scratch.never_free()
-            raise StorageError("a read timed out")
-        if error := next((status for status in statuses if status and not shows_damage(status)), 0):
-            raise StorageError(f"a read failed: {explain(error)}")
+        results = [outcome_of(statuses[own] if isinstance(own, slice) else [own]) for _, _, own in group]
+        if faults := [status for outcome, status in results if outcome is Outcome.UNAVAILABLE]:
+            raise StorageError(f"a read failed: {explain(faults[0])}")
         yield [
-            (record, payload if payload and not any(statuses[first : first + len(payload.addresses)]) else None)
-            for record, payload, first in group
+            (record, payload if outcome is Outcome.BYTES else None)
+            for (record, payload, _), (outcome, _) in zip(group, results, strict=True)
         ]
 
 

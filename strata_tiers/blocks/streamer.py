@@ -1,7 +1,7 @@
 """A live sequence's traffic: rows written to RAM, and read back from wherever is nearest.
 
 RAM is authoritative. The host does not wait for a device here, so the sequence calls `settle` before it lets go of a
-block or touches one itself. Only rows that kernels cannot reach, on disk or in pageable RAM, go through the mover.
+block or touches one itself. Only rows that kernels cannot reach, on disk or in pageable RAM, go through the promoter.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ..errors import StorageError
-from ..transfer.block_table import BlockTable, Integers, LivePart, Selection
+from ..transfer.address_table import AddressTable, Integers, LivePart, Selection
 from ..transfer.device import Event, wait_for
 from ..transfer.devices import Arrays
 from ..transfer.jobs import GATHER, NO_PIECES, SCATTER, Copier, Job, Pattern, finished, pieces_of
@@ -20,19 +20,19 @@ from ..transfer.resident import Resident
 from ..transfer.rows import DeviceNumbers
 from .demotion import Demotion
 from .entry import Entry
-from .mover import Mover
 from .moves import Move, Tally
+from .promotion import Load, Promoter
 
 _JOB_BYTES, _MOST_JOBS = 1 << 20, 16
 
 
 class Streamer:
     def __init__(
-        self, mover: Mover, copier: Copier, parts: Sequence[LivePart], entries: Mapping[BlockTable, Sequence[Entry]],
-        resident_tokens: int | None,
+        self, promoter: Promoter, copier: Copier, parts: Sequence[LivePart],
+        entries: Mapping[AddressTable, Sequence[Entry]], resident_tokens: int | None,
     ) -> None:  # fmt: skip
         """`parts` are in the layout's order, and `entries` are what each of their tables stands for."""
-        self._mover, self._copier, self._parts, self._entries = mover, copier, parts, entries
+        self._promoter, self._copier, self._parts, self._entries = promoter, copier, parts, entries
         self._resident_tokens = resident_tokens
         self.tally: Tally = Tally()
         self._residents: dict[Link, Resident] = {}
@@ -116,7 +116,7 @@ class Streamer:
             spans = _among(part, part.spans(rows), entries)
             first, last = spans[:, 3] // part.row_bytes, (spans[:, 3] + spans[:, 2] - 1) // part.row_bytes
             first, last = (rows.start + first, rows.start + last) if isinstance(rows, range) else (rows[first],) * 2
-            self._read_through_mover(part, spans[(first < near.start) | (last >= near.stop)], Arrays.of(lane))
+            self._read_through_ram(part, spans[(first < near.start) | (last >= near.stop)], Arrays.of(lane))
         return resident
 
     def _read_on_host(self, wanted: Mapping[LivePart, Selection], arrays: Arrays) -> None:
@@ -125,9 +125,9 @@ class Streamer:
         zeros, pieces = np.zeros(max([part.row_bytes for part in wanted], default=0), np.uint8), []
         for part, rows in wanted.items():
             spans = part.spans(rows)
-            is_held = part.table.addresses[spans[:, 0]] != 0
-            self._read_through_mover(part, spans[~is_held], arrays)
-            pieces.append(_in_ram(part, spans[is_held]))
+            is_pinned = part.table.addresses[spans[:, 0]] != 0
+            self._read_through_ram(part, spans[~is_pinned], arrays)
+            pieces.append(_in_ram(part, spans[is_pinned]))
             self.tally["ram_bytes"] += int(spans[:, 2].sum())
             if not isinstance(rows, range):
                 bad = np.flatnonzero((rows < 0) | (rows >= part.filled))
@@ -142,12 +142,12 @@ class Streamer:
             jobs = [Job(op, 0, 0, Pattern(table[first : first + step])) for first in range(0, len(table), step)]
             finished(self._copier.submit(jobs, arrays.host))
 
-    def _read_through_mover(self, part: LivePart, spans: Integers, arrays: Arrays) -> None:
+    def _read_through_ram(self, part: LivePart, spans: Integers, arrays: Arrays) -> None:
         if len(spans):
             moves, passing = self._moves(part, spans), Tally()
-            promotion = self._mover.promote(moves, arrays, passing, cache=False)
+            loaded = self._promoter.load(moves, Load(arrays, passing, use_vram=False))
             self.tally["disk_bytes"] += passing["disk_bytes"]
-            if len(promotion.done) < len(moves):
+            if len(loaded.done) < len(moves):
                 raise StorageError("rows of a live sequence that is larger than the RAM tier were lost on disk")
 
     def _moves(self, part: LivePart, spans: Integers) -> list[Move]:

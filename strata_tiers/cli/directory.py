@@ -13,9 +13,10 @@ import click
 import humanfriendly
 
 from .. import upkeep
+from ..blocks.keys import model_of
 from ..config.sizes import format_size, parse_size
 from ..errors import StorageError
-from ..inventory import Snapshot, conversations, model_of
+from ..inventory import Snapshot, conversations
 from ..tiers.catalog import FORMAT_VERSION
 from ..tiers.directory import bytes_used
 from .common import Report, byte_bar, directory_option, print_table, reporting
@@ -26,7 +27,7 @@ from .common import Report, byte_bar, directory_option, print_table, reporting
 @directory_option
 def ls(directory: Path) -> Report:
     """List the conversations, the most recently used first."""
-    listed = list(conversations(Snapshot(directory).forest).values())
+    listed = list(conversations(Snapshot(directory).tree).values())
     rows = [
         (
             each.id,
@@ -48,18 +49,18 @@ def ls(directory: Path) -> Report:
 def stats(directory: Path) -> Report:
     """Show how much of its quota a directory uses, and for which models."""
     snapshot = Snapshot(directory)
-    forest, header = snapshot.forest, snapshot.header
+    tree, header = snapshot.tree, snapshot.header
     models: Counter[str] = Counter()
-    for root in forest.roots:
+    for root in tree.roots:
         models[model_of(root)] += sum(entry.size for entry in root.subtree())
     report: Report = {
         "format_version": FORMAT_VERSION,
-        "conversations": len(conversations(forest)),
-        "entries": sum(bool(entry.size) for entry in forest.entries.values()),
+        "conversations": len(conversations(tree)),
+        "entries": sum(bool(entry.size) for entry in tree.entries.values()),
         "block_bytes": header.block_bytes,
         "quota_bytes": header.quota_bytes,
         "directory_bytes": bytes_used(directory),
-        "used_bytes": forest.blocks * header.block_bytes,
+        "used_bytes": tree.blocks * header.block_bytes,
         "payload_bytes": models.total(),
     }
     rows = [
@@ -84,7 +85,7 @@ def verify(directory: Path, repair: bool) -> Report:
         upkeep.apply(directory, upkeep.drop_keys([]))
         print("The catalog was damaged or missing. The cache is now empty.")
         return {"checked_bytes": 0, "damaged_entries": 0, "damaged_rows": 0, "damaged_catalog": True, "repaired": True}
-    total = sum(entry.size for entry in snapshot.forest.entries.values())
+    total = sum(entry.size for entry in snapshot.tree.entries.values())
     with byte_bar("verifying", total) as bar:
         damaged = snapshot.damaged(bar.update)
     found = bool(damaged or snapshot.broken_rows)

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from ..blocks.entry import KEPT, SPARE, Entry
-from ..blocks.forest import Forest
+from ..blocks.keys import CHUNK
+from ..blocks.manager import Transaction
 from ..identity import Media
+from .children import near, newest
 from .index import start_of, state_chain, states_along
-from .keys import CHUNK
 from .prompt import TOKEN_BYTES, Prompt
 
 _PROBE_TOKENS = 16
 _PROBE_SLACK_TOKENS = 64
 _LEAST_FORK_TOKENS = 64  # Fewer are read again sooner than a state is restored.
 _MOST_FORKS = 64
+_MOST_RIVALS = 8
 
 
 class Forks:
@@ -76,25 +78,23 @@ def _forks(path: Sequence[Entry], prompt: Prompt) -> list[int]:
     forks = []
     for chunk in path:
         if chunk.parent and len(chunk.parent.children) > 1:
-            for other in chunk.parent.children:
+            for other in near(chunk.parent, chunk.token_ids, chunk.media_hashes):
                 if other.kind == CHUNK and other is not chunk and not other.flags & SPARE:
-                    reach = prompt.agreement(start_of(other), other.label, other.note)
+                    reach = prompt.agreement(start_of(other), other.token_ids, other.media_hashes)
                     if reach < other.position or any(child.kind == CHUNK for child in other.children):
                         forks.append(reach)
     return forks
 
 
-def thin(
-    forest: Forest, path: Sequence[Entry], prompt: Prompt, newest: Entry, most: int, in_use: Container[Entry]
-) -> None:
+def thin(tree: Transaction, path: Sequence[Entry], prompt: Prompt, latest: Entry, most: int) -> None:
     """Bring the states on a conversation's path down to `most`, sparing those that a branch stands on."""
-    states = states_along(path, newest.position)
+    states, in_use = states_along(path, latest.position), tree.being_read()
     by_position: dict[int, Entry] = {}
-    for state in sorted(states, key=lambda state: (state is newest, state.parked_at)):
+    for state in sorted(states, key=lambda state: (state is latest, state.parked_at)):
         if older := by_position.get(state.position):  # It can never win a match again.
-            forest.set_flags(state, state.flags | older.flags & KEPT)
+            tree.set_flags(state, state.flags | older.flags & KEPT)
             if older not in in_use:
-                _remove(forest, older)
+                _remove(tree, older)
         by_position[state.position] = state
     if len(by_position) <= most:
         return
@@ -111,47 +111,51 @@ def thin(
         position = least_missed(positions, sorted(candidates))
         candidates.remove(position)
         positions.remove(position)
-        _remove(forest, by_position[position])
+        _remove(tree, by_position[position])
 
 
-def _remove(forest: Forest, state: Entry) -> None:
+def _remove(tree: Transaction, state: Entry) -> None:
     for link in reversed(state_chain(state)):
         if link.children:
             return
-        forest.remove(link)
+        tree.remove(link)
 
 
-def mark_dead_copy(forest: Forest, branch: Entry, prompt: Prompt) -> None:
+def mark_dead_copy(tree: Transaction, branch: Entry, prompt: Prompt) -> None:
     """A client that changes one early token on each request, say a timestamp, leaves a copy that nothing will match.
 
     When a third such copy arrives and the first was never restored, the first becomes the next to be evicted.
     """
     assert branch.parent
     start = start_of(branch)
-    rivals = [other for other in branch.parent.children if other.kind == CHUNK and other is not branch]
-    rivals = sorted((other for other in rivals if not other.flags & SPARE), key=lambda other: -other.parked_at)
-    copies = [other for other in rivals[:8] if _is_near_copy(other, start, prompt)]
+    rivals = [
+        other for other in newest(branch.parent, 2 * _MOST_RIVALS) if other is not branch and not other.flags & SPARE
+    ]
+    copies = [other for other in rivals[:_MOST_RIVALS] if _is_near_copy(other, start, prompt)]
     for copy in copies[1:]:
         entries = copy.subtree()
         if all(entry.used_at <= entry.parked_at for entry in entries[1:]):
             for entry in entries:
-                forest.set_flags(entry, entry.flags | SPARE)
+                tree.set_flags(entry, entry.flags | SPARE)
 
 
 def _is_near_copy(top: Entry, start: int, prompt: Prompt) -> bool:
     """Whether a branch shares a beginning with the prompt, and far past their difference says the same again."""
-    reach = prompt.agreement(start, top.label, top.note)
+    reach = prompt.agreement(start, top.token_ids, top.media_hashes)
     if (
         not 0 < reach < top.position
-        or prompt.label(reach, reach + 1) == top.label[(reach - start) * TOKEN_BYTES :][:TOKEN_BYTES]
+        or prompt.token_ids(reach, reach + 1) == top.token_ids[(reach - start) * TOKEN_BYTES :][:TOKEN_BYTES]
     ):
         return False
-    ids = b"".join(entry.label for entry in top.subtree())
+    path = [top]
+    for chunk in path:
+        path += newest(chunk, 1)
+    ids = b"".join(chunk.token_ids for chunk in path)
     length = len(ids) // TOKEN_BYTES
     if length - (reach - start) < 4 * _PROBE_TOKENS:
         return False
     for probe in ((reach - start + length) // 2, (reach - start + 3 * length) // 4):
-        nearby = prompt.label(max(0, start + probe - _PROBE_SLACK_TOKENS), start + probe + _PROBE_SLACK_TOKENS)
+        nearby = prompt.token_ids(max(0, start + probe - _PROBE_SLACK_TOKENS), start + probe + _PROBE_SLACK_TOKENS)
         if ids[probe * TOKEN_BYTES : (probe + _PROBE_TOKENS) * TOKEN_BYTES] not in nearby:
             return False
     return True

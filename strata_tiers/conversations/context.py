@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 import copy
-import threading
-from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..blocks.entry import Entry
-from ..blocks.manager import BlockManager
+from ..blocks.keys import Space
+from ..blocks.manager import BlockManager, Get
+from ..config import Config
 from ..identity import Identity
 from ..layout import Layout
-from ..results import Usage
 from ..transfer.devices import Arrays
 from ..transfer.views import View
 from .checkpoints import Forks
 from .geometry import Geometry
-from .index import Index
-from .keys import Space
+from .index import Index, Match
 from .prompt import Prompt
-from .residence import Residence
 
 
 class Chain(NamedTuple):
@@ -34,17 +31,13 @@ class Chain(NamedTuple):
 
 
 class Context:
-    def __init__(self, manager: BlockManager, identity: Identity, layout: Layout) -> None:
-        self.manager, self.config = manager, manager.config
+    def __init__(self, manager: BlockManager, config: Config, identity: Identity, layout: Layout) -> None:
+        self.manager, self.config = manager, config
         self.geometry = Geometry(layout, manager.block_bytes)
         self.space, self.forks = self._space_of(identity), Forks()
-        self.index = Index(manager.forest, self.geometry)
-        # Two long parks could each take half of the last tier and wait for the other.
-        self.parking = threading.Lock()
-        self._totals: Counter[str] = Counter()
-        # The open live sequences, each with what its reads and appends have cost. A token has no time for adding up.
-        self.sequences: dict[Any, Counter[str]] = {}
-        self.residences: set[Residence] = set()  # Their RAM, also while they open.
+        self.index = Index(self.geometry)
+        # What is about to be restored, and is leased. A park has to fit beside it.
+        self.reserved: list[tuple[Prompt, Match]] = []
 
     def _space_of(self, identity: Identity) -> Space:
         return Space(identity, self.config.identity_text, self.geometry.describe(), self.manager.block_bytes)
@@ -55,19 +48,15 @@ class Context:
         other.space, other.forks = self._space_of(identity), Forks()
         return other
 
-    def root(self, prompt: Prompt) -> Entry | None:
-        return self.manager.forest.entries.get(self.space.root_key(prompt.salt))
+    def root(self, prompt: Prompt, get: Get) -> Entry | None:
+        return get(self.space.root_key(prompt.salt))
+
+    def find(self, prompt: Prompt, limit: int, with_sides: bool, get: Get) -> Match:
+        """What a restore of at most `limit` tokens gives."""
+        match = self.index.match(self.root(prompt, get), prompt, limit, need_state=bool(self.geometry.per_state))
+        if with_sides:
+            self.index.add_sides(match, get)
+        return match
 
     def arrays(self, views: Mapping[int, View]) -> Arrays:
-        return self.manager.devices.sort(views, self.geometry.stages)
-
-    def account(self, tally: Counter[str], **more: float) -> Usage:
-        usage = Usage(**tally, **more)  # type: ignore[arg-type]
-        with self.manager.lock:
-            self._totals.update(vars(usage))
-        return usage
-
-    @property
-    def usage(self) -> Usage:
-        with self.manager.lock:
-            return sum((Usage(**tally) for tally in self.sequences.values()), Usage(**self._totals))
+        return self.manager.arrays(views, self.geometry.stages)

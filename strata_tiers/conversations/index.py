@@ -1,20 +1,20 @@
-"""Finds a prompt's longest stored prefix, by comparing tokens along the forest. Needs the manager's lock."""
+"""Finds a prompt's longest stored prefix, by comparing tokens along the tree. Needs a lookup or a transaction."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ..blocks.entry import PARTIAL, Entry
-from ..blocks.forest import Forest
+from ..blocks.keys import CHUNK, SIDE, STATE
+from ..blocks.manager import Get
 from ..results import Reason
 from ..tiers.directory import KEY_BYTES
+from .children import FEW, NEWEST, attachments, near, newest
 from .geometry import SIGNATURE_BYTES, Column, Geometry
-from .keys import CHUNK, SIDE, STATE
 from .prompt import TOKEN_BYTES, Prompt
 
 NO_KEY = bytes(KEY_BYTES)
-_MOST_COMPARED = 4
 
 
 @dataclass
@@ -34,9 +34,15 @@ class Match:
         """A lease on these keeps all of it."""
         return [*self.chunks[-1:], *self.state[-1:], *self.sides]
 
+    def missing(self, wanted: Iterable[Column]) -> dict[Column, int]:
+        """The optional parts that stop short of it, each with the first token that it lacks."""
+        covered = min(self.sides[-1].position, self.tokens) if self.sides else 0
+        reach = {column: covered if column in self.side_columns else 0 for column in wanted}
+        return {column: tokens for column, tokens in reach.items() if column.size(tokens) < column.size(self.tokens)}
+
 
 def start_of(chunk: Entry) -> int:
-    return chunk.position - len(chunk.label) // TOKEN_BYTES
+    return chunk.position - len(chunk.token_ids) // TOKEN_BYTES
 
 
 def path_to(chunk: Entry | None) -> list[Entry]:
@@ -50,7 +56,7 @@ def path_to(chunk: Entry | None) -> list[Entry]:
 
 def states_on(chunk: Entry, up_to: int) -> Iterator[Entry]:
     """The last entry of each complete state that a chunk carries, up to a position."""
-    for child in chunk.children:
+    for child in attachments(chunk):
         if child.kind == STATE and child.position <= up_to:
             yield from (link for link in child.subtree() if not link.flags & PARTIAL)
 
@@ -61,7 +67,8 @@ def carriers(path: Sequence[Entry]) -> list[Entry]:
     # Nearly every chunk has the next one as its only child.
     for chunk in path:
         if (parent := chunk.parent) and len(parent.children) > 1:
-            found += [parent, *(tail for tail in parent.children if tail.successor and tail.replacement() is chunk)]
+            siblings = near(parent, chunk.token_ids, chunk.media_hashes)
+            found += [parent, *(tail for tail in siblings if tail.successor and tail.replacement() is chunk)]
     return found
 
 
@@ -78,12 +85,27 @@ def state_chain(last: Entry) -> list[Entry]:
     return chain[::-1]
 
 
+def signatures_of(side: Entry) -> bytes:
+    """A side has no media. In place of their hashes it has the previous side's key, and then its parts' signatures."""
+    return side.media_hashes[KEY_BYTES:]
+
+
+def _side_chain(last: Entry, get: Get) -> list[Entry]:
+    """Each side names the one before it, so the rows are all of one conversation."""
+    chain = [last]
+    while (key := chain[-1].media_hashes[:KEY_BYTES]) != NO_KEY:
+        if not (previous := get(key)):
+            return []
+        chain.append(previous)
+    return chain[::-1]
+
+
 def _onwards(first: Entry, horizon: int) -> list[Entry]:
-    """A chunk, and those of its descendants that begin before a position."""
+    """A chunk, and those of its newest descendants that begin before a position."""
     chunks = [first]
     for chunk in chunks:
         if chunk.position < horizon:
-            chunks.extend(child for child in chunk.children if child.kind == CHUNK)
+            chunks += newest(chunk, FEW)
     return chunks
 
 
@@ -92,36 +114,49 @@ def _newest(entries: Iterable[Entry]) -> Entry:
 
 
 class Index:
-    def __init__(self, forest: Forest, geometry: Geometry) -> None:
-        self._forest, self._geometry, self._tokens = forest, geometry, geometry.chunk.tokens
+    def __init__(self, geometry: Geometry) -> None:
+        self._geometry, self._tokens = geometry, geometry.chunk.tokens
         self._optional = {column.signature(): column for column in geometry.optional}
+
+    def children(self, parent: Entry, prompt: Prompt, *, all_longer: bool = False) -> Collection[Entry]:
+        """Those that may matter to the prompt."""
+        if len(parent.children) <= FEW:
+            return parent.children
+        start, end = parent.position, parent.position + self._tokens
+        return near(parent, prompt.token_ids(start, end), prompt.media_hashes(start, end), all_longer=all_longer)
 
     def _levels(self, top: Entry, prompt: Prompt) -> list[list[Entry]]:
         """Level n holds the prompt's n whole chunks past `top`. Equal tokens can have other bytes."""
         ids, whole_bytes, has_media = prompt.ids, self._tokens * TOKEN_BYTES, bool(prompt.media)
-        levels, level, offset, note = [], [top], top.position * TOKEN_BYTES, b""
+        levels, level, offset, media_hashes = [], [top], top.position * TOKEN_BYTES, b""
         while level:
             levels.append(level)
             if has_media:
-                note = prompt.note(offset // TOKEN_BYTES, offset // TOKEN_BYTES + self._tokens)
+                media_hashes = prompt.media_hashes(offset // TOKEN_BYTES, offset // TOKEN_BYTES + self._tokens)
             parents, level = level, []
             for parent in parents:
-                for child in parent.children:
-                    label = child.label  # Only chunks have one.
-                    if len(label) == whole_bytes and ids.startswith(label, offset) and child.note == note:
+                for child in parent.children if len(parent.children) <= FEW else self.children(parent, prompt):
+                    token_ids = child.token_ids  # Only chunks have any.
+                    if (
+                        len(token_ids) == whole_bytes
+                        and ids.startswith(token_ids, offset)
+                        and child.media_hashes == media_hashes
+                    ):
                         level.append(child)
             offset += whole_bytes
         return levels
 
-    def _reaches(self, level: list[Entry], depth: int, prompt: Prompt) -> list[tuple[Entry, int]]:
+    def _reaches(
+        self, level: list[Entry], depth: int, prompt: Prompt, all_longer: bool = False
+    ) -> list[tuple[Entry, int]]:
         """The chunks below a level that share at least a token with the prompt, and where each stops agreeing."""
         start = depth * self._tokens
-        first = prompt.label(start, start + 1)
+        first = prompt.token_ids(start, start + 1)
         return [
-            (child, prompt.agreement(start, child.label, child.note))
+            (child, prompt.agreement(start, child.token_ids, child.media_hashes))
             for parent in level
-            for child in parent.children
-            if first and child.label.startswith(first)
+            for child in self.children(parent, prompt, all_longer=all_longer)
+            if first and child.token_ids.startswith(first)
         ]
 
     def match(self, root: Entry | None, prompt: Prompt, limit: int, *, need_state: bool) -> Match:
@@ -148,19 +183,21 @@ class Index:
             return "complete"
         best = [chunk for chunk, reach in last if reach == matched]
         if best and any(chunk.position > matched for chunk in best):
-            ours = prompt.label(matched, matched + 1)
-            same_token = any(chunk.label.startswith(ours, (matched - start_of(chunk)) * TOKEN_BYTES) for chunk in best)
-            return "media" if same_token or prompt.note(matched, matched + 1) else "diverged"
+            ours = prompt.token_ids(matched, matched + 1)
+            same_token = any(
+                chunk.token_ids.startswith(ours, (matched - start_of(chunk)) * TOKEN_BYTES) for chunk in best
+            )
+            return "media" if same_token or prompt.media_hashes(matched, matched + 1) else "diverged"
         if not matched:
             return "miss"
         goes_on = not best and any(child.kind == CHUNK for parent in level for child in parent.children)
-        return "end" if not goes_on else "media" if prompt.note(matched, matched + 1) else "diverged"
+        return "end" if not goes_on else "media" if prompt.media_hashes(matched, matched + 1) else "diverged"
 
     def _deepest_state(self, levels: list[list[Entry]], prompt: Prompt, limit: int, match: Match) -> None:
         for depth in range((limit - 1) // self._tokens, -1, -1):
             # Comparing tokens costs more than seeing that a level has no state at all.
-            chunks = (chunk for parent in levels[depth] for chunk in parent.children)
-            if not any(child.kind == STATE for chunk in chunks for child in chunk.children):
+            chunks = (chunk for parent in levels[depth] for chunk in self.children(parent, prompt))
+            if not any(child.kind == STATE for chunk in chunks for child in attachments(chunk)):
                 continue
             found = [
                 (state.position, state.parked_at, chunk, state)
@@ -181,7 +218,7 @@ class Index:
         depth = (prompt.length - 1) // self._tokens
         levels = self._levels(root, prompt)[depth : depth + 1] if root and prompt.length else []
         doomed = []
-        for chunk, reach in self._reaches(levels[0], depth, prompt) if levels else ():
+        for chunk, reach in self._reaches(levels[0], depth, prompt, all_longer=True) if levels else ():
             if reach >= prompt.length and any(states_on(chunk, prompt.length - 1)):
                 doomed += [child for child in chunk.children if child.position >= prompt.length]
             elif reach >= prompt.length:
@@ -205,43 +242,35 @@ class Index:
         reaches.sort(key=lambda each: -each[0].parked_at)
         # Standing in makes a chunk the most recently parked for its whole length. Where states do not decide
         # between equally long matches, only the chunk that is already the most recent may do that.
-        return past(reaches)[:_MOST_COMPARED] if self._geometry.per_state else past(reaches[:1])
+        return past(reaches)[:NEWEST] if self._geometry.per_state else past(reaches[:1])
 
     @staticmethod
     def sides_past(chunk: Entry, tokens: int, horizon: int, signatures: bytes) -> list[Entry]:
         sides = [
             child
             for carrier in _onwards(chunk, horizon)
-            for child in carrier.children
-            if child.kind == SIDE and tokens < child.position <= horizon and child.note[KEY_BYTES:] == signatures
+            for child in attachments(carrier)
+            if child.kind == SIDE and tokens < child.position <= horizon and signatures_of(child) == signatures
         ]
-        return sorted(sides, key=lambda side: -side.parked_at)[:_MOST_COMPARED]
+        return sorted(sides, key=lambda side: -side.parked_at)[:NEWEST]
 
-    def add_sides(self, match: Match) -> None:
+    def add_sides(self, match: Match, get: Get) -> None:
         """Find the optional rows that reach furthest into a match. A side hangs on the chunk in which it ends."""
         if not self._optional or not match.chunks:
             return
         # A side that covers the end of the match may hang some chunks further on.
         horizon = match.tokens + max(self._geometry.side([column]).tokens for column in self._geometry.optional)
         chunks = (*carriers(match.chunks), *_onwards(match.chunks[-1], horizon))
-        sides = [child for chunk in chunks for child in chunk.children if child.kind == SIDE]
+        sides = [child for chunk in chunks for child in attachments(chunk) if child.kind == SIDE]
         sides.sort(key=lambda side: (min(side.position, match.tokens), side.parked_at), reverse=True)
         for side in sides:
-            if (columns := self.side_columns(side)) and (chain := self._side_chain(side)):
+            if (columns := self.side_columns(side)) and (chain := _side_chain(side, get)):
                 tokens = self._geometry.side(columns).tokens
                 match.sides, match.side_columns = chain[: -(-match.tokens // tokens)], columns
                 return
 
     def side_columns(self, side: Entry) -> list[Column]:
         """Its parts, if this layout has them all."""
-        signatures = [side.note[at : at + SIGNATURE_BYTES] for at in range(KEY_BYTES, len(side.note), SIGNATURE_BYTES)]
+        joined = signatures_of(side)
+        signatures = [joined[at : at + SIGNATURE_BYTES] for at in range(0, len(joined), SIGNATURE_BYTES)]
         return [self._optional[each] for each in signatures] if self._optional.keys() >= set(signatures) else []
-
-    def _side_chain(self, last: Entry) -> list[Entry]:
-        """Each side names the one before it, so the rows are all of one conversation."""
-        chain = [last]
-        while (key := chain[-1].note[:KEY_BYTES]) != NO_KEY:
-            if key not in self._forest.entries:
-                return []
-            chain.append(self._forest.entries[key])
-        return chain[::-1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -9,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from .. import limits
+from ..blocks.keys import STATE
 from ..blocks.moves import Move
-from ..blocks.streamer import Streamer
 from ..errors import UsageError
 from ..identity import Media
+from ..interrupts import deferred
 from ..layout import is_count
 from ..results import Parked, Restored, Usage
 from ..transfer.devices import Arrays
@@ -20,16 +22,13 @@ from ..transfer.rows import DeviceNumbers
 from ..transfer.views import Described, View
 from . import selection
 from .arguments import Named, row_arrays, state_views, views_of
+from .block_table import BlockTable
 from .context import Chain, Context
-from .gate import Gate
 from .geometry import Column
-from .index import Match
-from .keys import STATE
+from .live_blocks import LiveBlocks
 from .parking import Parking
 from .prompt import Prompt
-from .residence import Residence
 from .restoring import Resumption
-from .track import Track
 
 
 def _no_room(column: Column, found: Described, rows: int) -> UsageError:
@@ -41,75 +40,38 @@ class LiveSequence:
 
     restored: Restored
 
-    def __init__(self, context: Context, prompt: Prompt, state: Mapping[int, View], gate: Gate) -> None:
-        self._context, self._manager, self._geometry = context, context.manager, context.geometry
-        self._gate, self._closed = gate, False
-        self._main = Track(self._geometry.chunk)
-        self._side = Track(self._geometry.side(self._geometry.optional)) if self._geometry.optional else None
-        self._tracks = [track for track in (self._main, self._side) if track]
-        self._parts = {column: part for track in self._tracks for column, part in track.parts.items()}
-        self._streamer = Streamer(
-            self._manager.mover,
-            self._manager.copier,
-            [self._parts[self._geometry.per_token[name]] for name in self._geometry.layout.per_token],
-            {track.table: track.entries for track in self._tracks},
-            context.config.resident_tokens,
-        )
-        self._residence = Residence(self._manager, self._streamer, self._tracks, context.residences)
-        self._lock = self._residence.lock
-        self._lease = self._manager.lease()
+    def __init__(self, context: Context, prompt: Prompt, state: Mapping[int, View]) -> None:
+        self._context, self._geometry, self._gate = context, context.geometry, context.manager.gate
+        self._blocks = blocks = LiveBlocks(context)
+        self._main, self._side, self._parts, self._pinned = blocks.main, blocks.side, blocks.parts, blocks.pinned
+        self._streamer, self._lock = blocks.pinned.streamer, blocks.pinned.lock
         # The tokens that the first `_known` rows are known to stand for.
         self._prompt, self._known = prompt, 0
-        self._usage = Usage()
         with self._lock, ExitStack() as on_failure:
-            on_failure.callback(self._release)
+            on_failure.callback(self._pinned.close)
             self._resume(state)
             on_failure.pop_all()
-        with self._manager.lock:
-            context.sequences[self] = self._streamer.tally
+        # Ctrl-C can take a sequence from its caller before there is a `with` to close it.
+        self._if_abandoned = weakref.finalize(self, self._gate.abandoned.append, self._pinned)
 
     def _resume(self, state: Mapping[int, View]) -> None:
-        def hold(moves: list[Move]) -> None:
+        def pin(moves: list[Move]) -> None:
             for move in moves:
                 if move.entry.kind != STATE:
-                    self._residence.try_hold(move.entry)
+                    self._pinned.try_pin(move.entry)
 
         resumption = Resumption(self._context, self._prompt, None, state)
-        match = resumption.run(self._lease, hold)
+        match = resumption.run(self._pinned.lease, pin)
         if self._side and list(match.side_columns) != self._geometry.optional:
             match.sides, match.side_columns = [], ()
         self._known = match.tokens
-        self._adopt(match)
+        self._blocks.adopt(match)
         self.restored = resumption.result(match, resumption.missing(match))
         self._usage = self.restored.usage
 
-    def _adopt(self, match: Match) -> None:
-        for track, entries in zip(self._tracks, (match.chunks, match.sides), strict=False):
-            covered = min(match.tokens, entries[-1].position) if entries else 0
-            track.replace_from(0, entries)
-            track.sealed = len(entries)
-            if rest := covered % track.rows.tokens:
-                self._residence.reopen(track, len(entries) - 1, rest, zeroed=covered < match.tokens)
-            while len(track.entries) * track.rows.tokens < match.tokens:  # Optional rows that were not parked.
-                track.append(self._residence.new_entry(track.rows))
-                track.entries[-1].clear()
-            for part in track.parts.values():
-                part.filled = match.tokens // part.every
-        self._keep_sealed()
-
-    def _keep_sealed(self) -> None:
-        self._residence.let_go_of_unused()
-        side = self._side.entries[: self._side.sealed] if self._side else []
-        with self._manager.ledger.lookup():
-            self._lease.move_to([*self._main.entries[: self._main.sealed][-1:], *side])
-            self._manager.ledger.run_replacements()
-
     def _require_open(self) -> None:
-        if self._closed:
+        if not self._pinned.is_open:
             raise UsageError("this live sequence is closed")
-
-    def _track_of(self, column: Column) -> Track:
-        return self._side if self._side and column.part.optional else self._main
 
     @property
     def tokens(self) -> int:
@@ -127,18 +89,19 @@ class LiveSequence:
             self._require_open()
             described = row_arrays(self._geometry, kv, writing=False, complete=False)
             arrays, counts = self._context.arrays(views_of(described)), {}
-            longer: dict[Track, int] = {}
+            longer: dict[BlockTable, int] = {}
             for column, found in described.items():
                 if count := found.shape[0]:
-                    part, track = self._parts[column], self._track_of(column)
+                    part = self._parts[column]
+                    table = self._side if self._side and part.optional else self._main
                     if (part.filled + count) * part.every > limits.MAX_TOKENS:
                         raise UsageError(f"kv[{column.name!r}] would pass the limit of {limits.MAX_TOKENS} tokens")
-                    if (entries := -(-(part.filled + count) // part.entry_rows)) > len(track.entries):
-                        longer[track] = max(entries, longer.get(track, 0))
+                    if (entries := -(-(part.filled + count) // part.entry_rows)) > len(table.entries):
+                        longer[table] = max(entries, longer.get(table, 0))
                     counts[part] = count
             if longer:
-                self._residence.grow(longer)
-            self._residence.update_tables()
+                self._blocks.grow(longer)
+            self._blocks.update_addresses()
             self._streamer.append(counts, arrays)
 
     def read(self, kv: Named, rows: Any = None, *, check: bool = True) -> None:
@@ -151,7 +114,7 @@ class LiveSequence:
             self._require_open()
             described = row_arrays(self._geometry, kv, writing=True, complete=False)
             arrays = self._context.arrays(views_of(described))
-            self._residence.update_tables()
+            self._blocks.update_addresses()
             if rows is None or isinstance(rows, slice):
                 self._read_slice(described, selection.checked_slice(rows), arrays)
             else:
@@ -194,25 +157,13 @@ class LiveSequence:
             self._require_open()
             if not is_count(tokens) or tokens > max(self._main.reaches()):
                 raise UsageError(f"cannot truncate a sequence of {self.tokens} tokens to {tokens!r}")
-            unsealed = False
-            for track in self._tracks:
-                whole, rest = divmod(tokens, track.rows.tokens)
-                unsealed |= whole < track.sealed
-                if rest and whole < track.sealed:
-                    self._residence.reopen(track, whole, rest)
-                self._residence.let_go(track.entries[whole + bool(rest) :])
-                track.replace_from(whole + bool(rest), ())
-                track.sealed = min(track.sealed, whole)
-                track.cut(tokens)
-                self._streamer.cut()
+            self._blocks.truncate(tokens)
             self._known = min(self._known, tokens)
-            if unsealed:
-                self._keep_sealed()
 
     def park(
         self, tokens: Any, state: Named | None = None, *, media: Iterable[Media] | None = None, keep: bool = False
     ) -> Parked:
-        """Seal and publish the rows of `tokens`, which count from the conversation's start. The sequence stays open."""
+        """Cache the rows of `tokens`, which count from the conversation's start. The sequence stays open."""
         with self._gate, self._lock:
             self._require_open()
             prompt = Prompt(tokens, media, self._prompt.salt)
@@ -226,32 +177,22 @@ class LiveSequence:
             optional = self._geometry.optional if side and side.has(prompt.length) else []
             base = Chain(
                 self._prompt, self._known, self._context.space.digest,
-                main.entries[main.sealed - 1] if main.sealed else None, side.entries[: side.sealed] if side else (),
+                main.entries[main.cached - 1] if main.cached else None, side.entries[: side.cached] if side else (),
             )  # fmt: skip
             if prompt.length >= self._known:
                 self._prompt, self._known = prompt, prompt.length
-            parked = Parking(self._context, prompt, views, optional, keep).run(self._residence, base, self._keep_sealed)
+            parking = Parking(self._context, prompt, views, optional, keep)
+            parked = parking.run(self._blocks, base, self._blocks.keep_only_what_is_used)
             self._usage += parked.usage
             return parked
 
     def close(self) -> None:
         """Give back the sequence's blocks. Rows that were not parked are gone."""
-        if self._manager.is_forked:
-            return
-        with self._lock:
-            if not self._closed:
-                self._manager.devices.refuse_capture()
-                self._closed = True
-                self._release()
-                with self._manager.lock:
-                    self._context.account(self._context.sequences.pop(self))
-
-    def _release(self) -> None:
-        for track in self._tracks:
-            track.replace_from(0, ())
-            track.sealed = 0
-        self._residence.leave()
-        self._lease.release()
+        if self._pinned.is_open and not self._gate.is_forked:
+            self._gate.refuse_capture()
+            with deferred:
+                self._if_abandoned.detach()
+                self._pinned.close()
 
     def __enter__(self) -> LiveSequence:
         return self

@@ -88,10 +88,19 @@ def equal_tokens(ids: bytes, start: int, other: bytes) -> int:
 
 
 def first_other_image(ours: bytes, theirs: bytes) -> int | None:
-    """The start of the first image that two notes do not share."""
+    """The start of the first image that two lists of media hashes do not share."""
     if ours == theirs:
         return None
     return min(start for start, _, _ in set(_IMAGE.iter_unpack(ours)) ^ set(_IMAGE.iter_unpack(theirs)))
+
+
+def with_images(start: int, token_ids: bytes, media_hashes: bytes) -> bytes:
+    """Tokens from `start` on, with each image put before its first. Two of these agree as far as their prompts do."""
+    length = len(token_ids)
+    for image in reversed(list(_IMAGE.iter_unpack(media_hashes))) if media_hashes else ():
+        if (at := (image[0] - start) * TOKEN_BYTES) < length:
+            token_ids = token_ids[:at] + b"\xff" * TOKEN_BYTES + _IMAGE.pack(*image) + token_ids[at:]
+    return token_ids
 
 
 class Prompt:
@@ -107,23 +116,23 @@ class Prompt:
             _IMAGE.pack(item.start, item.length, hashlib.sha256(item.digest).digest()) for item in self.media
         ]
 
-    def label(self, start: int, end: int) -> bytes:
+    def token_ids(self, start: int, end: int) -> bytes:
         return self.ids[start * TOKEN_BYTES : end * TOKEN_BYTES]
 
-    def note(self, start: int, end: int) -> bytes:
+    def media_hashes(self, start: int, end: int) -> bytes:
         """The images that begin in a range of tokens."""
         if not self._starts:
             return b""
         return b"".join(self._images[bisect_left(self._starts, start) : bisect_left(self._starts, end)])
 
-    def agreement(self, start: int, label: bytes, note: bytes) -> int:
+    def agreement(self, start: int, token_ids: bytes, media_hashes: bytes) -> int:
         """The position up to which stored tokens and images, which begin at `start`, are this prompt's."""
-        end = start + equal_tokens(self.ids, start, label)
-        image = first_other_image(self.note(start, end), note)
+        end = start + equal_tokens(self.ids, start, token_ids)
+        image = first_other_image(self.media_hashes(start, end), media_hashes)
         return end if image is None else min(end, image)
 
     def shared_with(self, other: Prompt) -> int:
-        return self.agreement(0, other.ids, other.note(0, other.length)) if self.salt == other.salt else 0
+        return self.agreement(0, other.ids, other.media_hashes(0, other.length)) if self.salt == other.salt else 0
 
     def outside_images(self, position: int, step: int = 1) -> int:
         """The nearest multiple of `step` at or before a position that is not inside an image."""

@@ -6,20 +6,21 @@ import itertools
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
+from ..blocks.disk_jobs import Outcome
 from ..blocks.entry import Entry
-from ..blocks.ledger import Lease
+from ..blocks.keys import CHUNK, SIDE, STATE
+from ..blocks.manager import Lease
 from ..blocks.moves import Move, Tally
-from ..errors import UsageError
+from ..blocks.promotion import Load
 from ..results import Reason, Restored
-from ..transfer.devices import Arrays
 from ..transfer.jobs import Pattern, Piece
 from ..transfer.views import Described, View
 from .arguments import require_rows, views_of
 from .context import Chain, Context
 from .geometry import Column, Rows
 from .index import Match, states_along
-from .keys import CHUNK, SIDE, STATE
 from .prompt import Prompt
 
 _MOST_TIMEOUTS = 2
@@ -48,17 +49,18 @@ class Resumption:
         self.tally: Tally = Counter()
 
     def run(self, lease: Lease, while_pinned: Callable[[list[Move]], None] | None = None) -> Match:
-        limit, timeouts, state_touched, with_sides = self._prompt.length - 1, 0, False, True
+        limit, timeouts, state_touched = self._prompt.length - 1, 0, False
+        with_sides = self._kv is None or any(column.part.optional for column in self._kv)
         fault: Reason | None = None
         longest = -1
         filled: list[Move] = []  # What earlier rounds put in the arrays, and nothing has overwritten.
         while True:
-            match = self._match(lease, limit, with_sides)
+            match = self._manager.lookup(partial(self._context.find, self._prompt, limit, with_sides), lease)
             longest = max(longest, match.tokens)
             if self._kv is not None:
                 require_rows(self._kv, match.tokens)
             moves = self._moves(match)
-            # A side chain with other parts, or other spans, overwrites places that these origins do not name.
+            # The new match's sides may be cut differently, and overwrite rows of the old ones. So none is kept.
             filled = [move for move in filled if move.entry.kind != SIDE]
             if filled:
                 wanted = {move.entry: move for move in moves}
@@ -66,13 +68,13 @@ class Resumption:
                 there = {move.entry for move in filled}
                 moves = [move for move in moves if move.entry not in there]
             state_touched |= bool(match.state)
-            promotion = self._manager.mover.promote(moves, self._arrays, self.tally, while_pinned=while_pinned)
-            if not promotion.dropped and not promotion.late:
+            loaded = self._manager.load(moves, Load(self._arrays, self.tally, while_pinned))
+            if not loaded.failed:
                 break
-            filled += promotion.done
-            fault = "timeout" if promotion.late else "damaged"
-            timeouts += bool(promotion.late)
-            for entry, _, origin in promotion.late:
+            filled += loaded.done
+            late = [move for move, outcome in loaded.failed if outcome is Outcome.UNAVAILABLE]
+            fault, timeouts = "timeout" if late else "damaged", timeouts + bool(late)
+            for entry, _, origin in late:
                 with_sides &= entry.kind != SIDE
                 limit = min(limit, {CHUNK: origin, STATE: entry.position - 1, SIDE: limit}[entry.kind])
             limit = 0 if timeouts > _MOST_TIMEOUTS else limit
@@ -80,18 +82,10 @@ class Resumption:
             match.reason = fault
         if state_touched and not match.state:
             self._clear([(column, 0, column.row_bytes) for column in self._geometry.per_state.values()])
-        self._touch(match)
+        with self._manager.transaction() as tree:
+            tree.touch([*match.ends, *states_along(match.chunks, match.tokens)])
         if self._state:
             self._context.forks.note(match.tokens, match.matched, self._prompt.length)
-        return match
-
-    def _match(self, lease: Lease, limit: int, with_sides: bool) -> Match:
-        context = self._context
-        with self._manager.ledger.lookup():
-            match = context.index.match(context.root(self._prompt), self._prompt, limit, need_state=bool(self._state))
-            if with_sides and (self._kv is None or any(column.part.optional for column in self._kv)):
-                context.index.add_sides(match)
-            lease.move_to(match.ends)
         return match
 
     def _moves(self, match: Match) -> list[Move]:
@@ -102,18 +96,8 @@ class Resumption:
             moves = [Move(entry, (), origin) for entry, _, origin in moves]
         return moves + [Move(entry, geometry.state_patterns[at : at + 1]) for at, entry in enumerate(match.state)]
 
-    def _touch(self, match: Match) -> None:
-        with self._manager.lock:
-            stamp = self._manager.ledger.now()
-            for entry in (*match.ends, *states_along(match.chunks, match.tokens)):
-                self._manager.forest.touch(entry, stamp)
-
     def missing(self, match: Match) -> dict[Column, int]:
-        """The optional parts that stop short of the match, each with the first token that it lacks."""
-        covered = min(match.sides[-1].position, match.tokens) if match.sides else 0
-        wanted = [column for column in self._geometry.optional if self._kv is None or column in self._kv]
-        reach = {column: covered if column in match.side_columns else 0 for column in wanted}
-        return {column: tokens for column, tokens in reach.items() if column.size(tokens) < column.size(match.tokens)}
+        return match.missing([column for column in self._geometry.optional if self._kv is None or column in self._kv])
 
     def result(self, match: Match, missing: Mapping[Column, int]) -> Restored:
         if self._kv is not None:
@@ -125,32 +109,22 @@ class Resumption:
             matched=match.matched,
             reason=match.reason,
             missing={column.name: first for column, first in missing.items()},
-            usage=context.account(
+            usage=self._manager.account(
                 self.tally, tokens_restored=match.tokens, restore_s=time.perf_counter() - self._started
             ),
             _chain=Chain(self._prompt, match.tokens, context.space.digest, last, match.sides),
         )
 
     def _clear(self, ranges: Sequence[tuple[Column, int, int]]) -> None:
-        if ranges:
-            clear(self._context, self._arrays, ranges)
-
-
-def clear(context: Context, arrays: Arrays, ranges: Sequence[tuple[Column, int, int]]) -> None:
-    """Zero byte ranges of the arrays, on whichever device, by scattering one block of zeros over them."""
-    manager, block_bytes = context.manager, context.manager.block_bytes
-    if not (zeros := manager.new_entry(block_bytes)):
-        raise UsageError("the RAM tier has no block left with which to clear the rows that were not restored")
-    try:
-        zeros.clear()
-        pieces = (
-            Piece(column.view, 0, min(block_bytes, end - at), at)
+        """Zero byte ranges of the arrays, on whichever device, by scattering one block of zeros over them."""
+        step = self._geometry.block_bytes
+        pieces = [
+            Piece(column.view, 0, min(step, end - at), at)
             for column, start, end in ranges
-            for at in range(start, end, block_bytes)
-        )
-        manager.mover.promote([Move(zeros, [Pattern(pieces)])], arrays, cache=False)
-    finally:
-        manager.unpin([zeros])
+            for at in range(start, end, step)
+        ]
+        if pieces:
+            self._manager.load_zeros(Pattern(pieces), self._arrays)
 
 
 def restore(context: Context, prompt: Prompt, kv: Mapping[Column, Described], state: Mapping[int, View]) -> Restored:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import UsageError
-from ..transfer.block_table import Integers
+from ..transfer.address_table import Integers
 from ..transfer.rows import DeviceNumbers
 from ..transfer.views import describe, is_on_device
 from .prompt import integers, require_32_bits

@@ -1,4 +1,4 @@
-"""Runs the product's forest and policies over a trace, on the trace's clock. Each trace block is one entry."""
+"""Runs the product's tree and policies over a trace, on the trace's clock. Each trace block is one entry."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from bisect import bisect_left
 from collections.abc import Callable, Container, Sequence
 
 from ..blocks.entry import Entry
-from ..blocks.forest import Forest
 from ..blocks.policy import Lru
+from ..blocks.tree import PrefixTree
 from .traces import Request
 
 
@@ -23,24 +23,24 @@ def _key(block: int) -> bytes:
 
 def hit_rate(requests: Sequence[Request], capacity_blocks: int, policy: Lru) -> float:
     """The share of prompt blocks found as a prefix."""
-    forest, hits, start_s = Forest(policy), 0, requests[0].at_s
-    cached: Container[bytes] = forest.entries
+    tree, hits, start_s = PrefixTree(policy), 0, requests[0].at_s
+    cached: Container[bytes] = tree.entries
     for at_s, blocks in requests:
-        now = max(int((at_s - start_s) * 1e9), forest.latest_stamp + 1)
+        now = max(int((at_s - start_s) * 1e9), tree.latest_stamp + 1)
         hits += (found := _found(blocks, lambda block: _key(block) in cached))
-        last = forest.entries[_key(blocks[found - 1])] if found else None
+        last = tree.entries[_key(blocks[found - 1])] if found else None
         # A prompt's last block is partly filled, so the next turn has another in its place.
         cohort = policy.visit(lambda: blocks[:-1], now)  # noqa: B023 - called at once.
         end = min(len(blocks), capacity_blocks)
         for position in range(found, end):
             entry = Entry(1, 1)
             entry.key, entry.position, entry.used_at, entry.cohort = _key(blocks[position]), position, now, cohort
-            forest.add(entry, last, has_children=position + 1 < end)
+            tree.add(entry, last, has_children=position + 1 < end)
             last = entry
         if last:
-            forest.touch(last, now, cohort)
-            with forest.shielding([last]):
-                forest.evict_until(lambda: forest.blocks <= capacity_blocks, now)
+            tree.touch(last, now, cohort)
+            with tree.shielding([last]):
+                tree.evict_until(lambda: tree.blocks <= capacity_blocks, now)
     return hits / sum(len(blocks) for _, blocks in requests)
 
 

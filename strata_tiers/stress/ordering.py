@@ -92,7 +92,7 @@ def restore_into_rows_still_being_read(rig: _Rig, delay: Delay) -> None:
 
 
 @_direct_and_staged()
-def two_restores_through_the_same_slots(rig: _Rig, delay: Delay) -> None:
+def two_restores_through_the_same_frames(rig: _Rig, delay: Delay) -> None:
     conversations = [rig.conversation(seed, 20) for seed in range(2)]
     outputs = [rig.blank(len(tokens)) for tokens, _ in conversations]
     for tokens, rows in conversations:
@@ -116,7 +116,7 @@ def ram_is_reused_while_uploads_are_queued(rig: _Rig, delay: Delay) -> None:
 
 
 @_direct_and_staged()
-def other_streams_use_the_slots_of_a_queued_restore(rig: _Rig, delay: Delay) -> None:
+def other_streams_use_the_frames_of_a_queued_restore(rig: _Rig, delay: Delay) -> None:
     for seed, way in enumerate(("restore", "park", "stream")):
         (tokens, rows), (other, other_rows) = rig.conversation(seed, 8), rig.conversation(seed + 10, 16)
         rig.cache.park(tokens, rig.arrays.put(rows) if way == "stream" else rows)
@@ -203,9 +203,9 @@ def spinning_kernel() -> Delay:
 SCENARIOS = (
     park_after_a_slow_kernel,
     restore_into_rows_still_being_read,
-    two_restores_through_the_same_slots,
+    two_restores_through_the_same_frames,
     ram_is_reused_while_uploads_are_queued,
-    other_streams_use_the_slots_of_a_queued_restore,
+    other_streams_use_the_frames_of_a_queued_restore,
     closing_with_copies_queued,
     a_live_sequence_reads_what_it_just_wrote,
     rows_are_rewritten_while_a_read_is_queued,

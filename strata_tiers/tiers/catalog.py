@@ -37,6 +37,7 @@ _STRINGS_AT = _NUMBERS.size + _LENGTHS.size
 _ROWS_PER_WRITE, _ROWS_PER_READ = 400, 2048
 PLACE = struct.Struct("<QI")  # A block's slot and checksum.
 ROW_OVERHEAD_BYTES = 168
+_READER_TIMEOUT_S, _GLANCE_S = 5.0, 0.1
 _CIRCUMSTANCES = {
     sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_CANTOPEN,
     sqlite3.SQLITE_PERM, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PROTOCOL, sqlite3.SQLITE_INTERRUPT,
@@ -67,15 +68,18 @@ def _strings_of(lengths: bytes) -> struct.Struct:
 
 
 class Record(NamedTuple):
-    """A row. Each rewrite gets a higher sequence number, which is how other processes find what changed."""
+    """A row. Each rewrite gets a higher sequence number, which is how other processes find what changed.
+
+    Kinds of entry that have no tokens keep other facts in `token_ids` and `media_hashes`: see docs/format.md.
+    """
 
     sequence: int
     key: bytes
     parent: bytes
     kind: int
     position: int
-    label: bytes
-    note: bytes
+    token_ids: bytes
+    media_hashes: bytes
     digest: bytes
     size: int
     places: bytes
@@ -90,11 +94,11 @@ class Record(NamedTuple):
 
     @property
     def row_bytes(self) -> int:
-        return ROW_OVERHEAD_BYTES + len(self.label) + len(self.note) + len(self.places)
+        return ROW_OVERHEAD_BYTES + len(self.token_ids) + len(self.media_hashes) + len(self.places)
 
     def pack(self) -> bytes:
-        """SQLite has no checksums, and one flipped bit in a label would match the wrong prompt. So rows are sealed."""
-        strings = (self.key, self.parent, self.label, self.note, self.digest, self.places)
+        """SQLite has no checksums, and one flipped bit in a token would match the wrong prompt. So rows are sealed."""
+        strings = (self.key, self.parent, self.token_ids, self.media_hashes, self.digest, self.places)
         numbers = (
             self.sequence,
             self.kind,
@@ -117,9 +121,22 @@ class Record(NamedTuple):
         strings = _strings_of(body[_NUMBERS.size : _STRINGS_AT])
         if len(body) != _STRINGS_AT + strings.size:
             return None
-        key, parent, label, note, digest, places = strings.unpack_from(body, _STRINGS_AT)
+        key, parent, token_ids, media_hashes, digest, places = strings.unpack_from(body, _STRINGS_AT)
         return cls(
-            sequence, key, parent, kind, position, label, note, digest, size, places, flags, cohort, parked_at, used_at
+            sequence,
+            key,
+            parent,
+            kind,
+            position,
+            token_ids,
+            media_hashes,
+            digest,
+            size,
+            places,
+            flags,
+            cohort,
+            parked_at,
+            used_at,
         )
 
 
@@ -139,19 +156,22 @@ class Header:
     sequence: int = 0
     removals: int = 0
 
+    @property
+    def version(self) -> int:
+        """It grows with each commit that changes a row."""
+        return self.sequence + self.removals
+
 
 def page_bytes(block_bytes: int) -> int:
     return 4096 if block_bytes >= 1 << 20 else 1024
 
 
 class Catalog:
-    def __init__(self, path: Path, *, read_only: bool = False) -> None:
-        if not read_only and not path.exists():
-            path.touch(0o600)  # SQLite would let everyone read it. The journal inherits this mode.
+    def __init__(self, path: Path, *, read_only: bool = False, timeout_s: float = _READER_TIMEOUT_S) -> None:
         uri = f"{uri_of(path.absolute())}?mode={'ro' if read_only else 'rw'}"
         try:
             self._db = sqlite3.connect(
-                uri, uri=True, isolation_level=None, check_same_thread=False, timeout=30, cached_statements=16
+                uri, uri=True, isolation_level=None, check_same_thread=False, timeout=timeout_s, cached_statements=16
             )
         except (sqlite3.Error, MemoryError) as error:  # Nothing has been read yet, so this says nothing of the file.
             raise sqlite3.OperationalError(f"cannot open it: {error!r}") from error
@@ -160,6 +180,19 @@ class Catalog:
 
     def close(self) -> None:
         self._db.close()
+
+    def set_timeout(self, seconds: float) -> None:
+        """How long to wait for one of SQLite's own locks, which `ls` or a stranger may have."""
+        self._run(f"PRAGMA busy_timeout={int(seconds * 1000)}")
+
+    def move_to_memory(self) -> None:
+        """Go on with a copy. No engine can commit while the file is being read, and copying is far quicker."""
+        with closing(self._db) as file:
+            self._run("BEGIN")
+            self.is_empty()  # Takes the lock within the timeout. The backup would wait for it for ever.
+            self._db = sqlite3.connect(":memory:", isolation_level=None)
+            self._db.text_factory = bytes
+            file.backup(self._db)
 
     def _run(self, statement: str, *values: Any) -> list[Any]:
         try:
@@ -180,6 +213,9 @@ class Catalog:
         # old rows behind. WAL is also reported to corrupt under concurrent checkpoints up to SQLite 3.51.2.
         for pragma in ("journal_mode=TRUNCATE", "synchronous=FULL", "fullfsync=ON", "secure_delete=ON"):
             self._run(f"PRAGMA {pragma}")
+
+    def keep_journal_in_memory(self) -> None:
+        self._run("PRAGMA journal_mode=MEMORY")
 
     def is_empty(self) -> bool:
         return not self._run("SELECT 1 FROM sqlite_master")
@@ -255,7 +291,7 @@ class Catalog:
         return set(map(int, numbers.split(b","))) if numbers else set()
 
     def commit(
-        self, disk: Disk, header: Header, delete: Sequence[int], insert: Sequence[Record], learnt: bytes | None
+        self, disk: Disk, header: Header, delete: Sequence[int], insert: Sequence[Record], policy_state: bytes | None
     ) -> None:
         with self._transaction(disk):
             for first in range(0, len(delete), _ROWS_PER_WRITE):
@@ -265,8 +301,8 @@ class Catalog:
                 rows = [(row.sequence, row.pack()) for row in insert[first : first + _ROWS_PER_WRITE]]
                 self._run(f"INSERT INTO entries VALUES {','.join(['(?,?)'] * len(rows))}", *chain(*rows))
             self._put_meta("header", json.dumps(vars(header)).encode())
-            if learnt is not None:
-                self._put_meta("policy", learnt)
+            if policy_state is not None:
+                self._put_meta("policy", policy_state)
 
     @contextmanager
     def _transaction(self, disk: Disk) -> Iterator[None]:
@@ -280,9 +316,9 @@ class Catalog:
 
 
 def read_header(path: Path) -> Header | None:
-    """The header, if it can be read without changing a file. Raises ConfigError for a newer format."""
+    """The header, if it can be read at once, without changing a file. Raises ConfigError for a newer format."""
     try:
-        with closing(Catalog(path, read_only=True)) as catalog:
+        with closing(Catalog(path, read_only=True, timeout_s=_GLANCE_S)) as catalog:
             return catalog.header()
     except (sqlite3.Error, OSError):
         return None
@@ -293,7 +329,7 @@ def read_snapshot(path: Path) -> tuple[Header, list[Record], int]:
 
     def read(catalog: Catalog) -> tuple[Header, list[Record], int]:
         with closing(catalog):
-            catalog._run("BEGIN")
+            catalog.move_to_memory()
             header, (intact, broken) = catalog.header(), catalog.records()
             return header, intact, len(broken)
 

@@ -1,4 +1,4 @@
-"""Every system call that slab files need. Tests replace `Disk` to delay, break and cut them."""
+"""Every system call that slab files need. Tests replace `Disk` to delay, break and cut them, under either copier."""
 
 from __future__ import annotations
 
@@ -27,10 +27,10 @@ def padded(size: int) -> int:
     return -(-size // PAGE_BYTES) * PAGE_BYTES
 
 
-def _open_direct(path: Path) -> int:
+def _open_direct(path: Path, flags: int) -> int:
     """A descriptor that bypasses the page cache, or -1 where the system or the file system has none."""
     try:
-        return os.open(path, OPEN_FLAGS | os.O_DIRECT) if sys.platform == "linux" else -1
+        return os.open(path, flags | os.O_DIRECT) if sys.platform == "linux" else -1
     except OSError as error:
         if error.errno != errno.EINVAL:
             raise
@@ -42,14 +42,15 @@ class SlabFile:
 
     fd = direct_fd = -1
 
-    def __init__(self, path: Path, disk_io: str, block_bytes: int) -> None:
+    def __init__(self, path: Path, disk_io: str, block_bytes: int, read_only: bool = False) -> None:
         self.path, self.block_bytes = path, block_bytes
-        self.fd = os.open(path, OPEN_FLAGS)
+        flags = OPEN_FLAGS & ~os.O_RDWR if read_only else OPEN_FLAGS
+        self.fd = os.open(path, flags)
         status = os.fstat(self.fd)
         self.inode, self.size = status.st_ino, status.st_size
         self.position_lock = threading.Lock()
         if disk_io != "mapped":
-            self.direct_fd = _open_direct(path)
+            self.direct_fd = _open_direct(path, flags)
         self.mapping = 0
         if self.size and disk_io != "direct":
             self._map()

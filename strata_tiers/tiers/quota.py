@@ -21,12 +21,12 @@ class Quota:
     set_aside_bytes: int = 0
 
     @property
-    def learnt_bytes(self) -> int:
-        """Room for what the eviction policy has learnt."""
+    def policy_state_bytes(self) -> int:
+        """Room for the eviction policy's state."""
         return min(self.total_bytes // 2048, 256 << 10)
 
     def catalog_bytes(self, row_bytes: int) -> int:
-        fixed = _FIXED_PAGES * page_bytes(self.block_bytes) + _SMALL_FILES_BYTES + 3 * self.learnt_bytes
+        fixed = _FIXED_PAGES * page_bytes(self.block_bytes) + _SMALL_FILES_BYTES + 3 * self.policy_state_bytes
         return fixed + _CATALOG_FACTOR * row_bytes
 
     def most_blocks(self, row_bytes: int = 0) -> int:

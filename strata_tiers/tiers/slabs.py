@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from .directory import slab_path
@@ -16,12 +16,14 @@ def split(slot: int) -> tuple[int, int]:
 
 
 class Slabs:
-    def __init__(self, directory: Path, block_bytes: int, disk_io: str) -> None:
+    def __init__(self, directory: Path, block_bytes: int, disk_io: str, *, read_only: bool = False) -> None:
+        self._read_only = read_only
         self._directory, self.block_bytes, self._disk_io = directory, block_bytes, disk_io
         self._taken: dict[int, bytearray] = {}
         self._files: dict[int, SlabFile] = {}
         # Slots of writes that were given up on. They may still land, so nothing else goes there.
         self.retired: set[int] = set()
+        self.in_limbo: set[int] = set()  # No entry has these any more, but a reader still uses them.
 
     @property
     def blocks(self) -> int:
@@ -29,7 +31,7 @@ class Slabs:
 
     @property
     def free_blocks(self) -> int:
-        return sum(taken.count(0) for taken in list(self._taken.values())) - len(self.retired)
+        return sum(taken.count(0) for taken in list(self._taken.values())) - len(self.retired | self.in_limbo)
 
     def resize(self, sizes: Mapping[int, int]) -> None:
         for slab in self._taken.keys() | sizes.keys():
@@ -53,12 +55,21 @@ class Slabs:
             if index < len(self._taken.get(slab, b"")):
                 self._taken[slab][index] = False
 
+    def spare(self, leased: Iterable[int]) -> None:
+        """Keep these slots from being filled or cut, until the next call."""
+        self.in_limbo = {
+            slot
+            for slot in leased
+            for slab, index in [split(slot)]
+            if self._taken.get(slab, b"")[index : index + 1] == b"\0"
+        }
+
     def free_slots(self) -> Iterator[int]:
         """Lowest first, which keeps a conversation's blocks together and the last slabs empty."""
         for slab, taken in list(self._taken.items()):
             index = -1
             while (index := taken.find(0, index + 1)) >= 0:
-                if (slot := slab << _INDEX_BITS | index) not in self.retired:
+                if (slot := slab << _INDEX_BITS | index) not in self.retired and slot not in self.in_limbo:
                     yield slot
 
     def slot_at(self, rank: int) -> int:
@@ -74,7 +85,8 @@ class Slabs:
         """The slabs' sizes once the free slots at the end are cut, down to `at_least` blocks in all."""
         sizes, surplus = {}, self.blocks - at_least
         for slab, taken in reversed(self._taken.items()):
-            size = max(taken.rfind(1) + 1, len(taken) - max(surplus, 0))
+            read = [index + 1 for own, index in map(split, self.in_limbo) if own == slab]
+            size = max(taken.rfind(1) + 1, len(taken) - max(surplus, 0), *read)
             surplus -= len(taken) - size
             if size:
                 sizes[slab] = size
@@ -83,7 +95,8 @@ class Slabs:
     def locate(self, slot: int) -> tuple[SlabFile, int]:
         slab, index = split(slot)
         if (file := self._files.get(slab)) is None:
-            file = self._files[slab] = SlabFile(slab_path(self._directory, slab), self._disk_io, self.block_bytes)
+            path = slab_path(self._directory, slab)
+            file = self._files[slab] = SlabFile(path, self._disk_io, self.block_bytes, self._read_only)
         offset = index * self.block_bytes
         if offset + self.block_bytes > file.size:
             raise FileNotFoundError(f"{file.path.name} is truncated")

@@ -1,14 +1,18 @@
 """The disk tier: a directory's catalog and slabs, and this process's copy of what they hold.
 
-1. The catalog is read and written only under `catalog_lock`, which is held briefly.
-2. Slots are filled only under `write_lock`, taken first. A slot is reserved by nothing but that lock, so a
+1. The catalog is read and written only inside `locked`, which is held briefly.
+2. Slots are filled only under the write lock, taken first. A slot is reserved by nothing but that lock, so a
    killed writer leaves nothing to give back.
-3. A slot is overwritten only after the commit that freed it, and named only after its sync.
+3. A slot is named only after its sync. It is overwritten only after the commit that freed it is in the change log,
+   and only if no lease file names it after that. So a reader that publishes its lease and then reads the change log
+   either keeps its slots, or learns that they are gone.
 """
 
 from __future__ import annotations
 
+import functools
 import logging
+import os
 import secrets
 import sqlite3
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -19,7 +23,10 @@ from pathlib import Path
 from ..errors import ConfigError, StorageError
 from . import directory as files
 from .catalog import Catalog, Header, Record, is_damage
+from .changes import ChangeLog, Changes
 from .disk import Disk
+from .lease_file import Leased, LeaseFile
+from .locks import Locks
 from .quota import Quota
 from .slabs import Slabs, split
 
@@ -28,36 +35,69 @@ log = logging.getLogger("strata_tiers")
 
 class Store:
     def __init__(self, path: Path, disk: Disk, *, block_bytes: int, quota_bytes: int, disk_io: str, timeout_s: float):
-        """`block_bytes` and `quota_bytes` are for a new directory. An existing one has its own, in `header`."""
-        files.check_usable(path)
-        files.make_private(path)
+        """`block_bytes` and `quota_bytes` are for a new directory. An existing one has its own, in `header`.
+
+        No file is touched before `refresh`, which may be tried again and again.
+        """
         self.path, self.disk, self._disk_io = path, disk, disk_io
-        self.catalog_lock = files.Lock(path / "strata-catalog.lock", timeout_s)
-        self.write_lock = files.Lock(path / "strata-write.lock", timeout_s)
+        self.locks, self.changes = Locks(path, timeout_s), ChangeLog(path)
         self.header = Header(block_bytes, quota_bytes, epoch="")
         self.slabs = Slabs(path, block_bytes, disk_io)
         self.records: dict[bytes, Record] = {}
         self.row_bytes = 0
-        self.losses = 0  # How often damage has taken entries away.
+        self.lease_file: LeaseFile | None = None
+        # Once it is, its block size is fixed, and no fault of the directory may stop an engine.
+        self.is_in_use = False
+        self.is_closed = False  # It may be set before `close`, to stop a thread that is still waiting for a lock.
+        self.losses = 0  # How often damage, or another directory in its place, has taken entries away.
+        self._keys: dict[int, bytes] = {}  # By sequence number.
         self._changed: list[bytes] = []
         self._broken_rows: list[int] = []
         self._catalog: Catalog | None = None
-        self._change_count = -1
+        self._inode = self._change_count = -1
         self._set_aside_bytes = 0
-        with self.catalog_lock.held():
-            self.refresh()
-            self.holds = files.HoldsFile(path)
-            self.holds.others()
+        self._patience_s = 0.0
+        self._sqlite_is_stalled = False
 
     @property
     def quota(self) -> Quota:
         return Quota(self.header.quota_bytes, self.header.block_bytes, self._set_aside_bytes)
 
+    @contextmanager
+    def locked(self, *, wait: bool = True) -> Iterator[None]:
+        """Take the catalog lock. SQLite's own locks get the rest of its timeout, until one has outlasted that."""
+        self._require_open()
+        with self.locks.catalog.held(wait=wait) as left_s:
+            self._require_open()
+            self._patience_s = 0 if self._sqlite_is_stalled else left_s
+            yield
+
+    def _require_open(self) -> None:
+        if self.is_closed:
+            raise StorageError("the cache is closed")
+
+    def stamp(self) -> object:
+        """A value that changes with the catalog's file, whoever changes it. It takes no lock."""
+        try:
+            status = os.stat(self.path / files.CATALOG)
+        except OSError:
+            return None
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+    def leased_by_others(self) -> Leased:
+        return functools.reduce(Leased.plus, self.lease_file.others() if self.lease_file else (), Leased())
+
     def close(self) -> None:
-        self.holds.close()
-        self.slabs.close()
-        with suppress(OSError), self.catalog_lock.held():  # A commit that hangs keeps its connection.
+        self.is_closed = True
+        with self.locks.catalog.threads:
             self._disconnect()
+            self.slabs.close()
+            if self.lease_file:
+                if self.lease_file.exists:  # Else taking the lock would make a deleted directory anew.
+                    with suppress(OSError), self.locks.catalog.held(wait=False):
+                        if not self.lease_file.others():
+                            self.changes.path.unlink()
+                self.lease_file.close()
 
     # Reading the catalog.
 
@@ -74,7 +114,7 @@ class Store:
             with self._guarded():
                 self._catch_up()
 
-    def learnt(self) -> bytes | None:
+    def policy_state(self) -> bytes | None:
         with self._guarded():
             return self._catalog.meta("policy") if self._catalog else None
         return None
@@ -84,13 +124,16 @@ class Store:
         try:
             yield
         except sqlite3.Error as error:
-            self._disconnect()
+            is_busy = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY
+            self._sqlite_is_stalled |= is_busy and self._patience_s > 0
+            if not is_busy or self._change_count < 0:  # Connecting again checks every page.
+                self._disconnect()
             if not is_damage(error):
                 raise StorageError(f"the catalog failed: {error}") from error
             self._set_aside(error)
         except ConfigError as error:
             self._disconnect()
-            if self.header.epoch:  # The directory changed under a running engine, which must go on without it.
+            if self.is_in_use:
                 raise StorageError(str(error)) from error
             raise
 
@@ -116,10 +159,13 @@ class Store:
         path = self.path / files.CATALOG
         with suppress(FileNotFoundError):
             if self._catalog and path.stat().st_ino == self._catalog.inode:
+                self._catalog.set_timeout(self._patience_s)
                 return self._catalog
         self._disconnect()
         files.make_private(self.path)
-        catalog = self._catalog = Catalog(path)
+        if not path.exists():
+            os.close(files.open_private(path))  # SQLite would let everyone read it. The journal inherits its mode.
+        catalog = self._catalog = Catalog(path, timeout_s=self._patience_s)
         if catalog.is_empty():
             if files.slab_files(self.path):
                 log.warning("the catalog in %s is missing: starting empty", self.path)
@@ -136,33 +182,50 @@ class Store:
 
     def _catch_up(self) -> None:
         catalog = self._connect()
+        if self.lease_file and (catalog.inode != self._inode or not self.lease_file.exists):
+            stale, self.lease_file = self.lease_file, None
+            stale.close()
+        if not self.lease_file:
+            self.lease_file = LeaseFile(self.path)
+            self.lease_file.others()  # Clears away what dead processes left.
         if (change_count := catalog.change_count()) == self._change_count:
             return
         header, known = catalog.header(), self.header
-        if header.epoch != known.epoch or header.sequence < known.sequence:
-            if known.epoch and header.block_bytes != known.block_bytes:
-                raise StorageError("another process made the directory anew with another block size")
+        # Another file can be a copy with the same epoch, and a history of its own.
+        if header.epoch != known.epoch or header.sequence < known.sequence or catalog.inode != self._inode:
+            if self.is_in_use and header.block_bytes != known.block_bytes:
+                raise StorageError(f"its blocks are of {header.block_bytes} bytes: open the cache again to use it")
             self._changed += self.records
             self.losses += 1
-            self.records, self.row_bytes, self._broken_rows = {}, 0, []
+            self.records, self._keys, self.row_bytes, self._broken_rows = {}, {}, 0, []
             self.slabs = Slabs(self.path, header.block_bytes, self._disk_io)
             known = replace(header, sequence=0)
+        if not (changes := Changes.parse(self.changes.read())).end_at(header):  # Its writer was killed, or is older.
+            self.changes.write(header, [])
+            changes = Changes()
         records, broken = catalog.records(after=known.sequence)
         gone = [record.key for record in records]
         if header.removals != known.removals:
-            present = catalog.sequences()
-            gone += [key for key, record in self.records.items() if record.sequence not in present]
+            gone += self._deleted_since(known, changes, catalog)
         broken += self._apply(header, gone, records)
         if broken:
             log.warning("%d damaged rows of the catalog in %s are dropped", len(broken), self.path)
         self._broken_rows += broken
         self._changed += gone
-        self._change_count = change_count
+        self._inode, self._change_count = catalog.inode, change_count
+
+    def _deleted_since(self, known: Header, changes: Changes, catalog: Catalog) -> list[bytes]:
+        commits = changes.since(known)
+        if commits is None or any(commit.deleted is None for commit in commits):
+            return [self._keys[row] for row in self._keys.keys() - catalog.sequences()]
+        rows = (row for commit in commits for first, end in commit.deleted or () for row in range(first, end))
+        return [self._keys[row] for row in rows if row in self._keys]
 
     def _apply(self, header: Header, gone: Iterable[bytes], records: Iterable[Record]) -> list[int]:
         """Update the copy in memory. Returns the rows that claim what they cannot have."""
         for key in gone:
             if old := self.records.pop(key, None):
+                del self._keys[old.sequence]
                 self.row_bytes -= old.row_bytes
                 self.slabs.free(old.slots)
         self.header = header
@@ -172,7 +235,7 @@ class Store:
             if record.key in self.records or not self.slabs.take(record.slots):
                 impossible.append(record.sequence)
                 continue
-            self.records[record.key] = record
+            self.records[record.key], self._keys[record.sequence] = record, record.key
             self.row_bytes += record.row_bytes
         return impossible
 
@@ -188,7 +251,7 @@ class Store:
         remove: Collection[bytes] = (),
         *,
         header: Header | None = None,
-        learnt: bytes | None = None,
+        policy_state: bytes | None = None,
     ) -> None:
         header = header or self.header
         put = [record._replace(sequence=header.sequence + 1 + index) for index, record in enumerate(put)]
@@ -198,10 +261,30 @@ class Store:
         with self._guarded():
             if self._catalog is None:
                 raise StorageError("the catalog is closed")
-            self._catalog.commit(self.disk, header, rows + self._broken_rows, put, learnt)
+            self._catalog.commit(self.disk, header, rows + self._broken_rows, put, policy_state)
+            self._sqlite_is_stalled = False
+            before, marks = self.header, self._marks(put, remove)
             self._broken_rows = self._apply(header, gone, put)
+            if header.version != before.version:
+                self.changes.append(before, header, rows, *marks)
             return
         raise StorageError("the catalog was damaged")
+
+    def _marks(self, put: Sequence[Record], remove: Collection[bytes]) -> tuple[set[bytes], set[bytes]]:
+        """The topmost entries that a commit removes or moves, and those on which it hangs new ones."""
+        old = self.records
+        gone = {*remove, *(new.key for new in put if new.key in old and old[new.key].places != new.places)}
+        added = {new.key: new.parent for new in put if new.key not in old}
+        return {key for key in gone if key in old and old[key].parent not in gone}, {*added.values()} - added.keys()
+
+    def make_do_without_space(self) -> None:
+        """On a full disk, the journal of the commit that frees space has to be in memory.
+
+        A kill during such a commit damages the catalog, which empties the cache. So only upkeep does this.
+        """
+        if self._catalog and self.disk.free_bytes(self.path) < self.quota.catalog_bytes(self.row_bytes):
+            with self._guarded():
+                self._catalog.keep_journal_in_memory()
 
     def forget_set_aside(self) -> None:
         (self.path / files.SET_ASIDE).unlink(missing_ok=True)
@@ -211,6 +294,7 @@ class Store:
         slab = self.header.next_slab
         try:
             self.disk.create(files.slab_path(self.path, slab), blocks * self.header.block_bytes)
+            files.give_to_owner(files.slab_path(self.path, slab))
             self.disk.sync_directory(self.path)
         except OSError:
             files.slab_path(self.path, slab).unlink(missing_ok=True)

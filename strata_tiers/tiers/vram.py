@@ -1,6 +1,6 @@
-"""The VRAM arena: one allocation on a device, cut into slots. They cache and stage blocks, or are lent out.
+"""The VRAM arena: one allocation on a device, cut into frames. They cache and stage blocks, or are lent out.
 
-A slot holds only the byte ranges that its device asked for, at their offsets in the block.
+A frame holds only the byte ranges that its device asked for, at their offsets in the block.
 """
 
 from __future__ import annotations
@@ -12,10 +12,10 @@ from operator import attrgetter
 from typing import Generic, TypeVar
 
 Range = tuple[int, int]
-Use = TypeVar("Use")  # Whatever marks the end of a slot's last use.
+Use = TypeVar("Use")  # Whatever marks the end of a frame's last use.
 
 
-class Slot(Generic[Use]):
+class Frame(Generic[Use]):
     __slots__ = ("address", "last_use", "ranges", "tag")
 
     def __init__(self, address: int) -> None:
@@ -33,9 +33,9 @@ class VramArena(Generic[Use]):
 
     def __init__(self, address: int, blocks: int, block_bytes: int) -> None:
         self.blocks, self.block_bytes = blocks, block_bytes
-        self._slots: list[Slot[Use]] = [Slot(address + index * block_bytes) for index in range(blocks)]
-        self._by_age = OrderedDict.fromkeys(self._slots)  # Those that are not lent.
-        self._by_tag: dict[Hashable, Slot[Use]] = {}
+        self._frames: list[Frame[Use]] = [Frame(address + index * block_bytes) for index in range(blocks)]
+        self._by_age = OrderedDict.fromkeys(self._frames)  # Those that are not lent.
+        self._by_tag: dict[Hashable, Frame[Use]] = {}
         self.hits = self.evictions = 0
 
     @property
@@ -50,55 +50,55 @@ class VramArena(Generic[Use]):
     def used_blocks(self) -> int:
         return self.cached_blocks + self.blocks - self.cache_blocks
 
-    def find(self, wanted: Iterable[tuple[Hashable, Sequence[Range]]]) -> list[Slot[Use] | None]:
-        """For each tag, the slot that has these ranges of its block."""
+    def find(self, wanted: Iterable[tuple[Hashable, Sequence[Range]]]) -> list[Frame[Use] | None]:
+        """For each tag, the frame that has these ranges of its block."""
         by_tag = self._by_tag
         return [
-            slot if tag in by_tag and ((slot := by_tag[tag]).ranges == ranges or slot.covers(ranges)) else None
+            frame if tag in by_tag and ((frame := by_tag[tag]).ranges == ranges or frame.covers(ranges)) else None
             for tag, ranges in wanted
         ]
 
-    def touch(self, slots: Iterable[Slot[Use]], use: Use) -> None:
-        for slot in slots:
-            slot.last_use = use
-            self._by_age.move_to_end(slot)
+    def touch(self, frames: Iterable[Frame[Use]], use: Use) -> None:
+        for frame in frames:
+            frame.last_use = use
+            self._by_age.move_to_end(frame)
 
-    def claim(self, count: int) -> list[Slot[Use]]:
-        """Empty the least recently used slots. They come in the order of their addresses, so that copies merge."""
-        slots = sorted(islice(self._by_age, count), key=attrgetter("address"))
-        self._empty(slots)
-        return slots
+    def claim(self, count: int) -> list[Frame[Use]]:
+        """Empty the least recently used frames. They come in the order of their addresses, so that copies merge."""
+        frames = sorted(islice(self._by_age, count), key=attrgetter("address"))
+        self._empty(frames)
+        return frames
 
-    def fill(self, slots: Sequence[Slot[Use]], tags: Iterable[Hashable], ranges: Iterable[Sequence[Range]]) -> None:
-        """Note what claimed slots now have. A tag of None marks bytes that may not be served again."""
-        for slot, tag, own in zip(slots, tags, ranges, strict=True):
+    def fill(self, frames: Sequence[Frame[Use]], tags: Iterable[Hashable], ranges: Iterable[Sequence[Range]]) -> None:
+        """Note what claimed frames now have. A tag of None marks bytes that may not be served again."""
+        for frame, tag, own in zip(frames, tags, ranges, strict=True):
             if tag in self._by_tag:
                 self._by_tag[tag].tag = None
             if tag is not None:
-                slot.tag, slot.ranges, self._by_tag[tag] = tag, own, slot
+                frame.tag, frame.ranges, self._by_tag[tag] = tag, own, frame
 
-    def _empty(self, slots: Iterable[Slot[Use]]) -> None:
-        for slot in slots:
-            if slot.tag is not None:
-                del self._by_tag[slot.tag]
-                slot.tag = None
+    def _empty(self, frames: Iterable[Frame[Use]]) -> None:
+        for frame in frames:
+            if frame.tag is not None:
+                del self._by_tag[frame.tag]
+                frame.tag = None
                 self.evictions += 1
 
-    def lend(self, count: int) -> list[Slot[Use]]:
-        """Take adjacent slots out of the cache: this many, or the longest run that is left."""
-        runs = [list(run) for is_cache, run in groupby(self._slots, self._by_age.__contains__) if is_cache]
+    def lend(self, count: int) -> list[Frame[Use]]:
+        """Take adjacent frames out of the cache: this many, or the longest run that is left."""
+        runs = [list(run) for is_cache, run in groupby(self._frames, self._by_age.__contains__) if is_cache]
         longest = max(runs, key=len, default=[])
-        slots = longest[max(0, len(longest) - count) :]  # From the end, which a cache fills last.
-        self._empty(slots)
-        for slot in slots:
-            del self._by_age[slot]
-        return slots
+        frames = longest[max(0, len(longest) - count) :]  # From the end, which a cache fills last.
+        self._empty(frames)
+        for frame in frames:
+            del self._by_age[frame]
+        return frames
 
-    def take_back(self, slots: Sequence[Slot[Use]], use: Use | None) -> None:
-        for slot in reversed(slots):
-            slot.last_use = use or slot.last_use
-            self._by_age[slot] = None
-            self._by_age.move_to_end(slot, last=False)
+    def take_back(self, frames: Sequence[Frame[Use]], use: Use | None) -> None:
+        for frame in reversed(frames):
+            frame.last_use = use or frame.last_use
+            self._by_age[frame] = None
+            self._by_age.move_to_end(frame, last=False)
 
     def last_uses(self) -> set[Use]:
-        return {slot.last_use for slot in self._slots if slot.last_use}
+        return {frame.last_use for frame in self._frames if frame.last_use}

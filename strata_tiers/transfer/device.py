@@ -55,9 +55,9 @@ class Device(Protocol):
     def wait(self, stream: int, events: Iterable[Event | None]) -> None: ...
 
     def copy(
-        self, slots: Sequence[int], blocks: Sequence[int], ranges: Sequence[Sequence[Range]], *, upload: bool
+        self, frames: Sequence[int], blocks: Sequence[int], ranges: Sequence[Sequence[Range]], *, upload: bool
     ) -> None:
-        """Copy ranges between VRAM slots and pinned blocks, on the upload or the download stream."""
+        """Copy ranges between VRAM frames and pinned blocks, on the upload or the download stream."""
 
     def write(self, address: int, words: Addresses, stream: int) -> None:
         """Copy a few words from pageable memory to the device."""

@@ -93,9 +93,9 @@ class HostDevice:
     def wait(self, stream: int, events: Iterable[Event | None]) -> None: ...
 
     def copy(
-        self, slots: Sequence[int], blocks: Sequence[int], ranges: Sequence[Sequence[Range]], *, upload: bool
+        self, frames: Sequence[int], blocks: Sequence[int], ranges: Sequence[Sequence[Range]], *, upload: bool
     ) -> None:
-        for to, source, own in zip(*((slots, blocks) if upload else (blocks, slots)), ranges, strict=True):
+        for to, source, own in zip(*((frames, blocks) if upload else (blocks, frames)), ranges, strict=True):
             for start, end in own:
                 ctypes.memmove(to + start, source + start, end - start)
 

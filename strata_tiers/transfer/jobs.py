@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import functools
 import os
 from collections.abc import Iterable, Sequence
@@ -26,11 +25,6 @@ DIGEST_BYTES = 16
 # XXH3 has other algorithms up to this size. Those are left to the xxhash package.
 SHORT_INPUT_BYTES = 240
 NO_VIEWS = Views()
-
-
-def shows_damage(status: int) -> bool:
-    """Whether the block itself is bad or lost. Any other failure says nothing of it, and must not destroy it."""
-    return status in (MISMATCH, SHORT, errno.EIO, errno.EBADMSG)
 
 
 def explain(status: int) -> str:
@@ -120,22 +114,22 @@ class Job(NamedTuple):
     checksum: int = 0
 
 
-class Outcome(NamedTuple):
+class Results(NamedTuple):
     statuses: Sequence[int]
     checksums: Sequence[int]
     digests: bytes  # `DIGEST_BYTES` for each job. An entry's is at its first block.
 
 
 class Batch(Protocol):
-    def finish(self, timeout_s: float) -> Outcome:
+    def finish(self, timeout_s: float) -> Results:
         """Wait for the jobs, giving up when none has finished for `timeout_s`. After this no view is touched."""
 
 
-def finished(batch: Batch) -> Outcome:
+def finished(batch: Batch) -> Results:
     """Wait for jobs that stay in memory, and so cannot hang or fail."""
-    if any((outcome := batch.finish(3600.0)).statuses):
+    if any((results := batch.finish(3600.0)).statuses):
         raise RuntimeError("a copy between RAM and the engine's arrays did not run")
-    return outcome
+    return results
 
 
 class Copier(Protocol):

@@ -3,7 +3,7 @@
 1. With room in the arena a window is staged: async copies on the link's own streams, and one kernel on the caller's.
    Without, that kernel reads or writes pinned RAM itself.
 2. Kernels run on the caller's stream, so they are ordered with the engine's work, and its allocator, by no event.
-3. Each slot remembers the event of its last use, and every use first waits for it.
+3. Each frame remembers the event of its last use, and every use first waits for it.
 """
 
 from __future__ import annotations
@@ -70,13 +70,13 @@ class Link:
         device = self.device
         with self._queueing(lane):
             found = self.arena.find([(tag, lane[pattern].ranges) for tag, _, pattern, _ in blocks])
-            if slots := [slot for slot in found if slot]:
-                placed = [(slot.address, *block[2:]) for slot, block in zip(found, blocks, strict=True) if slot]
+            if frames := [frame for frame in found if frame]:
+                placed = [(frame.address, *block[2:]) for frame, block in zip(found, blocks, strict=True) if frame]
                 window = device.prepare(lane.views, placed, lane.stream)
-                device.wait(lane.stream, {slot.last_use for slot in slots})
+                device.wait(lane.stream, {frame.last_use for frame in frames})
                 device.move_blocks(window, lane.stream, gather=False, in_ram=False)
-                self.arena.touch(slots, device.record(lane.stream))
-        return [slot is not None for slot in found]
+                self.arena.touch(frames, device.record(lane.stream))
+        return [frame is not None for frame in found]
 
     def move(self, lane: Lane, blocks: Sequence[Block], *, gather: bool) -> list[Event]:
         """Gather the lane's share of the blocks from the arrays, or scatter it to them."""
@@ -120,13 +120,13 @@ class Link:
         return [self._stage(lane, blocks[first : first + step], gather) for first in range(0, len(blocks), step)][-1]
 
     def _stage(self, lane: Lane, blocks: Sequence[Block], gather: bool) -> Event:
-        device, slots = self.device, self.arena.claim(len(blocks))
+        device, frames = self.device, self.arena.claim(len(blocks))
         tags, in_ram, patterns, origins = zip(*blocks, strict=True)
-        in_vram, ranges = [slot.address for slot in slots], [lane[pattern].ranges for pattern in patterns]
+        in_vram, ranges = [frame.address for frame in frames], [lane[pattern].ranges for pattern in patterns]
         first, second = (lane.stream, device.download_stream) if gather else (device.upload_stream, lane.stream)
         # The table goes ahead of the blocks: on the caller's stream it could queue behind the next window's.
         window = device.prepare(lane.views, list(zip(in_vram, patterns, origins, strict=True)), first)
-        device.wait(first, {slot.last_use for slot in slots})
+        device.wait(first, {frame.last_use for frame in frames})
         if gather:
             device.move_blocks(window, lane.stream, gather=True, in_ram=False)
         else:
@@ -136,8 +136,8 @@ class Link:
             device.copy(in_vram, in_ram, ranges, upload=False)
         else:
             device.move_blocks(window, lane.stream, gather=False, in_ram=False)
-        self.arena.touch(slots, done := device.record(second))
-        self.arena.fill(slots, tags, ranges)
+        self.arena.touch(frames, done := device.record(second))
+        self.arena.fill(frames, tags, ranges)
         return done if gather else staged
 
     def settle(self) -> None:

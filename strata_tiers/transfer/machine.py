@@ -26,7 +26,7 @@ def best_copier(disk: Disk) -> Copier:
     if isinstance(core, str):
         _announce_portable(core)
         return PortableCopier(disk)
-    return NativeCopier(core)
+    return NativeCopier(core, disk)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 import functools
 import os
 from array import array
@@ -14,14 +15,17 @@ from typing import Any
 import numpy as np
 
 from ..errors import ConfigError
-from .jobs import NO_VIEWS, NOT_RUN, TOUCH, Job, Outcome, Piece
+from ..tiers.disk import Disk
+from ..tiers.ram import memory_at
+from .jobs import NO_VIEWS, NOT_RUN, READ, TOUCH, Job, Piece, Results
+from .threads import NO_THREADS
 from .views import VIEW_WORDS, Views
 
 _PACKAGE = Path(__file__).parent.parent
 # A wheel has the folder inside the package, and a checkout has it beside.
 NATIVE_DIRECTORY = _PACKAGE / "native" if (_PACKAGE / "native").is_dir() else _PACKAGE.parent / "native"
 
-_JOB_WORDS, _CHECKSUM_WORD, _STATUS_WORD, _DIGEST_WORD = 16, 9, 13, 14
+_JOB_WORDS, _CHECKSUM_WORD, _STATUS_WORD, _DIGEST_WORD = 17, 9, 14, 15
 _THREADS, _BACKGROUND_THREADS = 32, 16  # Each waits for one block, so these are the depths of the disk's queue.
 _INLINE_BYTES = 256 << 10
 
@@ -75,7 +79,7 @@ class _Pool:
     def __init__(self, core: _Core) -> None:
         self.core, self.handle, self._pid = core, core.open(_THREADS, _BACKGROUND_THREADS), os.getpid()
         if not self.handle:
-            raise ConfigError("cannot start a thread: raise this process's limit on threads or on memory")
+            raise ConfigError(NO_THREADS)
 
     @property
     def is_ours(self) -> bool:
@@ -86,15 +90,29 @@ class _Pool:
             self.core.close(self.handle)
 
 
+def _hook(disk: Disk, jobs: Sequence[Job]) -> Any:
+    """The `Hook` of native/core.h, which has the core's reads and writes made by a `Disk`."""
+    files = {job.file.fd: job.file for job in jobs if job.file}
+
+    def call(op: int, fd: int, address: int, size: int, offset: int) -> int:
+        try:
+            return (disk.read if op == READ else disk.write)(files[fd], offset, memory_at(address, size))
+        except OSError as error:
+            return -(error.errno or errno.EIO)
+
+    return ctypes.CFUNCTYPE(*[ctypes.c_int64] * 6)(call)
+
+
 class _Batch:
-    def __init__(self, pool: _Pool, jobs: Sequence[Job], views: Views, background: bool) -> None:
-        self._pool, self._jobs = pool, jobs
+    def __init__(self, pool: _Pool, jobs: Sequence[Job], views: Views, background: bool, disk: Disk | None) -> None:
+        self._pool, self._jobs, self._hook = pool, jobs, disk and _hook(disk, jobs)
+        hook = ctypes.cast(self._hook, ctypes.c_void_p).value or 0 if self._hook else 0
         words: list[int] = []
         view_count = in_memory_bytes = 0
         for op, address, size, pattern, origin, file, offset, seed, checksum in jobs:
             descriptors = (file.fd, file.direct_fd, file.mapping, file.block_bytes) if file else (-1, -1, 0, 0)
             words += (op, address, size, *descriptors, offset, seed, checksum)
-            words += (pattern.address, pattern.count if views else 0, origin, NOT_RUN, 0, 0)
+            words += (pattern.address, pattern.count if views else 0, origin, hook, NOT_RUN, 0, 0)
             in_memory_bytes += (size or pattern.size) if op < TOUCH else _INLINE_BYTES + 1
             if pattern.view_count > view_count:
                 view_count = pattern.view_count
@@ -109,12 +127,12 @@ class _Batch:
                 pool.handle, _address(self._table), len(jobs), _address(self._views), background
             )
 
-    def finish(self, timeout_s: float) -> Outcome:
+    def finish(self, timeout_s: float) -> Results:
         handle, self._handle = self._handle, None
         if handle and self._pool.core.finish(self._pool.handle, handle, timeout_s):
             _stuck.append(self)
         digests = np.asarray(self._table).reshape(-1, _JOB_WORDS)[:, _DIGEST_WORD:].tobytes()
-        return Outcome(self._table[_STATUS_WORD::_JOB_WORDS], self._table[_CHECKSUM_WORD::_JOB_WORDS], digests)
+        return Results(self._table[_STATUS_WORD::_JOB_WORDS], self._table[_CHECKSUM_WORD::_JOB_WORDS], digests)
 
     def __del__(self) -> None:
         # An interrupt can drop a batch unfinished. The workers must let go of its tables before they are freed.
@@ -123,13 +141,15 @@ class _Batch:
 
 
 class NativeCopier:
-    def __init__(self, core: _Core) -> None:
+    def __init__(self, core: _Core, disk: Disk | None = None) -> None:
+        """The core makes its own system calls, unless a `disk` is given that does more than those."""
         self._pool: _Pool | None = _Pool(core)
+        self._disk = None if type(disk) is Disk and not vars(disk) else disk
 
     def submit(self, jobs: Sequence[Job], views: Views = NO_VIEWS, *, background: bool = False) -> _Batch:
         if (pool := self._pool) is None:
             raise OSError("the cache is closed")
-        return _Batch(pool, jobs, views, background)
+        return _Batch(pool, jobs, views, background, self._disk)
 
     def close(self) -> None:
         self._pool = None

@@ -8,10 +8,12 @@ import itertools
 import queue
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 
 import google_crc32c
 import xxhash
 
+from ..errors import ConfigError
 from ..tiers.disk import Disk, SlabFile, padded
 from ..tiers.ram import Bytes, memory_at
 from .jobs import (
@@ -28,9 +30,10 @@ from .jobs import (
     SHORT,
     WRITE,
     Job,
-    Outcome,
     Pattern,
+    Results,
 )  # fmt: skip
+from .threads import start_thread
 from .views import Views
 
 _THREADS, _MOST_THREADS = 8, 64
@@ -129,7 +132,7 @@ class _Batch:
                 digest.update(memory_at(job.address, job.size).data)
             self._digests[index] = digest.digest()
 
-    def finish(self, timeout_s: float) -> Outcome:
+    def finish(self, timeout_s: float) -> Results:
         with self._changed:
             try:
                 while self._finished < len(self._jobs) and self._changed.wait(timeout_s):
@@ -139,7 +142,7 @@ class _Batch:
                 self._changed.wait_for(lambda: not self._copying)
             if self._workers:
                 self._workers.add(self._statuses.count(IN_FLIGHT))
-            return Outcome(list(self._statuses), self._checksums, b"".join(self._digests))
+            return Results(list(self._statuses), self._checksums, b"".join(self._digests))
 
 
 class _Workers:
@@ -147,13 +150,14 @@ class _Workers:
 
     def __init__(self, count: int) -> None:
         self.tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._count = 0
+        self.count = 0
         self.add(count)
 
     def add(self, count: int) -> None:
-        for _ in range(min(count, _MOST_THREADS - self._count)):
-            self._count += 1
-            threading.Thread(target=self._serve, name="strata-copier", daemon=True).start()
+        with suppress(ConfigError):  # It makes do with the threads that it gets.
+            for _ in range(min(count, _MOST_THREADS - self.count)):
+                start_thread(self._serve, "strata-copier")
+                self.count += 1
 
     def _serve(self) -> None:
         while task := self.tasks.get():
@@ -161,7 +165,7 @@ class _Workers:
             del task  # It refers to slab files, which must close when the cache lets go of them.
 
     def close(self) -> None:
-        for _ in range(self._count):
+        for _ in range(self.count):
             self.tasks.put(None)
 
 
@@ -178,7 +182,7 @@ class PortableCopier:
         batch = _Batch(self._disk, jobs, views, workers)
         firsts = [index for index, job in enumerate(jobs) if job.op != DIGEST_MORE]
         for index, end in itertools.pairwise([*firsts, len(jobs)]):
-            if workers:
+            if workers and workers.count:
                 workers.tasks.put(functools.partial(batch.run, index, end))
             else:
                 batch.run(index, end)

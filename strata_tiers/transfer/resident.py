@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from .block_table import DeviceTable, LivePart
+from .address_table import DeviceTable, LivePart
 from .device import Event
 from .link import Lane, Link
 from .rows import DeviceNumbers, Numbers, Rows

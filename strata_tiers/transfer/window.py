@@ -8,8 +8,8 @@ from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ..tiers.vram import Slot, VramArena
-from .block_table import LivePart
+from ..tiers.vram import Frame, VramArena
+from .address_table import LivePart
 from .device import Event
 
 AHEAD_SHARE = 4  # A sequence that outgrows its window uses one part in this many of the arena to fetch ahead.
@@ -36,7 +36,7 @@ class Ring:
 class Window:
     def __init__(self, arena: VramArena[Event], parts: Sequence[LivePart], most_tokens: int | None) -> None:
         self._arena, self._most_tokens = arena, NEVER if most_tokens is None else most_tokens
-        self._loan: list[Slot[Event]] = []
+        self._loan: list[Frame[Event]] = []
         self.rings = {part: Ring() for part in parts}
         self.enough_until = self.ahead_address = self.ahead_bytes = 0
 
@@ -62,7 +62,7 @@ class Window:
         for part in self.rings:
             self.rings[part] = Ring(address, fitting // part.every)
             address += window_bytes([(part.row_bytes, part.every)], fitting)
-        return {slot.last_use for slot in self._loan}
+        return {frame.last_use for frame in self._loan}
 
     def give_back(self, last_use: Event | None) -> None:
         self._arena.take_back(self._loan, last_use)

@@ -13,8 +13,8 @@ from tests.support import cuda
 PACKAGE = Path(strata_tiers.__file__).parent
 FILES = [
     *PACKAGE.glob("transfer/**/*.py"),
-    *(PACKAGE / "blocks" / name for name in ("mover.py", "demotion.py", "streamer.py")),
-    *(PACKAGE / "conversations" / name for name in ("live.py", "residence.py")),
+    *(PACKAGE / "blocks" / name for name in ("allocator.py", "demotion.py", "pinned_blocks.py", "streamer.py")),
+    PACKAGE / "conversations/live.py",
 ]
 WAITS = {"wait", "synchronize", "wait_for", "settle"}
 OF_THREADS = ("lock", "_changed")

@@ -26,7 +26,7 @@ def one_schedule(schedule):
 @pytest.fixture
 def wide(start, monkeypatch):
     """Windows and pinned pieces have as many of these small blocks as they would of 2 MiB."""
-    for module in ("transfer.link", "blocks.mover"):
+    for module in ("transfer.link", "blocks.allocator"):
         monkeypatch.setattr(f"strata_tiers.{module}.WINDOW_BYTES", 32 * WIDE_BLOCK)
     monkeypatch.setattr("strata_tiers.transfer.cuda.pinning.PIECE_BYTES", 16 * WIDE_BLOCK)
     sizes = {"block": WIDE_BLOCK, "ram": 8192 * WIDE_BLOCK, "disk": 8192 * WIDE_BLOCK, "vram": 0}

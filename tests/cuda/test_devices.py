@@ -45,7 +45,7 @@ def test_a_conversation_parked_under_one_split_restores_under_another(start, two
         with start(parker, **settings) as engine, CudaArrays(parker).streams():
             parked = engine.park(ids, salt=salt)
             assert parked.usage.pcie_bytes == parked.usage.written_bytes  # Each byte crosses to one device.
-            assert len(engine.manager.devices.links) == (parker is layouts[1]) + 1
+            assert len(engine.manager._devices.links) == (parker is layouts[1]) + 1
         with start(restorer, **settings) as engine, CudaArrays(restorer).streams():
             assert engine.reach(ids, salt=salt) == 90
 

@@ -62,7 +62,7 @@ def test_stats_warming_and_writing_leave_another_threads_capture_alone(start):
     with start() as engine:
         engine.park(cold)
     engine = start(warm=True, vram=16 * BLOCK)
-    with engine.manager.ledger.request():  # Keeps warming back.
+    with engine.manager.gate:  # Keeps warming back.
         parked = engine.cache.park(hot, engine.rows(hot))
         engine.cache.restore([*hot, 0], out := engine.to_device(engine.rows(hot)))  # Leaves uploads to be reaped.
         capture = capturing()

@@ -49,7 +49,7 @@ def test_digests_are_xxh3s(start, size):
     for layout in (Layout({"k": ((size,), "uint8")}), two_parts):
         with start(layout, directory=None, ram=2**22) as engine:
             engine.park([7])
-            (chunk,) = (entry for entry in engine.manager.forest.entries.values() if entry.size)
+            (chunk,) = (entry for entry in engine.shared.tree.entries.values() if entry.size)
             rows = b"".join(array.tobytes() for array in engine.rows([7]).values())
             assert chunk.digest == xxhash.xxh3_128_digest(rows)
 

@@ -61,7 +61,7 @@ class FailingDisk(WatchedDisk):
         self._unsynced = []
 
     def before(self, name, *arguments):
-        due = self.at is not None and (len(self.calls) == self.at + 1 or (self.lasting and len(self.calls) > self.at))
+        due = self.at is not None and len(self.calls) > self.at and (self.lasting or not self.fired)
         if name == "sync":
             unsynced = [write for write in self._unsynced if write[0] is arguments[0]]
             self._unsynced = [write for write in self._unsynced if write[0] is not arguments[0]]

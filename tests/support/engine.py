@@ -44,6 +44,7 @@ class Engine:
         self.config = Config(directory, **defaults | settings)
         self.cache = TieredCache(self.config, self.identity, layout, _machine=machine)
         self.manager = self.cache._manager
+        self.shared = self.manager._shared
 
     def hashes(self, ids, media=(), salt=None, variant=0):
         return synthetic.prefix_hashes(
@@ -91,6 +92,9 @@ class Engine:
 
     def to_host(self, arrays):
         return arrays
+
+    def come_to_rest(self):
+        invariants.come_to_rest(self.manager)
 
     def check(self):
         invariants.check(self.manager)

@@ -15,7 +15,6 @@ from ...config import Config
 from ...errors import UsageError
 from ...identity import Identity
 from ...results import Closed
-from ...transfer.machine import Machine
 from . import checkpoints
 from .adapters import require_safe_kinds
 from .codec import Codec, check_model
@@ -41,7 +40,7 @@ class CachedModel:
 
     def __init__(
         self, model: Any, config: Config, *, tokenizer: Any = None, identity: Identity | None = None,
-        _machine: Machine | None = None,
+        _machine: Any = None,
     ) -> None:  # fmt: skip
         self.model = model
         check_model(model)

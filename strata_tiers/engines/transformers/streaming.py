@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import cache_utils
 
-from ...conversations.live import LiveSequence
+from ... import LiveSequence
 from .codec import Codec
 from .layers import LayerCodec, Tensors, by_token, with_length
 

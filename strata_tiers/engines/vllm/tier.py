@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,19 +15,39 @@ import numpy as np
 from vllm.v1.kv_offload.base import LookupResult, Medium, RequestOffloadingContext
 from vllm.v1.kv_offload.tiering import base
 
-from ...errors import ConfigError
-from ...tiers.disk import PAGE_BYTES
-from ...transfer.machine import Machine
+from ...errors import StorageError
+from ...keyed import Buffers, Chain, KeyedCache, Presence
+from ...results import Stats
 from . import startup
-from .chunks import Chunks, Positions, Transfer
+
+log = logging.getLogger("strata_tiers")
 
 _VLLMS_OWN_SETTINGS = ("backpressure_detector", "access_mode")
 _LOADERS = 4
+_GROUP_BYTES = 4  # A key ends with the number of its group of layers.
+_MOST_PADDING = 0.25
 
 
-def _positions(request: Any) -> Positions:
-    """All of a request's keys. The public getter answers only for keys that a tier has been shown."""
+def _positions(request: Any) -> dict[bytes, int]:
+    """The token at which each of a request's keys ends. The public getter knows only keys that a tier was shown."""
     return dict(getattr(request, "_offload_key_positions", {}))
+
+
+def _chains(positions: Chain) -> list[Chain]:
+    """One for each group of layers."""
+    chains: dict[bytes, dict[bytes, int]] = {}
+    for key in sorted(positions, key=positions.__getitem__):
+        chains.setdefault(key[-_GROUP_BYTES:], {})[key] = positions[key]
+    return list(chains.values())
+
+
+def _warn_of_padding(chunk_bytes: int, block_bytes: int) -> None:
+    if (used := chunk_bytes / (-(-chunk_bytes // block_bytes) * block_bytes)) < 1 - _MOST_PADDING:
+        log.warning(
+            "vLLM's chunks of %d bytes fill %.0f%% of this directory's blocks of %d: multiply blocks_per_chunk "
+            "in kv_connector_extra_config by %d, or use a new directory",
+            chunk_bytes, 100 * used, block_bytes, max(2, block_bytes // chunk_bytes),
+        )  # fmt: skip
 
 
 @dataclass
@@ -40,46 +62,44 @@ class StrataTier(base.SecondaryTierManager):
     def __init__(self, offloading_spec: Any, primary_kv_view: memoryview, tier_type: str, **settings: Any) -> None:
         vllms = {name: settings.pop(name) for name in _VLLMS_OWN_SETTINGS if name in settings}
         super().__init__(offloading_spec, primary_kv_view, tier_type, **vllms)
-        machine, chunk_bytes = settings.pop("_machine", Machine()), self.block_size_bytes
-        if chunk_bytes % PAGE_BYTES:
-            raise ConfigError(f"vLLM's chunks of {chunk_bytes} bytes are not whole pages")
+        machine, chunk_bytes = settings.pop("_machine", None), self.block_size_bytes
         config, engine = startup.tier_config(settings, chunk_bytes), startup.engine_config()
         identity = startup.model_identity(engine, offloading_spec.config, chunk_bytes, config)
         startup.warn_of_unstable_keys(engine)
-        self._address = np.asarray(primary_kv_view).ctypes.data
-        self._chunks = Chunks(config, identity, chunk_bytes, machine)
+        self._memory = np.asarray(primary_kv_view)  # A row for each chunk.
+        self._cache = KeyedCache(config, identity, chunk_bytes=chunk_bytes, _machine=machine)
+        _warn_of_padding(chunk_bytes, self._cache.block_bytes)
         self._loader = ThreadPoolExecutor(_LOADERS, "strata-load")
         self._storer, self._clerk = ThreadPoolExecutor(1, "strata-store"), ThreadPoolExecutor(1, "strata-clerk")
         self._new_stores: list[Any] = []
-        self._to_store: deque[tuple[list[Any], Positions]] = deque()  # One request's jobs, and all its keys.
+        self._to_store: deque[tuple[list[Any], Chain]] = deque()  # One request's jobs, and all its keys.
         self._running: list[Future[list[Any]]] = []
         self._requests: dict[str, _Request] = {}
         self._timeout_s = config.io_timeout_s
 
     def on_new_request(self, req_context: Any) -> Any:
-        self._requests[req_context.req_id] = _Request(self._clerk.submit(self._chunks.refresh))
+        self._requests[req_context.req_id] = _Request(self._clerk.submit(self._cache.refresh))
         return getattr(base, "SecondaryTierRequestContext", RequestOffloadingContext)()
 
     def on_request_finished(self, req_context: Any) -> None:
         if request := self._requests.pop(req_context.req_id, None):
             request.refresh.cancel()
-        self._clerk.submit(self._chunks.touch, _positions(req_context))
+        positions = _positions(req_context)
+        self._clerk.submit(lambda: self._cache.touch(_chains(positions)))
 
     def lookup(self, key: bytes, req_context: Any) -> Any:
         request = self._requests.get(req_context.req_id)
         refreshing = request and not request.refresh.done()
-        entry = self._chunks.find(key)
-        if entry and entry.record:
+        if (presence := self._cache.presence(key)) is Presence.HIT:
             return LookupResult.HIT
-        if not request or not (entry or refreshing):
+        if not request or not (presence is Presence.PENDING or refreshing):
             return LookupResult.MISS
         # vLLM retries without end, so a disk that hangs would stall the request.
         request.waiting_since = request.waiting_since or time.monotonic()
         return LookupResult.RETRY if time.monotonic() < request.waiting_since + self._timeout_s else LookupResult.MISS
 
-    def _transfer(self, jobs: list[Any], positions: Positions) -> Transfer:
-        addresses = [self._address + int(chunk) * self.block_size_bytes for job in jobs for chunk in job.chunk_ids]
-        return Transfer([key for job in jobs for key in job.keys], addresses, positions)
+    def _buffers(self, jobs: list[Any]) -> Buffers:
+        return {key: self._memory[chunk] for job in jobs for key, chunk in zip(job.keys, job.chunk_ids, strict=True)}
 
     def submit_store(self, job_metadata: Any) -> None:
         self._new_stores.append(job_metadata)
@@ -98,7 +118,7 @@ class StrataTier(base.SecondaryTierManager):
             self._running.append(self._storer.submit(self._store))
 
     def submit_load(self, job_metadata: Any) -> None:
-        self._running.append(self._loader.submit(self._load, job_metadata.job_id, self._transfer([job_metadata], {})))
+        self._running.append(self._loader.submit(self._load, job_metadata.job_id, self._buffers([job_metadata])))
 
     def _result(self, job_id: int, success: bool, chunks: int, started: float, **more: Any) -> Any:
         seconds = time.monotonic() - started
@@ -109,13 +129,18 @@ class StrataTier(base.SecondaryTierManager):
     def _store(self) -> list[Any]:
         """Takes every job that is waiting, so that they share their syncs and commits."""
         started, requests = time.monotonic(), [self._to_store.popleft() for _ in range(len(self._to_store))]
-        stored = bool(requests) and self._chunks.store([self._transfer(*request) for request in requests])
-        jobs = (job for own, _ in requests for job in own)
+        jobs, chains, stored = [job for own, _ in requests for job in own], list[Chain](), False
+        for own, positions in requests:  # A key whose position is unknown keeps its place in its job.
+            chains += _chains({key: index for index, key in enumerate(self._buffers(own))} | dict(positions))
+        if jobs:
+            with suppress(StorageError):  # The cache has logged it.
+                self._cache.store(self._buffers(jobs), chains)
+                stored = True
         return [self._result(job.job_id, stored, len(job.keys) * stored, started) for job in jobs]
 
-    def _load(self, job_id: int, transfer: Transfer) -> list[Any]:
-        started, intact = time.monotonic(), self._chunks.load(transfer)
-        whole = len(intact) == len(transfer.keys)
+    def _load(self, job_id: int, buffers: Buffers) -> list[Any]:
+        started, intact = time.monotonic(), self._cache.load(buffers)
+        whole = len(intact) == len(buffers)
         return [self._result(job_id, whole, len(intact), started, successful_keys=None if whole else intact or None)]
 
     def get_finished_jobs(self) -> Iterable[Any]:
@@ -130,10 +155,14 @@ class StrataTier(base.SecondaryTierManager):
     def drain_jobs(self) -> None:
         self._start_stores()
         wait(self._running)
-        self._chunks.settle()
+        with suppress(StorageError):  # The cache has logged it.
+            self._cache.wait()
+
+    def stats(self) -> Stats:
+        return self._cache.stats()
 
     def shutdown(self) -> None:
         self._start_stores()
         for pool in (self._loader, self._storer, self._clerk):
             pool.shutdown()
-        self._chunks.manager.close()
+        self._cache.close()

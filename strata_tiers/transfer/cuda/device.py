@@ -89,7 +89,7 @@ class CudaDevice(Context):
                 runtime.streamWaitEvent(stream, event.handle)
 
     def copy(
-        self, slots: Sequence[int], blocks: Sequence[int], ranges: Sequence[Sequence[Range]], *, upload: bool
+        self, frames: Sequence[int], blocks: Sequence[int], ranges: Sequence[Sequence[Range]], *, upload: bool
     ) -> None:
         base, piece_bytes, pitch = (
             self._pinning.arena.address,
@@ -99,16 +99,16 @@ class CudaDevice(Context):
         # Adjacent blocks go in one copy, but CUDA refuses one that spans two registrations.
         starts = [
             index
-            for index in range(len(slots))
+            for index in range(len(frames))
             if not index
-            or not slots[index] - slots[index - 1] == blocks[index] - blocks[index - 1] == pitch
+            or not frames[index] - frames[index - 1] == blocks[index] - blocks[index - 1] == pitch
             or not (blocks[index] - base) % piece_bytes
             or ranges[index] != ranges[index - 1]
         ]
-        to, source = (slots, blocks) if upload else (blocks, slots)
+        to, source = (frames, blocks) if upload else (blocks, frames)
         kind = runtime.memcpyHostToDevice if upload else runtime.memcpyDeviceToHost
         stream = self.upload_stream if upload else self.download_stream
-        for first, end in zip(starts, [*starts[1:], len(slots)], strict=True):
+        for first, end in zip(starts, [*starts[1:], len(frames)], strict=True):
             for low, high in ranges[first]:
                 width, height = high - low, end - first
                 if height == 1 or width == pitch:

@@ -1,26 +1,26 @@
-"""The entries that hold one group of a live sequence's parts: first the listed ones, then its own."""
+"""The entries that hold one group of a live sequence's parts: first the cached ones, then its own."""
 
 from __future__ import annotations
 
 from collections.abc import Container, Iterable
 
 from ..blocks.entry import Entry
-from ..transfer.block_table import BlockTable, LivePart
+from ..transfer.address_table import AddressTable, LivePart
 from .geometry import Rows
 
 
-class Track:
-    """Every entry has the geometry of a whole one. Those from `sealed` on are private and may change."""
+class BlockTable:
+    """Every entry has the geometry of a whole one. Those from number `cached` on are private and may change."""
 
     def __init__(self, rows: Rows) -> None:
         self.rows = rows
         self.entries: list[Entry] = []
-        self.sealed = 0
-        self.table = BlockTable(rows.blocks, rows.block_bytes)
-        self.stale_from: int | None = None  # The first entry in which `table` is out of date.
+        self.cached = 0
+        self.addresses = AddressTable(rows.blocks, rows.block_bytes)
+        self.stale_from: int | None = None  # The first entry in which `addresses` is out of date.
         self.parts = {
             column: LivePart(
-                column.view, self.table, offset, column.row_bytes, rows.tokens // column.part.every,
+                column.view, self.addresses, offset, column.row_bytes, rows.tokens // column.part.every,
                 column.part.every, column.part.stage, column.part.optional,
             )
             for column, offset in rows.offsets(rows.tokens)
@@ -38,15 +38,12 @@ class Track:
         self.changed(min(index, len(self.entries)))
         self.entries[index:] = entries
 
-    def append(self, entry: Entry) -> None:
-        self.replace_from(len(self.entries), [entry])
-
-    def update_table(self, held: Container[Entry]) -> None:
-        """Only held entries count as in RAM: the others' blocks can go at any time."""
+    def update_addresses(self, pinned: Container[Entry]) -> None:
+        """Only pinned entries count as in RAM: the others' blocks can go at any time."""
         if self.stale_from is not None:
             absent, entries = [0] * self.rows.blocks, self.entries[self.stale_from :]
-            addresses = [address for entry in entries for address in (entry in held and entry.ram) or absent]
-            self.table.set_from(self.stale_from, addresses)
+            addresses = [address for entry in entries for address in (entry in pinned and entry.ram) or absent]
+            self.addresses.set_from(self.stale_from, addresses)
             self.stale_from = None
 
     @property

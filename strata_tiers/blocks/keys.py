@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import hashlib
 
-from ..blocks.entry import PARTIAL, Entry
 from ..identity import Identity, canonical_json
+from .entry import PARTIAL, Entry
 
 ROOT, CHUNK, STATE, SIDE, OPAQUE = range(5)
 
@@ -20,20 +20,28 @@ def derive(kind: int, *fields: bytes) -> bytes:
     return hashlib.sha256(message).digest()
 
 
+def model_of(root: Entry) -> str:
+    """A root has no tokens. In their place is its model's name, and in that of the media hashes its space's digest."""
+    return root.token_ids.decode(errors="replace")
+
+
 class Space:
     """All conversations of one identity and layout. Each salt has a tree of its own, under a root with no blocks."""
 
     def __init__(self, identity: Identity, text: str, layout: object, block_bytes: int) -> None:
         whole = canonical_json({"model": identity.model, "settings": identity.settings, "text": text, "layout": layout})
         self.digest = derive(ROOT, whole.encode())
-        self._label = (identity._name or identity.model).encode(errors="replace")[-LONGEST_NAME_BYTES:]
+        self._name = (identity._name or identity.model).encode(errors="replace")[-LONGEST_NAME_BYTES:]
         self._block_bytes = block_bytes
 
     def root_key(self, salt: bytes) -> bytes:
         return derive(ROOT, self.digest, salt)
 
+    def owns(self, root: Entry) -> bool:
+        return root.media_hashes == self.digest
+
     def new_root(self, salt: bytes) -> Entry:
         root = Entry(0, self._block_bytes)
         root.key, root.kind, root.flags, root.ram = self.root_key(salt), ROOT, PARTIAL, []
-        root.label, root.note = self._label, self.digest
+        root.token_ids, root.media_hashes = self._name, self.digest
         return root

@@ -16,7 +16,7 @@ Selection = range | Integers
 LEAST_DEVICE_BLOCKS = 4096
 
 
-class BlockTable:
+class AddressTable:
     """The RAM address of each block of each entry, in order. An entry that is not in RAM has zeros."""
 
     def __init__(self, entry_blocks: int, block_bytes: int) -> None:
@@ -39,7 +39,7 @@ class BlockTable:
 class DeviceTable:
     """A block table's copy on a device, with the addresses at which kernels see the blocks. It needs that entered."""
 
-    def __init__(self, table: BlockTable, device: Device) -> None:
+    def __init__(self, table: AddressTable, device: Device) -> None:
         self._table, self._device = table, device
         self.address = self._capacity = 0
         self.stale_from: int | None = 0  # The first entry that is out of date.
@@ -73,7 +73,7 @@ class LivePart:
     """One part of a live sequence. Each entry has `entry_rows` of its rows, from `offset`."""
 
     view: int
-    table: BlockTable
+    table: AddressTable
     offset: int
     row_bytes: int
     entry_rows: int

@@ -1,0 +1,72 @@
+"""What every public call passes on its way in."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import deque
+from collections.abc import Callable
+
+from ..errors import UsageError
+from ..interrupts import deferred
+from ..transfer.devices import Devices
+from .pinned_blocks import PinnedBlocks
+from .shared import SharedState
+
+
+class Gate:
+    """A context that refuses a call in a forked child, in a graph capture or after `shut`.
+
+    It counts the other calls, and holds back signal handlers until they end.
+    """
+
+    def __init__(self, shared: SharedState, devices: Devices) -> None:
+        self._shared, self._devices, self._pid = shared, devices, os.getpid()
+        self.is_open = True
+        # Of sequences that were never closed. The collector must make no CUDA call, so the next call closes them.
+        self.abandoned: deque[PinnedBlocks] = deque()
+
+    @property
+    def is_forked(self) -> bool:
+        return os.getpid() != self._pid
+
+    def check_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise UsageError("this cache was opened before a fork: open a new one in the child process")
+
+    def refuse_capture(self) -> None:
+        self._devices.refuse_capture()
+
+    def __enter__(self) -> None:
+        self.check_process()
+        self._devices.refuse_capture()
+        deferred.__enter__()
+        with self._shared.mutex:
+            self._shared.calls += 1
+            abandoned = [self.abandoned.pop() for _ in range(len(self.abandoned))] if self.abandoned else ()
+        try:
+            if not self.is_open:
+                raise UsageError("the cache is closed")
+            for blocks in abandoned:
+                blocks.close()
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *exception: object) -> None:
+        shared = self._shared
+        with shared.mutex:
+            shared.calls -= 1
+            shared.idle_since = time.monotonic()
+            if shared.tree.dirty or not self.is_open:  # Else this would wake the flusher for nothing, at every token.
+                shared.lock.notify_all()
+        deferred.__exit__()
+
+    def shut(self, until: Callable[[], object]) -> bool:
+        """Wait for the calls that are under way. Returns False if `until` came first."""
+        self.is_open = False
+        with self._shared.lock:
+            self._shared.lock.notify_all()
+            while self._shared.calls and not until():
+                self._shared.lock.wait(0.05)
+            return not self._shared.calls

@@ -1,0 +1,166 @@
+"""Insertion: new bytes become cached entries, a window at a time, unless they are cached already."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import closing
+
+from ..transfer.devices import Arrays
+from ..transfer.jobs import Copier
+from .allocator import Allocator
+from .catalog_sync import CatalogSync
+from .demotion import Demotion, digest_on_device
+from .entry import CACHED, Entry
+from .moves import Move, Tally
+from .scrubbing import read_through
+from .shared import Lease, SharedState
+
+# Private entries that are filled and hashed. Their producer keeps them pinned until it is asked for the next window.
+Windows = Generator[list[Entry], None, None]
+# Takes entries that have no bytes yet but may have digests, and says how many of the first are cached already.
+Skip = Callable[[Sequence[Entry]], int]
+# Calls `Insertion.add`, or returns a cached entry that stands in. It runs under the manager's lock.
+Place = Callable[[Entry], Entry | None]
+
+
+class Insertion:
+    """One park, or one batch of values. It leases the end of each chain that it builds, which keeps all of that chain
+    while it streams to disk."""
+
+    def __init__(
+        self, shared: SharedState, allocator: Allocator, sync: CatalogSync | None, copier: Copier, timeout_s: float,
+        lease: Lease, tally: Tally,
+    ) -> None:  # fmt: skip
+        self._shared, self._tree, self._pool, self._allocator = shared, shared.tree, shared.pool, allocator
+        self._sync, self._copier, self._timeout_s, self._tally = sync, copier, timeout_s, tally
+        self.lease, self.stamp = lease, shared.now()
+        self._ends: set[Entry] = set()
+        self._likely: Sequence[Entry] = ()
+
+    def begin(self, root: Entry, ends: Iterable[Entry] = (), likely: Sequence[Entry] = ()) -> Entry:
+        """Build on `ends`, under this root or its cached twin, which is returned.
+
+        `likely` entries will probably be found equal to the new ones. They make no room until one is not.
+        """
+        with self._shared.mutex:
+            if root.key not in self._tree.entries:
+                root.parked_at = root.used_at = self.stamp
+                self._tree.add(root, None)
+            root, self._likely = self._tree.entries[root.key], likely
+            self._ends = {root, *ends}
+            self._renew_lease()
+        return root
+
+    def _renew_lease(self) -> None:
+        self.lease.move_to([*self._ends, *self._likely])
+
+    def run(self, produce: Callable[[Skip], Windows], name: Callable[[Entry], None], place: Place) -> None:
+        """Have each entry named, and then placed, up to the first that cannot be."""
+        named = set[Entry]()
+
+        def skip(entries: Sequence[Entry]) -> int:
+            stored = []
+            for entry in entries:
+                if entry.digest:
+                    name(entry)
+                    named.add(entry)
+                if entry.key not in self._tree.entries:
+                    break
+                stored.append(entry)
+            return self.place(stored, place, twins_only=True) if stored else 0
+
+        with closing(produce(skip)) as windows:
+            for window in windows:
+                for entry in window:
+                    if entry not in named:
+                        name(entry)
+                if self.place(window, place) < len(window):
+                    return
+
+    def place(self, entries: Sequence[Entry], place: Place, *, twins_only: bool = False) -> int:
+        """Place named entries, up to the first that cannot be. Returns how many."""
+        with self._shared.mutex:
+            twins = self._tree.find([entry.key for entry in entries])
+        self._drop_if_damaged(twins)
+        with self._shared.mutex:
+            try:
+                for count, entry in enumerate(entries):
+                    if (twins_only and entry.key not in self._tree.entries) or not (cached := place(entry)):
+                        return count
+                    if cached.parent and cached.parent.kind == cached.kind:
+                        self._ends -= {cached.parent}
+                    self._ends |= {cached}
+            finally:
+                self._renew_lease()
+        return len(entries)
+
+    def add(self, entry: Entry, parent: Entry) -> Entry | None:
+        """Cache an entry, unless a twin is cached already. Returns the one that is, or None if there is no room."""
+        tree, pool = self._tree, self._pool
+        if parent.state not in CACHED:
+            return None
+        if entry.key in tree.entries:
+            twin = tree.entries[entry.key]
+            twin.successor = None  # It is wanted in its own right again.
+            if twin.ram is None and entry.ram is not None and not entry.borrowed:
+                pool.pin([entry])
+                pool.adopt(twin, entry)
+                pool.unpin([twin])
+            return twin
+        if self._likely:
+            self._likely = ()
+            self._renew_lease()
+        if not self._sync and not self._allocator.has_room(blocks := 0 if entry in pool.live else entry.blocks):
+            self._renew_lease()  # Keeps what is placed so far from being evicted.
+            with tree.shielding([parent]):
+                if not self._allocator.make_room(blocks):
+                    return None
+        entry.used_at = self.stamp
+        tree.add(entry, parent, has_children=True)
+        tree.mark_parked(entry, self.stamp)
+        self._tally["written_bytes"] += entry.size
+        return entry
+
+    def replace(self, old: Entry, new: Entry) -> None:
+        """`new` begins with all of `old`'s bytes. It takes over its children, as soon as that is safe."""
+        self._tree.replace_later(old, new)
+
+    def _drop_if_damaged(self, twins: Sequence[Entry]) -> None:
+        """Check copies on disk that a park is about to rely on, so that parking again heals them."""
+        records = {entry.record: entry for entry in twins if entry.record and entry.blocks and not entry.verified}
+        if not (records and self._sync and self._shared.store):
+            return
+        try:
+            for group in read_through(self._shared.store.slabs, self._copier, list(records), self._timeout_s):
+                for record, payload in group:
+                    records[record].verified = True
+                    if not payload:
+                        self._sync.judge(record, "found while parking")
+        except OSError as error:
+            self._shared.refuse("disk", "unreadable", f"cannot check blocks on disk: {error}")
+
+    def gather(self, moves: Sequence[Move], arrays: Arrays, skip: Skip) -> Windows:
+        """Fill these moves' entries from the engine's arrays. One window is copied while the one before is placed."""
+        allocator, entries = self._allocator, [move.entry for move in moves]
+        done = skip(entries) if digest_on_device(moves, arrays) else 0
+        pinned: deque[list[Entry]] = deque()
+        copying: deque[Demotion] = deque()
+        try:
+            while True:
+                while done < len(moves) and len(pinned) < 2:
+                    upcoming = entries[done : done + allocator.window_blocks]
+                    if not (count := allocator.allocate(upcoming, wait=not pinned)):
+                        break
+                    pinned.append(upcoming[:count])
+                    copying.append(Demotion(self._copier, moves[done : done + count], arrays, self._tally))
+                    done += count
+                if not pinned:
+                    return
+                copying.popleft().finish()
+                yield pinned[0]
+                allocator.unpin(pinned.popleft())
+        finally:
+            while copying:
+                copying.popleft().finish()
+            allocator.unpin([entry for window in pinned for entry in window])

@@ -1,0 +1,144 @@
+"""The blocks that a live sequence keeps pinned between its calls, and its lease. It gives all back at `close`."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from ..errors import UsageError
+from ..transfer.jobs import Copier
+from .allocator import Allocator
+from .demotion import digest_in_ram
+from .entry import CACHED, Entry
+from .moves import Move
+from .promotion import Load, Promoter
+from .shared import Lease, SharedState
+from .streamer import Streamer
+
+Ranges = Iterable[tuple[int, int]]
+
+
+class PinnedBlocks:
+    """Private entries are always pinned. Cached ones are pinned while there is room, and else read from disk.
+
+    Every method needs `lock`, the sequence's, so that another sequence can take room from it between its calls.
+    """
+
+    def __init__(
+        self, shared: SharedState, allocator: Allocator, promoter: Promoter, copier: Copier, streamer: Streamer,
+        on_loss: Callable[[Entry], None], sequences: set[PinnedBlocks],
+    ) -> None:  # fmt: skip
+        """`on_loss` hears of each entry that is unpinned to make room. `sequences` are all that are open."""
+        self._shared, self._pool, self._allocator, self._promoter = shared, shared.pool, allocator, promoter
+        self._copier, self._on_loss, self._sequences = copier, on_loss, sequences
+        self.streamer, self.lease, self.lock = streamer, Lease(shared), threading.RLock()
+        self.entries: dict[Entry, None] = {}  # Oldest first.
+        self.is_open = True
+        with shared.mutex:
+            sequences.add(self)
+
+    def close(self) -> None:
+        with self.lock:
+            if self.is_open:
+                self.is_open = False
+                self.unpin(list(self.entries))
+                self.streamer.close()
+                self.lease.release()
+                with self._shared.mutex:
+                    self._sequences.remove(self)
+                    self._shared.usage.update(self.streamer.tally)
+
+    def lease_only(self, ends: Iterable[Entry]) -> None:
+        with self._shared.mutex:
+            self.lease.move_to(ends)
+            self._shared.tree.run_replacements()
+            self._shared.publish_leases()
+
+    def try_pin(self, entry: Entry) -> bool:
+        with self._shared.mutex:
+            if entry not in self.entries and entry.ram is not None and self._pool.pin_live(entry):
+                self.entries[entry] = None
+            return entry in self.entries
+
+    def unpin(self, entries: Iterable[Entry]) -> None:
+        self.streamer.settle()
+        with self._shared.mutex:
+            for entry in entries:
+                if entry in self.entries:
+                    del self.entries[entry]
+                    self._pool.unpin_live(entry)
+
+    def allocate(self, sizes: Sequence[int]) -> list[Entry]:
+        """New private entries: all of them, or none. What cannot fit is refused before anything makes room for it."""
+        pool, taken = self._pool, list[Entry]()
+        with self._shared.mutex:
+            lacking = pool.live_blocks + sum([-(-size // pool.block_bytes) for size in sizes]) - pool.lasting_blocks
+            may_fit = lacking <= 0 or lacking <= sum(entry.blocks for entry in pool.live if self._can_yield(entry))
+        while may_fit and len(taken) < len(sizes):
+            blocks = -(-sizes[len(taken)] // pool.block_bytes)
+            if may_fit := self._take_room(blocks) and self._allocator.make_room(blocks):
+                with self._allocator.scratch(sizes[len(taken)]) as entry:
+                    may_fit = entry is not None
+                    taken += [entry] if entry and self.try_pin(entry) else []  # Another thread may have been quicker.
+        if may_fit:
+            return taken
+        self.unpin(taken)
+        message = "the rows of live sequences that are not parked yet must fit in the RAM tier: park, or raise ram"
+        self._shared.refuse("ram", "live_sequence", message)
+        raise UsageError(message)
+
+    def _can_yield(self, entry: Entry) -> bool:
+        """Whether the disk has it, or will."""
+        return bool(entry.record or (self._shared.store and entry.state in CACHED))
+
+    def _oldest_that_can_yield(self) -> Entry | None:
+        with self._shared.mutex:
+            return next(filter(self._can_yield, self.entries), None)
+
+    def _take_room(self, blocks: int) -> bool:
+        """A sequence frees its own blocks before it locks another sequence. So no one needs its lock while it waits,
+        and there is no cycle."""
+        while True:
+            with self._shared.mutex:
+                if self._pool.live_blocks + blocks <= self._pool.lasting_blocks:
+                    return True
+                if not (giver := next(filter(PinnedBlocks._oldest_that_can_yield, (self, *self._sequences)), None)):
+                    return False
+            with giver.lock:
+                if oldest := giver._oldest_that_can_yield():
+                    giver.unpin([oldest])
+                    giver._on_loss(oldest)
+
+    def copy(self, source: Entry, ranges: Ranges, target: Entry, target_ranges: Ranges) -> bool:
+        """Copy between entries. Returns False if the source was not pinned, and could not be read."""
+
+        def copy(_: object) -> None:
+            for (start, size), (to, _) in zip(ranges, target_ranges, strict=True):
+                target.copy_from(source, start, to, size)
+
+        if source in self.entries:
+            copy(None)
+            return True
+        return bool(self._promoter.load([Move(source)], Load(while_pinned=copy)).done)
+
+    # What a park takes from a sequence. Each is hashed, and pinned meanwhile.
+
+    @contextmanager
+    def window(self, entries: list[Entry]) -> Iterator[list[Entry]]:
+        """The first of some private entries, as they are."""
+        with self._shared.mutex:
+            self._pool.pin(window := entries[: self._allocator.window_blocks])
+        try:
+            digest_in_ram(self._copier, window)
+            yield window
+        finally:
+            self._allocator.unpin(window)
+
+    @contextmanager
+    def copy_of(self, source: Entry | None, ranges: Ranges, size: int, packed: Ranges) -> Iterator[list[Entry]]:
+        """A new entry with some bytes of another, or nothing if that fails."""
+        with self._allocator.scratch(size) as copy:
+            made = [copy] if copy and (not source or self.copy(source, ranges, copy, packed)) else []
+            digest_in_ram(self._copier, made)
+            yield made

@@ -1,0 +1,111 @@
+"""The face for opaque keys. test_vllm_tier.py has its chunks."""
+
+import numpy as np
+import pytest
+
+from strata_tiers import Config, Identity, UsageError
+from strata_tiers.blocks import invariants
+from strata_tiers.keyed import KeyedCache
+from strata_tiers.tiers.directory import bytes_used, slab_files
+
+from .support.disks import flip
+from .support.engine import BLOCK, tokens
+
+
+def value(size, seed=0):
+    return np.random.default_rng(seed).bytes(size)
+
+
+def get(cache, key):
+    if (size := cache.size(key)) is not None and cache.load({key: (buffer := bytearray(size))}):
+        return bytes(buffer)
+    return None
+
+
+@pytest.fixture
+def keyed(directory):
+    caches = []
+
+    def keyed(model="model", **settings):
+        config = Config(**{"directory": directory, "block": BLOCK, "ram": 8 * BLOCK, "disk": 400 * BLOCK} | settings)
+        caches.append(KeyedCache(config, Identity(model)))
+        return caches[-1]
+
+    yield keyed
+    for cache in caches:
+        if cache._manager.gate.is_open:
+            invariants.check(cache._manager, idle=False)
+        cache.close()
+
+
+@pytest.mark.parametrize("size", [0, 1, BLOCK - 1, BLOCK, BLOCK + 1, 100 * BLOCK + 7])
+def test_a_value_of_any_size_comes_back_through_a_small_ram_tier(keyed, size):
+    cache = keyed()
+    assert cache.store({b"key": value(size)}) == [b"key"]
+    assert get(cache, b"key") == value(size)
+    cache.close()
+    assert [get(keyed(), b"key"), get(keyed(), b"other"), get(keyed("another"), b"key")] == [value(size), None, None]
+
+
+def test_without_a_disk_the_least_recently_used_goes(keyed):
+    cache = keyed(directory=None, ram=40 * BLOCK)
+    for seed in range(4):
+        cache.store({b"%d" % seed: value(10 * BLOCK, seed)})
+        assert get(cache, b"0") == value(10 * BLOCK)
+    assert [get(cache, b"%d" % seed) is not None for seed in range(4)] == [True, False, True, True]
+
+
+def test_a_value_that_cannot_fit_is_refused_and_evicts_nothing(keyed, directory):
+    cache = keyed(disk=60 * BLOCK)
+    cache.store({b"small": value(5 * BLOCK)})
+    assert cache.store({b"large": value(100 * BLOCK, 1)}) == []
+    cache.wait()
+    assert (get(cache, b"small"), cache.stats().disk.refusals) == (value(5 * BLOCK), {"too_large": 1})
+    assert bytes_used(directory) <= 60 * BLOCK
+
+
+def test_values_share_a_common_start_and_a_drop_leaves_it(keyed):
+    cache, start = keyed(), value(20 * BLOCK)
+    for key in (b"one", b"two"):
+        cache.store({key: start + key})
+    cache.wait()
+    assert cache.stats().disk.used_bytes == 22 * BLOCK
+    assert cache.drop([b"one"]) == 3
+    assert (get(keyed(), b"one"), get(keyed(), b"two")) == (None, start + b"two")
+
+
+def test_two_writers_of_one_key_are_never_spliced(keyed):
+    caches = [keyed(save="shutdown", ram=64 * BLOCK) for _ in range(2)]
+    for seed, cache in enumerate(caches):
+        cache.store({b"key": value(10 * BLOCK, seed)})
+    for cache in caches:
+        cache.wait()
+    assert {get(cache, b"key") for cache in (*caches, keyed())} in ({value(10 * BLOCK)}, {value(10 * BLOCK, 1)})
+
+
+def test_a_damaged_value_is_a_miss_and_can_be_stored_again(keyed, directory):
+    (cache := keyed()).store({b"key": value(10 * BLOCK)})
+    cache.close()
+    flip(slab_files(directory)[1], 3 * BLOCK + 5)
+    cache = keyed()
+    assert get(cache, b"key") is None
+    cache.store({b"key": value(10 * BLOCK)})
+    assert get(cache, b"key") == value(10 * BLOCK)
+
+
+def test_it_can_share_the_tiers_of_a_tiered_cache(start):
+    engine = start()
+    cache = KeyedCache(engine.config, engine.identity, beside=engine.cache)
+    engine.park(tokens(160))
+    cache.store({b"key": value(5 * BLOCK)})
+    assert engine.stats().ram.used_bytes == 15 * BLOCK
+    engine.close()
+    engine = start()
+    assert get(KeyedCache(engine.config, engine.identity, beside=engine.cache), b"key") == value(5 * BLOCK)
+
+
+def test_mistakes_are_named(keyed):
+    (cache := keyed()).store({b"key": value(10)})
+    for buffer, message in [(bytearray(9), "10 bytes"), (bytes(10), "writable"), (np.zeros(20, "u1")[::2], "contig")]:
+        with pytest.raises(UsageError, match=message):
+            cache.load({b"key": buffer})
