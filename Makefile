@@ -6,9 +6,10 @@ STANDIN_VENV := .venv-standin
 VLLM_VENV := .venv-vllm
 VLLM_RELEASE ?= 0.35.0
 OFFICIAL_VLLM := $(VLLM_VENV)/official-$(VLLM_RELEASE)
+LLAMA_4 := .llama/version-4
 NATIVE := $(wildcard native/*.cpp native/*.h)
 
-.PHONY: demo test lint resolve bench bench-gpu campaigns families sanitize test-gpu test-vllm test-wine
+.PHONY: demo test lint resolve bench bench-gpu bench-serve campaigns families sanitize test-gpu test-llama-4 test-vllm test-wine
 
 # Each environment builds the native core in the same place.
 .NOTPARALLEL:
@@ -20,7 +21,7 @@ demo: $(DEMO_VENV)/installed
 
 # On two cores, torch's own threads would spin against the other worker.
 test: $(VENV)/installed $(STANDIN_VENV)/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -rfEs -n 2 --dist worksteal
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -39,6 +40,9 @@ bench-gpu: $(DEMO_VENV)/installed
 	$(DEMO_VENV)/bin/python -m bench.gpu
 	$(DEMO_VENV)/bin/python -m bench.gpu_model --repeats 3
 
+bench-serve: $(VENV)/installed
+	$(BIN)/python -m bench.serve
+
 # The long versions of the fault tests.
 campaigns: $(VENV)/installed
 	STRATA_TEST_KILLS=1000 STRATA_TEST_CUTS=10000 STRATA_TEST_CORRUPTIONS=10000 \
@@ -54,6 +58,12 @@ test-gpu: $(VENV)/installed
 	$(BIN)/python scripts/install_cupy.py
 	STRATA_TEST_CUDA=real $(BIN)/pytest -q tests/cuda
 
+test-llama-4: $(VENV)/installed $(LLAMA_4)/bin/llama-server
+	STRATA_TEST_LLAMA_SERVER=$(abspath $(LLAMA_4))/bin/llama-server $(BIN)/pytest -q -rfEs -n 2 tests/serve
+
+$(LLAMA_4)/bin/llama-server: | $(VENV)/installed
+	bash scripts/build_llama_server.sh $(BIN)/python $(abspath $(LLAMA_4))
+
 test-vllm: $(VLLM_VENV)/installed $(OFFICIAL_VLLM)/installed
 	$(VLLM_VENV)/bin/pytest -q tests/vllm
 	PYTHONPATH=$(OFFICIAL_VLLM) $(VLLM_VENV)/bin/pytest -q tests/vllm/test_interface.py
@@ -61,7 +71,7 @@ test-vllm: $(VLLM_VENV)/installed $(OFFICIAL_VLLM)/installed
 test-wine: $(VENV)/installed
 	bash tests/wine.sh $(BIN)/python
 
-$(VENV)/installed: EXTRAS := hf,prometheus,plot,dev
+$(VENV)/installed: EXTRAS := hf,serve,plot,dev
 $(DEMO_VENV)/installed: EXTRAS := hf
 $(STANDIN_VENV)/installed: EXTRAS := standin
 $(VENV)/installed $(DEMO_VENV)/installed $(STANDIN_VENV)/installed: pyproject.toml setup.py $(NATIVE)

@@ -17,7 +17,11 @@ core = Extension(
 setup(
     packages=[*find_packages(include=["strata_tiers*"]), "strata_tiers.native"],
     package_dir={"strata_tiers": "strata_tiers", "strata_tiers.native": "native"},
-    package_data={"strata_tiers": ["py.typed"], "strata_tiers.native": ["*.cu", "*.h"]},
+    package_data={
+        "strata_tiers": ["py.typed"],
+        "strata_tiers.serve": ["*.html"],
+        "strata_tiers.native": ["*.cu", "*.h"],
+    },
     include_package_data=False,
     ext_modules=[] if sys.platform == "win32" else [core],
 )

@@ -15,6 +15,7 @@ from .conversations import checkpoints
 from .conversations.arguments import Named, require_rows, row_arrays, state_views, views_of
 from .conversations.context import Chain, Context
 from .conversations.geometry import Geometry
+from .conversations.index import path_to
 from .conversations.live import LiveSequence
 from .conversations.parking import Parking
 from .conversations.prompt import Prompt, checked_media
@@ -40,12 +41,20 @@ def _arena_bytes(layout: Layout, tokens: int, block_bytes: int) -> int:
 class TieredCache:
     """Keeps one model's conversations in VRAM, RAM and on disk. Any thread may call it. See docs/api.md."""
 
-    def __init__(self, config: Config, identity: Identity, layout: Layout, *, _machine: Machine | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        identity: Identity,
+        layout: Layout,
+        *,
+        _machine: Machine | None = None,
+        _manager: BlockManager | None = None,
+    ) -> None:
         for value, kind in ((config, Config), (identity, Identity), (layout, Layout)):
             if not isinstance(value, kind):
                 raise UsageError(f"{kind.__name__.lower()} must be a strata_tiers.{kind.__name__}, not {value!r:.80}")
         machine, window = _machine or Machine(), config.resident_tokens
-        self._manager = BlockManager(
+        self._manager = _manager or BlockManager(
             config,
             machine,
             entry_blocks=lambda block_bytes: Geometry(layout, block_bytes).largest_entry_blocks,
@@ -122,6 +131,11 @@ class TieredCache:
                 self._context, prompt, views, [each for each in self._geometry.optional if each in rows], keep
             )
             return parking.run(ArraySource(self._context.arrays(views_of(rows))), chain)
+
+    def _unkeep_earlier(self, parked: Parked) -> None:
+        """Leave to thinning the kept states between a conversation's first and this park's."""
+        with self._gate, self._manager.transaction() as tree:
+            checkpoints.unkeep(tree, path_to(self._chain_of(parked, "parked").last_chunk), parked.tokens)
 
     def _require_rows(self, kv: Named, tokens: int) -> None:
         require_rows(row_arrays(self._geometry, kv, writing=False, complete=True), tokens)

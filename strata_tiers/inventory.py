@@ -53,7 +53,7 @@ def conversations(tree: PrefixTree) -> dict[Entry, Conversation]:
             states += sum(each.kind == STATE and not each.flags & PARTIAL for each in hanging)
             onward = [child for child in entry.children if is_link(child)]
             stack += [(child, size, states) for child in onward]
-            if not onward and entry is not root:
+            if not onward and entry.position:  # A root, or an adapter's note, has no tokens.
                 used_at = max(each.used_at for each in (entry, *hanging)) / 1e9
                 found[entry] = Conversation(
                     entry.key.hex()[:ID_DIGITS], model_of(root), entry.position, states, size, used_at

@@ -9,6 +9,7 @@ A key names its value, so storing under a key that is there changes nothing. A v
 
 from __future__ import annotations
 
+import copy
 import enum
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -29,6 +30,7 @@ from .cache import TieredCache
 from .config import Config
 from .errors import ConfigError, UsageError
 from .identity import Identity
+from .layout import Layout
 from .results import Closed, Stats
 from .tiers.disk import PAGE_BYTES
 from .transfer.devices import Arrays
@@ -72,18 +74,30 @@ def _top_of(end: Entry) -> Entry:
 
 
 class KeyedCache:
-    """Any thread may call it. With `beside`, it shares that cache's tiers, and closes with it."""
+    """Any thread may call it."""
 
     def __init__(
-        self, config: Config, identity: Identity, *, chunk_bytes: int = 0, beside: TieredCache | None = None,
-        _machine: Machine | None = None,
-    ) -> None:  # fmt: skip
+        self, config: Config, identity: Identity, *, chunk_bytes: int = 0, _machine: Machine | None = None
+    ) -> None:
         if chunk_bytes % PAGE_BYTES:
             raise ConfigError(f"chunks of {chunk_bytes} bytes are not whole pages")
-        self._manager = manager = beside._manager if beside else BlockManager(config, _machine or Machine())
+        self._manager = manager = BlockManager(config, _machine or Machine())
+        self._config, self._layout = config, {"opaque": chunk_bytes}
         self.block_bytes, self._chunk_bytes = manager.block_bytes, chunk_bytes * manager.has_disk
-        self._space = Space(identity, config.identity_text, {"opaque": chunk_bytes}, self.block_bytes)
+        self._use(identity)
+
+    def _use(self, identity: Identity) -> None:
+        self._space = Space(identity, self._config.identity_text, self._layout, self.block_bytes)
         self._root_key = self._space.root_key(b"")
+
+    def under(self, identity: Identity) -> KeyedCache:
+        """The same tiers for another identity. Closing either closes both."""
+        (other := copy.copy(self))._use(identity)
+        return other
+
+    def for_tokens(self, identity: Identity, layout: Layout) -> TieredCache:
+        """The other face of the same tiers."""
+        return TieredCache(self._config, identity, layout, _manager=self._manager)
 
     def _key(self, key: bytes) -> bytes:
         return derive(OPAQUE, self._root_key, key)
@@ -244,5 +258,6 @@ class KeyedCache:
     def stats(self) -> Stats:
         return self._manager.stats()
 
-    def close(self) -> Closed:
-        return self._manager.close()
+    def close(self, seconds: float | None = None) -> Closed:
+        """`seconds` stands in for `engine_close_s`."""
+        return self._manager.close(seconds)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from strata_tiers import Config, Identity, UsageError
+from strata_tiers import Config, Identity, Layout, UsageError
 from strata_tiers.blocks import invariants
 from strata_tiers.keyed import KeyedCache
 from strata_tiers.tiers.directory import bytes_used, slab_files
@@ -93,15 +93,20 @@ def test_a_damaged_value_is_a_miss_and_can_be_stored_again(keyed, directory):
     assert get(cache, b"key") == value(10 * BLOCK)
 
 
-def test_it_can_share_the_tiers_of_a_tiered_cache(start):
-    engine = start()
-    cache = KeyedCache(engine.config, engine.identity, beside=engine.cache)
-    engine.park(tokens(160))
-    cache.store({b"key": value(5 * BLOCK)})
-    assert engine.stats().ram.used_bytes == 15 * BLOCK
-    engine.close()
-    engine = start()
-    assert get(KeyedCache(engine.config, engine.identity, beside=engine.cache), b"key") == value(5 * BLOCK)
+def test_other_identities_and_the_face_for_tokens_share_its_tiers(keyed):
+    for is_first in (True, False):
+        cache, rows = keyed(ram=64 * BLOCK), {"k": np.full((32, 256), is_first, "uint8")}
+        other, by_tokens = (
+            cache.under(Identity("other")),
+            cache.for_tokens(Identity("m"), Layout({"k": ((256,), "u1")})),
+        )
+        if is_first:
+            other.store({b"key": value(5 * BLOCK)})
+            by_tokens.park(tokens(32), rows)
+        assert (get(cache, b"key"), get(other, b"key")) == (None, value(5 * BLOCK))
+        assert by_tokens.restore([*tokens(32), 0], rows).tokens == 32 and rows["k"].all()
+        assert cache.stats().ram.used_bytes == 7 * BLOCK
+        cache.close()
 
 
 def test_mistakes_are_named(keyed):

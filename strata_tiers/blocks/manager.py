@@ -207,7 +207,7 @@ class BlockManager:
         return PinnedBlocks(self._shared, self._allocator, promoter, copier, streamer, on_loss, self._sequences)
 
     def warm(self, is_ours: Callable[[Entry], bool]) -> None:
-        if self._may_warm and self._shared.tree.entries:
+        if self._may_warm and self._shared.tree.entries and not self._warming:
             with suppress(ConfigError):  # There is no thread for it, and the cache works without.
                 self._warming = Warming(self._shared, self._allocator, self._promoter, self._gate, is_ours)
 
@@ -261,11 +261,11 @@ class BlockManager:
         space = DiskSpace(self._shared, self._sync, self._copier, self._config.io_timeout_s)
         return space.compact(removal, wipe, progress)
 
-    def close(self) -> Closed:
-        """Save everything, newest first, within `engine_close_s` or until Ctrl-C is pressed twice."""
+    def close(self, seconds: float | None = None) -> Closed:
+        """Save everything, newest first, within `seconds` or `engine_close_s`, or until Ctrl-C is pressed twice."""
         if self._gate.is_forked:
             return Closed()  # It is the parent's to close.
-        seconds = self._config.engine_close_s
+        seconds = self._config.engine_close_s if seconds is None else seconds
         deadline = math.inf if seconds is None else time.monotonic() + seconds
 
         def is_over() -> bool:

@@ -14,13 +14,14 @@ from .chat import chat
 from .directory import ls, prune, rm, stats, verify
 from .doctor import doctor
 from .replay import replay
+from .serve import serve
 from .stress import stress
 
 _INTERRUPTED = 130
 
 
 @click.group(
-    commands=[chat, ls, stats, doctor, verify, prune, rm, replay, stress],
+    commands=[serve, chat, ls, stats, doctor, verify, prune, rm, replay, stress],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="strata-tiers")

@@ -114,6 +114,12 @@ def thin(tree: Transaction, path: Sequence[Entry], prompt: Prompt, latest: Entry
         _remove(tree, by_position[position])
 
 
+def unkeep(tree: Transaction, path: Sequence[Entry], end: int) -> None:
+    kept = [state for state in states_along(path, end - 1) if state.flags & KEPT]
+    for state in sorted(kept, key=lambda state: state.position)[1:]:
+        tree.set_flags(state, state.flags & ~KEPT)
+
+
 def _remove(tree: Transaction, state: Entry) -> None:
     for link in reversed(state_chain(state)):
         if link.children:

@@ -1,0 +1,89 @@
+"""`strata-tiers serve`."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import click
+import psutil
+
+from ..config import Config
+from ..errors import ConfigError
+from .common import PATH, Report, reporting
+
+# The engine loads its weights after we start, and a restore from RAM is little quicker than one from an SSD.
+_MOST_AUTO_RAM_BYTES, _AUTO_RAM_SHARE = 4 << 30, 8
+
+
+def _config(path: Path | None, **given: object) -> Config:
+    config = replace(Config.load(path) if path else Config(), **{k: v for k, v in given.items() if v is not None})  # type: ignore[arg-type]
+    if config.directory is None:
+        raise click.UsageError("Give --cache-dir, or a --config that names a directory.")
+    ram = min(_MOST_AUTO_RAM_BYTES, psutil.virtual_memory().available // _AUTO_RAM_SHARE)
+    return replace(config, vram=0, ram=ram if config.ram == "auto" else config.ram)
+
+
+def _url(text: str) -> str:
+    """Clients are given an engine's address with /v1 at its end, so people paste that."""
+    url = (text.strip() if "://" in text else f"http://{text.strip()}").rstrip("/").removesuffix("/v1")
+    try:
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.username:
+            return url
+    except ValueError:
+        pass
+    raise click.BadParameter(f"{text!r} is not an address such as http://127.0.0.1:8081", param_hint="--upstream")
+
+
+def _log_to_stdout() -> None:
+    """The engine's own output goes to stderr."""
+    handler, log = logging.StreamHandler(sys.stdout), logging.getLogger("strata_tiers")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    log.addHandler(handler)
+    log.setLevel(logging.DEBUG if os.environ.get("STRATA_TIERS_DEBUG") else logging.INFO)
+    log.propagate = False
+
+
+@click.command(
+    short_help="Cache the conversations of llama-server or Strata.", context_settings={"allow_interspersed_args": False}
+)
+@click.option("--cache-dir", type=PATH, help="Where conversations are kept.")
+@click.option("--config", "config_path", type=PATH, help="Our config file, or Strata's. Options here override it.")
+@click.option("--disk", metavar="SIZE", help="The quota, as in 100GiB. A new directory gets 30GiB, or what fits.")
+@click.option("--ram", metavar="SIZE", help="The RAM tier. By default an eighth of the free RAM, up to 4GiB.")
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8080, show_default=True)
+@click.option("--upstream", metavar="URL", help="Attach to this running engine, and start none.")
+@click.option("--slot-dir", type=PATH, help="With --upstream: the folder in which that engine saves its slots.")
+@click.option(
+    "--idle", type=click.FloatRange(0, 1e6), default=2.0, show_default=True, metavar="SECONDS",
+    help="Save the slots once the engine has been idle for this long.",
+)  # fmt: skip
+@click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="[-- llama-server FLAGS...]")
+@reporting
+def serve(
+    cache_dir: Path | None, config_path: Path | None, disk: str | None, ram: str | None, host: str, port: int,
+    upstream: str | None, slot_dir: Path | None, idle: float, command: Sequence[str],
+) -> Report:  # fmt: skip
+    """Stand in front of llama-server or Strata, and keep its conversations across switches and restarts."""
+    if bool(command) == bool(upstream) or bool(upstream) != bool(slot_dir):
+        raise click.UsageError("Give the engine's command after --, or else both --upstream and --slot-dir.")
+    if slot_dir and not (slot_dir := slot_dir.expanduser().absolute()).is_dir():
+        raise ConfigError(f"--slot-dir {slot_dir} is not a folder: give the one in which the engine saves its slots")
+    config = _config(config_path, directory=cache_dir, disk=disk, ram=ram)
+    try:
+        from ..serve import main
+    except ModuleNotFoundError as error:
+        raise ConfigError(f'serve needs {error.name}: install the extra, with pip install ".[serve]"') from error
+    _log_to_stdout()
+    return dict(
+        asyncio.run(main.run(main.Options(config, host, port, idle, command, upstream and _url(upstream), slot_dir)))
+    )

@@ -1,0 +1,49 @@
+"""A prompt as llama-server holds it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...identity import Media
+
+IMAGE_TOKEN = -1
+
+
+@dataclass(frozen=True, eq=False)
+class Tokens:
+    """An image's digest is the engine's whole description of it: its grid, and the SHA-256 of its file."""
+
+    ids: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
+    media: Sequence[Media] = ()
+
+    @classmethod
+    def of(cls, ids: Any) -> Tokens:
+        return cls(np.array(ids, np.int32))
+
+    @classmethod
+    def joined(cls, pieces: Iterable[Tokens]) -> Tokens:
+        ids, media, start = [cls().ids], [], 0
+        for piece in pieces:
+            ids.append(piece.ids)
+            media += [replace(image, start=start + image.start) for image in piece.media]
+            start += len(piece)
+        return cls(np.concatenate(ids), media)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def cut(self, start: int, end: int) -> Tokens:
+        """Neither end may lie inside an image."""
+        media = [replace(image, start=image.start - start) for image in self.media if start <= image.start < end]
+        return Tokens(self.ids[start:end], media)
+
+    def common(self, other: Tokens) -> int:
+        """The length of the prefix that both have."""
+        length = min(len(self), len(other))
+        differences = np.flatnonzero(self.ids[:length] != other.ids[:length])[:1].tolist()
+        return min([length, *differences, *(image.start for image in set(self.media) ^ set(other.media))])

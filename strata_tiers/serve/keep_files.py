@@ -1,0 +1,74 @@
+"""Keeps the newest whole file of each conversation, under the digest of its messages."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from ..engines.llama import chats, mapping
+from ..keyed import KeyedCache, Presence
+from .control import EngineError
+from .keeper import Engine, Keeper, MakeRoom, tier_of
+from .scheduler import Content, Slot
+from .turn import Turn
+
+
+class FileKeeper(Keeper):
+    def __init__(self, engine: Engine, cache: KeyedCache, min_tokens: int) -> None:
+        super().__init__(engine)
+        self._cache, self._min_tokens = cache, min_tokens
+
+    def _stored(self, turn: Turn) -> dict[int, bytes]:
+        """The keys of its earlier turns' files, by their numbers of messages."""
+        self._cache.refresh()
+        keys = {count: turn.salt + digest for count, digest in enumerate(turn.chain, 1)}
+        return {count: key for count, key in keys.items() if self._cache.presence(key) is Presence.HIT}
+
+    async def prepare(self, slot: Slot, turn: Turn, make_room: MakeRoom) -> None:
+        held = turn.shared_with(slot.turn)
+        if held < turn.opening or not turn.continues(slot.turn):
+            await self._parks_of(turn)
+        stored = await asyncio.to_thread(self._stored, turn)
+        if (count := max(stored, default=0)) <= held:
+            turn.outcome.source = "slot"
+            turn.outcome.notes += [] if turn.continues(slot.turn) else ["no stored conversation has these messages"]
+            return
+        started, key, before = time.monotonic(), stored[count], self._cache.stats().usage.disk_bytes
+        file = self._actions.scratch.new(size := await asyncio.to_thread(self._cache.size, key) or 0)
+        try:
+            if not size or not await asyncio.to_thread(self._load, key, size, file.path):
+                turn.outcome.notes.append("its file was damaged or evicted")
+                return
+            await self._restore_file(turn, slot, file)
+        except EngineError as error:
+            if error.status == 400 and not self._engine.shares_context:  # As after an update. It will never load.
+                await asyncio.to_thread(self._cache.drop, [key])
+            raise
+        finally:
+            self._remove_later(file)
+        slot.content = Content(turn)
+        turn.outcome.source = tier_of(self._cache.stats().usage.disk_bytes - before)
+        turn.outcome.restored, turn.outcome.restore_s = 1, time.monotonic() - started
+
+    def _load(self, key: bytes, size: int, path: Path) -> bool:
+        return bool(self._cache.load({key: mapping.create(path, [size])}))
+
+    async def save(self, slot: Slot, should_stop: Callable[[], object]) -> None:
+        turn = slot.turn
+        assert slot.content and turn
+        length, has_images = slot.content.length, bool(turn.chat and chats.media_of(turn.chat))
+        if not turn.chain or 0 < length < self._min_tokens or (has_images and not self._engine.prompts.with_images):
+            return
+        if file := await self._save_file(turn, slot, length * self._engine.token_bytes):
+            self._park_later(turn, file, asyncio.to_thread(self._store, turn, file.path, max(1, length)))
+
+    def _store(self, turn: Turn, path: Path, tokens: int) -> None:
+        """The older files go once the new one is durable."""
+        key, older = turn.salt + turn.chain[-1], set(self._stored(turn).values())
+        if key in older:  # The same messages again, with another reply.
+            self._cache.drop([key])
+        if self._cache.store({key: mapping.mapped(path)}, [{key: tokens}]) and (older := older - {key}):
+            self._cache.wait()
+            self._cache.drop(older)

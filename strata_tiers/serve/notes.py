@@ -1,0 +1,25 @@
+"""Small facts about a model that outlive a restart. They are cached like anything else, so any may be missing."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from typing import Any
+
+from ..keyed import KeyedCache
+
+
+class Notes:
+    def __init__(self, cache: KeyedCache) -> None:
+        self._cache = cache
+
+    async def get(self, key: bytes) -> Any:
+        def load() -> Any:
+            size = self._cache.size(key)
+            return json.loads(buffer) if size and self._cache.load({key: (buffer := bytearray(size))}) else None
+
+        return await asyncio.to_thread(load)
+
+    async def put(self, key: bytes, value: Any) -> None:
+        """The first value stays."""
+        await asyncio.to_thread(self._cache.store, {key: json.dumps(value).encode()})

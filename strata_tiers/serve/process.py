@@ -1,0 +1,96 @@
+"""The engine as a process: our own child, or one that is already running."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+import psutil
+from yarl import URL
+
+from ..engines.llama.flags import Flags
+from ..errors import ConfigError
+from . import janitor
+
+log = logging.getLogger("strata_tiers")
+
+_GRACE_S = 5.0
+_LONGEST_PAUSE_S = 30.0
+_STDERR = 2
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def flags_of_listener(url: str) -> Flags | None:
+    """None unless it is a llama-server that this user can look at, which one in a container is not."""
+    address = URL(url)
+    for process in psutil.process_iter() if address.host in ("localhost", "127.0.0.1", "::1") else ():
+        with suppress(psutil.Error):
+            if process.name().startswith("llama") and "swap" not in process.name():
+                sockets = process.net_connections("tcp")
+                if any(each.status == psutil.CONN_LISTEN and each.laddr.port == address.port for each in sockets):
+                    return Flags(process.cmdline(), process.environ(), Path(process.cwd()))
+    return None
+
+
+@contextmanager
+def janitor_for(stems: Sequence[Path]) -> Iterator[IO[str]]:
+    command = [sys.executable, "-I", "-S", janitor.__file__, *map(str, stems)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, text=True, start_new_session=True) as process:
+        assert process.stdin
+        yield process.stdin
+
+
+class Supervisor:
+    def __init__(self, command: Sequence[str], to_janitor: IO[str]) -> None:
+        self.flags = Flags(command, dict(os.environ), Path.cwd())
+        self.has_worked = False
+        self._to_janitor = to_janitor
+
+    async def run(self) -> None:
+        """Keeps the engine running until this is cancelled. Raises if it fails before it has ever answered."""
+        pause_s = 0.0
+        while True:
+            started, code = time.monotonic(), await self._run_once()
+            if not self.has_worked:
+                raise ConfigError(f"the engine ended with code {code} before it was ready: see its output above")
+            pause_s = 0 if time.monotonic() > started + _LONGEST_PAUSE_S else min(2 * pause_s + 0.1, _LONGEST_PAUSE_S)
+            log.warning("the engine ended with code %d: starting it again", code)
+            await asyncio.sleep(pause_s)
+
+    async def _run_once(self) -> int:
+        command = self.flags.arguments
+        try:  # In a session of its own, Ctrl-C does not end it before its slots are saved.
+            engine = await asyncio.create_subprocess_exec(
+                *command, stdin=subprocess.DEVNULL, stdout=_STDERR, start_new_session=True
+            )
+        except OSError as error:
+            raise ConfigError(f"cannot start {command[0]}: {error.strerror}") from error
+        self._tell_janitor(str(engine.pid))
+        try:
+            return await engine.wait()
+        finally:
+            with suppress(ProcessLookupError):
+                engine.terminate()
+                try:
+                    await asyncio.wait_for(engine.wait(), _GRACE_S)
+                except TimeoutError:
+                    engine.kill()
+                    await engine.wait()
+            self._tell_janitor("")
+
+    def _tell_janitor(self, line: str) -> None:
+        with suppress(BrokenPipeError):  # Someone has killed it. The next start removes the scratch files.
+            print(line, file=self._to_janitor, flush=True)

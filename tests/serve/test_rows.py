@@ -1,0 +1,160 @@
+"""Each kind of model comes back after a crash, with the answer that the engine would have given."""
+
+import base64
+import io
+
+import pytest
+from PIL import Image
+
+from ..support.gguf_models import TEMPLATE
+from ..support.servers import text
+from .chats import SYSTEM, TOOLS, assert_same, opening, tool_step, user, went_on
+
+QUANTISED = "-fa on -ctk q8_0 -ctv q4_0"
+KINDS = [
+    ("dense", "-fa on"), ("dense", "-fa off"), ("dense", QUANTISED), ("dense", "-np 2 -kvu"), ("window", "-fa on"),
+    ("window", "-fa off -np 2"), ("hybrid", "-fa off"), ("hybrid", f"{QUANTISED} -np 2"), ("recurrent", ""),
+    ("qwen4exp", "-fa on"), ("qwen4exp", "-fa off -np 2"),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("kind", "flags"), KINDS)
+def test_a_conversation_survives_kill_9_of_both_processes(request, serve, engine, kind, flags):
+    if kind == "qwen4exp":
+        request.getfixturevalue("version_4")
+    proxy, plain = serve(kind, flags), engine(kind, flags)
+    assert "kept as rows" in proxy.output()
+    messages = went_on(opening(), first := proxy.chat(opening()))
+    assert_same(first, plain.chat(opening()))
+    answer = proxy.saved().restart().chat(messages)
+    assert first.prompt - 4 <= answer.reused
+    assert_same(answer, plain.chat(messages), 0.3 if "q4_0" in flags else 0.05)
+    assert f"{answer.prompt:,} = {answer.reused:,} reused + {answer.read} read, from disk" in proxy.lines(1)[0]
+
+
+@pytest.mark.parametrize("kind", ["dense", "window", "hybrid"])
+def test_a_switch_loses_nothing_and_a_new_chat_starts_from_the_system_prompt(serve, engine, kind):
+    proxy, plain = serve(kind, idle=3600), engine(kind)
+    answers = [proxy.chat(opening(seed)) for seed in range(3)]
+    assert_same(answers[2], plain.chat(opening(2)))
+    assert answers[2].reused >= len(SYSTEM["content"])
+    for seed, first in enumerate(answers):
+        answer = proxy.chat(messages := went_on(opening(seed), first))
+        assert answer.reused >= first.prompt - 4
+        assert_same(answer, plain.chat(messages))
+    assert all("from RAM" in line for line in proxy.lines(6)[3:])
+
+
+@pytest.mark.parametrize("kind", ["window", "hybrid"])
+@pytest.mark.parametrize("crashes", ["before each request", "after the tool loop"])
+def test_a_template_that_drops_thinking_hits_in_a_tool_loop_and_after_it(serve, engine, kind, crashes):
+    is_each = crashes == "before each request"
+    proxy, plain, messages = serve(kind, idle=0 if is_each else 3600, checkpoints=2), engine(kind), opening()
+    first = last = proxy.chat(messages, tools=TOOLS)
+    for number in range(3):
+        if is_each:
+            proxy.saved().restart()
+        answer = proxy.chat(messages := [*messages, *tool_step(number)], tools=TOOLS)
+        assert answer.reused >= last.prompt - 4
+        last = answer
+    proxy.stop()
+    answer = proxy.start().chat(messages := went_on(messages, last), tools=TOOLS)
+    assert first.prompt - 4 <= answer.reused < first.prompt
+    assert_same(answer, plain.chat(messages, tools=TOOLS))
+
+
+def test_states_stay_few_however_many_turns_an_agent_takes(serve, run, directory):
+    proxy, messages = serve("hybrid", checkpoints=3), opening()
+    for number in range(8):
+        proxy.chat(messages, tools=TOOLS)
+        answer = proxy.saved().chat(messages := [*messages, *tool_step(number)], tools=TOOLS)
+        messages = went_on(messages, answer)
+    proxy.stop()
+    assert max(each["states"] for each in run("ls", directory)["conversations"]) <= 5
+
+
+def test_a_turn_writes_only_its_new_rows(serve):
+    proxy, messages = serve(), opening(length=3000)
+    answer = proxy.chat(messages)
+    before = proxy.saved().metrics()["strata_disk_written_bytes_total"]
+    proxy.restart().chat(went_on(messages, answer))
+    assert 0 < proxy.saved().metrics()["strata_disk_written_bytes_total"] < before / 20
+
+
+def test_a_window_that_is_not_full_yet(version, serve, engine):
+    proxy, plain = serve("window"), engine("window")
+    messages = went_on([user(40)], first := proxy.chat([user(40)]), 5)
+    answer = proxy.saved().restart().chat(messages)
+    assert answer.reused == proxy.metrics()["strata_restored_tokens_total"] >= (first.prompt - 4) * (version < 4)
+    assert_same(answer, plain.chat(messages))
+
+
+@pytest.mark.parametrize("kind", ["dense", "hybrid"])
+def test_plain_prompts_hit_and_one_that_equals_the_slot_does_not_abort_the_engine(serve, kind):
+    def complete(prompt):
+        return proxy.call("/completion", {"prompt": prompt, "n_predict": 6, "temperature": 0})
+
+    proxy = serve(kind)
+    held = text(400) + complete(text(400))["content"][:-1]
+    assert proxy.saved().restart() and complete(held + "x" * 20)["timings"]["cache_n"] == len(held)
+    proxy.call("/completion", {"prompt": list(held.encode()), "n_predict": 0})
+    assert proxy.saved() and complete(list(held.encode()))["content"]
+    assert "starting it again" not in proxy.output()
+
+
+@pytest.mark.parametrize("dropped", [4, 6])
+def test_a_rewind_to_the_very_place_of_a_checkpoint_does_not_abort_the_engine(serve, tmp_path, dropped):
+    template = TEMPLATE.replace('assistant\\n<think></think>"', f'assistant\\n{"<think>" * dropped}"')
+    (path := tmp_path / "template.jinja").write_text(template)
+    first = (proxy := serve("hybrid", ["--chat-template-file", path])).chat(opening())
+    assert "starting it again" not in proxy.saved().output()
+    assert proxy.restart().chat(went_on(opening(), first)).reused >= first.prompt - 516
+
+
+def picture(colour):
+    Image.new("RGB", (112, 84), colour).save(file := io.BytesIO(), "PNG")
+    return {
+        "type": "image_url",
+        "image_url": {"url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"},
+    }
+
+
+def with_pictures(*colours):
+    content = [*map(picture, colours), {"type": "text", "text": text(200)}]
+    return [SYSTEM, {"role": "user", "content": content}]
+
+
+@pytest.mark.parametrize("kind", ["dense", "hybrid"])
+def test_images(version_4, serve, engine, models, kind):
+    flags = ["--mmproj", models("projector")]
+    proxy, plain = serve(kind, flags), engine(kind, flags)
+    first = proxy.chat(with_pictures("red", "blue"))
+    answer = proxy.saved().restart().chat(messages := went_on(with_pictures("red", "blue"), first))
+    assert answer.reused >= first.prompt - 4
+    assert_same(answer, plain.chat(messages))
+    other = proxy.saved().restart().chat(messages := with_pictures("red", "green"))
+    assert other.read > 200 and "new image" in proxy.lines(1)[0]
+    assert_same(other, plain.chat(messages))
+    proxy.stop()
+    assert serve(kind, ["--mmproj", models("projector", 1)]).chat(with_pictures("red", "blue")).reused == 0
+
+
+def test_a_build_that_cannot_save_with_a_projector_says_so_and_still_answers(version, serve, models):
+    if version >= 4:
+        pytest.skip("this build can")
+    proxy = serve("dense", ["--mmproj", models("projector")])
+    assert proxy.chat(with_pictures("red")).text
+    assert "--no-mmproj" in proxy.lines(1)[0]
+
+
+@pytest.mark.parametrize("kind", ["dense", "hybrid"])
+def test_a_draft_model_goes_on_drafting(version_4, serve, models, kind):
+    def accepted(messages):
+        body = proxy.call("/v1/chat/completions", {"messages": messages, "temperature": 0, "max_tokens": 40})
+        assert body["timings"]["cache_n"] > 700
+        return body["timings"]["draft_n_accepted"] / body["timings"]["draft_n"]
+
+    flags = ["-md", models(kind), "--spec-type", "draft-simple", "--spec-draft-p-min", 0]
+    first = (proxy := serve(kind, flags)).chat(opening())
+    proxy.saved().restart()
+    assert accepted(went_on(opening(), first)) > 0.8

@@ -1,0 +1,94 @@
+"""Whole files, against a stand-in for Strata."""
+
+import json
+import sys
+
+import pytest
+
+from strata_tiers.tiers.directory import bytes_used, slab_files
+
+from ..support.disks import flip
+from ..support.servers import Proxy, Server, free_port
+from .chats import opening, went_on
+
+
+@pytest.fixture
+def strata(started, tmp_path):
+    def strata(key="", is_on=True):
+        (slots := tmp_path / f"slots{len(started)}").mkdir()
+        arguments = [(port := free_port()), slots if is_on else "-", key, "1.0"]
+        started.append(Server([sys.executable, "-m", "tests.support.strata_standin", *arguments], port, tmp_path, key))
+        started[-1].slots = slots
+        return started[-1].start()
+
+    return strata
+
+
+def restarted(engine):
+    engine.kill()
+    return engine.start()
+
+
+def test_the_newest_file_of_each_conversation_outlives_switches_and_restarts(strata, attach, run, directory):
+    engine, plain = strata("secret"), strata()
+    proxy, chats = attach(engine, idle=3600, key="secret"), [opening(0), opening(1)]
+    for turn in range(4):
+        if turn == 2:
+            assert proxy.stop() == 0
+            restarted(engine)
+            proxy.start()
+        for index, messages in enumerate(chats):
+            answer = proxy.chat(messages)
+            assert answer.text == plain.chat(messages).text and (turn == 0 or answer.read < 50)
+            chats[index] = went_on(messages, answer)
+    proxy.stop()
+    assert (len(run("ls", directory)["conversations"]), list(engine.slots.iterdir())) == (2, [])
+
+
+def test_it_is_saved_when_idle_and_a_restart_of_the_engine_is_noticed(strata, attach):
+    proxy = attach(engine := strata())
+    messages = went_on(opening(), proxy.chat(opening()))
+    proxy.saved()
+    restarted(engine)
+    assert proxy.chat(messages).read < 50
+
+
+def test_files_stay_within_the_quota(strata, attach, directory):
+    proxy = attach(strata(), disk="1MiB")
+    answers = [proxy.chat(opening(seed, 3000)) for seed in range(8)]
+    assert bytes_used(directory) <= 1 << 20 and proxy.saved()
+    assert [proxy.chat(went_on(opening(seed, 3000), answers[seed])).read < 50 for seed in (6, 0)] == [True, False]
+
+
+@pytest.mark.parametrize("fault", ["a flipped bit", "an update"])
+def test_a_file_that_is_damaged_or_refused_costs_one_hit(strata, attach, directory, fault):
+    proxy, plain = attach(engine := strata()), strata()
+    messages = went_on(opening(), proxy.chat(opening()))
+    proxy.stop()
+    if fault == "an update":
+        engine.command[-1] = "1.1"
+    else:
+        flip(slab_files(directory)[1], 5000)
+    restarted(engine)
+    answer = proxy.start().chat(messages)
+    assert (answer.reused, answer.text) == (0, plain.chat(messages).text)
+    assert ("config fingerprint" if fault == "an update" else "damaged") in proxy.lines(1)[0]
+    proxy.saved()
+    restarted(engine)
+    assert proxy.chat(went_on(messages, answer)).read < 50
+
+
+def test_with_saving_off_it_says_what_to_set(strata, attach):
+    proxy = attach(strata(is_on=False))
+    assert proxy.chat(opening()).text and '"slot_save_path"' in proxy.lines(1)[0]
+
+
+def test_it_takes_stratas_config(strata, started, tmp_path, run, directory):
+    engine, arguments = strata(), ["--model", "m.gguf", "--kv-persist", "--kv-persist-dir", str(directory)]
+    (config := tmp_path / "strata.json").write_text(json.dumps({"args": arguments, "engine_close_s": 30}), "utf-16")
+    options = ["--config", config, "--upstream", f"{engine.url}/v1/", "--slot-dir", engine.slots, "--json"]
+    started.append(proxy := Proxy(options, tmp_path))
+    proxy.is_ready = lambda: " ready\n" in proxy.output("err")
+    proxy.start().chat(opening())
+    assert proxy.stop() == 0 and json.loads(proxy.output())["requests"] == 1
+    assert len(run("ls", directory)["conversations"]) == 1

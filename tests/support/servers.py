@@ -1,0 +1,152 @@
+"""A real llama-server and a real `strata-tiers serve`, each a process on a loopback port."""
+
+import json
+import os
+import random
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import urllib.error
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from .waiting import eventually
+
+LLAMA_SERVER = os.environ.get("STRATA_TEST_LLAMA_SERVER") or shutil.which("llama-server")
+ENGINE_FLAGS = ["--offline", "--no-ui", "--fit", "off", "-t", "1", "-tb", "1"]
+_http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def text(length, seed=0):
+    rng = random.Random(seed)
+    return "".join(" " if index % 7 == 5 else chr(rng.randint(97, 122)) for index in range(length - 1)) + "."
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class Server:
+    def __init__(self, command, port, folder, key="", environment=None):
+        self.command, self.port, self.key = [*map(str, command)], port, key
+        self.url, self.folder = f"http://127.0.0.1:{port}", Path(tempfile.mkdtemp(dir=folder))
+        private = {"XDG_CACHE_HOME": str(folder), "LLAMA_CACHE": str(folder / "downloads"), "MKL_NUM_THREADS": "1"}
+        self.environment = os.environ | private | {"OMP_NUM_THREADS": "1"} | (environment or {})
+        self.process = None
+
+    def start(self):
+        with open(self.folder / "out", "wb") as out, open(self.folder / "err", "wb") as err:
+            self.process = subprocess.Popen(self.command, stdout=out, stderr=err, env=self.environment)
+        eventually(lambda: self.process.poll() is not None or self.is_ready())
+        assert self.process.poll() is None, self.output() + self.output("err")[-3000:]
+        return self
+
+    def is_ready(self):
+        with suppress(OSError):
+            return self.request("/health").status == 200
+
+    def output(self, stream="out"):
+        return (self.folder / stream).read_text("utf-8", "replace")
+
+    def stop(self):
+        self.process.terminate()
+        return self.process.wait(60)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def request(self, path, body=None, headers=None, method=None):
+        content = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        own = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self.key}"} if self.key else {})
+        try:
+            return _http.open(
+                urllib.request.Request(self.url + path, content, own | (headers or {}), method=method), timeout=300
+            )
+        except urllib.error.HTTPError as error:
+            return error
+
+    def call(self, path, body=None, **more):
+        response = self.request(path, body, **more)
+        content = response.read()
+        assert response.status == 200, content
+        return json.loads(content)
+
+    def chat(self, messages, headers=None, **more):
+        body = {"messages": messages, "temperature": 0, "max_tokens": 12, "logprobs": True, "top_logprobs": 1}
+        return Answer(self.call("/v1/chat/completions", body | more, headers=headers))
+
+
+class Answer:
+    def __init__(self, body):
+        choice, timings = body["choices"][0], body["timings"]
+        self.text, self.reused, self.read = choice["message"]["content"], timings["cache_n"], timings["prompt_n"]
+        self.logprobs = [each["logprob"] for each in (choice.get("logprobs") or {}).get("content", ())]
+        self.message, self.prompt = {"role": "assistant", "content": self.text}, self.reused + self.read
+
+
+def engine(arguments, folder, **more):
+    """On its own, with a folder for its slots."""
+    port, slots = free_port(), tempfile.mkdtemp(dir=folder)
+    ours = ["--host", "127.0.0.1", "--port", port, "--slot-save-path", f"{slots}/"]
+    server = Server([LLAMA_SERVER, *ENGINE_FLAGS, *ours, *arguments], port, folder, **more)
+    server.slots = Path(slots)
+    return server
+
+
+class Proxy(Server):
+    def __init__(self, options, folder, **more):
+        port = free_port()
+        super().__init__(
+            [sys.executable, "-m", "strata_tiers", "serve", "--port", port, *options], port, folder, **more
+        )
+
+    def is_ready(self):
+        return " ready\n" in self.output()
+
+    def children(self, name="llama-server"):
+        found = []
+        for child in psutil.Process(self.process.pid).children(recursive=True):
+            with suppress(psutil.Error):
+                found += [child] * (name in " ".join(child.cmdline()))
+        return found
+
+    def metrics(self):
+        lines = self.request("/strata/metrics").read().decode().splitlines()
+        return {
+            name: float(value) for name, value in (line.rsplit(" ", 1) for line in lines if line.startswith("strata"))
+        }
+
+    def saved(self):
+        """Wait until everything is on disk."""
+        eventually(lambda: (now := self.metrics())["strata_unsaved_slots"] + now["strata_unsaved_bytes"] == 0)
+        return self
+
+    def lines(self, count):
+        """Those of its first requests."""
+
+        def found():
+            return re.findall(r"^\S+ ((?:chat|completion|messages|responses|').*)", self.output(), re.MULTILINE)
+
+        eventually(lambda: len(found()) >= count)
+        return found()
+
+    def restart(self):
+        """The hard way."""
+        children = self.children("")
+        self.kill()
+        eventually(lambda: not any(map(is_running, children)))
+        return self.start()
+
+
+def is_running(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
