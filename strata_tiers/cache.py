@@ -62,6 +62,7 @@ class TieredCache:
         )
         self._context = Context(self._manager, config, identity, layout)
         self._geometry, self._gate = self._context.geometry, self._manager.gate
+        self._context.counts_restores = not _manager
         self._manager.warm(self._context.space.owns)
 
     def _under(self, identity: Identity) -> TieredCache:
@@ -115,11 +116,12 @@ class TieredCache:
         salt: Salt = None,
         base: Restored | Parked | None = None,
         keep: bool = False,
+        title: str | None = None,
     ) -> Parked:
         """Keep the rows of `tokens`, and the state at their end. Returns when the arrays may be changed again.
 
         `base` is an earlier result for these same arrays, and promises that its rows are unchanged.
-        `keep` exempts this state from thinning.
+        `keep` exempts this state from thinning. `title` is what `strata-tiers ls` shows.
         """
         with self._gate:
             prompt = Prompt(tokens, media, salt)
@@ -127,15 +129,17 @@ class TieredCache:
             require_rows(rows, prompt.length)
             views = state_views(self._geometry, state, writing=False)
             chain = None if base is None else self._chain_of(base, "base")
-            parking = Parking(
-                self._context, prompt, views, [each for each in self._geometry.optional if each in rows], keep
-            )
+            optional = [each for each in self._geometry.optional if each in rows]
+            parking = Parking(self._context, prompt, views, optional, keep, title)
             return parking.run(ArraySource(self._context.arrays(views_of(rows))), chain)
 
     def _unkeep_earlier(self, parked: Parked) -> None:
         """Leave to thinning the kept states between a conversation's first and this park's."""
         with self._gate, self._manager.transaction() as tree:
             checkpoints.unkeep(tree, path_to(self._chain_of(parked, "parked").last_chunk), parked.tokens)
+
+    def _trace(self, prompt: Any, media: Iterable[Media], salt: Salt) -> None:
+        self._context.trace(Prompt(prompt, media, salt))
 
     def _require_rows(self, kv: Named, tokens: int) -> None:
         require_rows(row_arrays(self._geometry, kv, writing=False, complete=True), tokens)

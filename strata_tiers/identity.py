@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import platformdirs
@@ -119,12 +120,12 @@ def _file_digest(path: Path) -> str:
 
 
 def _hash_file(path: Path) -> str:
-    digest = hashlib.sha256()
-    bar = tqdm(
-        desc=f"hashing {path.name[:24]}", total=path.stat().st_size, unit="B", unit_scale=True, delay=1, disable=None
-    )
-    with path.open("rb") as file, bar:
-        while data := file.read(8 << 20):
-            digest.update(data)
-            bar.update(len(data))
-    return digest.hexdigest()
+    size, name = path.stat().st_size, f"hashing {path.name[:24]}"
+    with path.open("rb") as file, tqdm(desc=name, total=size, unit="B", unit_scale=True, delay=1, disable=None) as bar:
+        counted = SimpleNamespace(readable=file.readable, readinto=lambda buffer: _advance(bar, file.readinto(buffer)))
+        return hashlib.file_digest(counted, "sha256").hexdigest()
+
+
+def _advance(bar: Any, size: int) -> int:
+    bar.update(size)
+    return size

@@ -3,35 +3,45 @@
 from __future__ import annotations
 
 import sqlite3
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 from .blocks.catalog_sync import plant
+from .blocks.descriptions import unpack_facts, unpack_title
 from .blocks.entry import PARTIAL, Entry
-from .blocks.keys import CHUNK, OPAQUE, STATE, model_of
+from .blocks.keys import STATE, model_of
 from .blocks.policy import Lru
 from .blocks.scrubbing import read_through
 from .blocks.tree import PrefixTree
+from .branches import attachments_of, group, is_link, shared_tokens, title_of
 from .config import Config
-from .errors import ConfigError, StorageError
+from .errors import ConfigError, StorageError, UsageError
+from .tiers import history
 from .tiers.catalog import read_snapshot
 from .tiers.directory import CATALOG, check_usable, slab_files
 from .tiers.disk import Disk
 from .tiers.slabs import Slabs
 from .transfer.machine import best_copier
 
-ID_DIGITS = 12
+ID_DIGITS, _IDENTITY_DIGITS = 12, 8
+_SHORTEST_ID = 4
 
 
-def is_link(entry: Entry) -> bool:
-    """Whether an entry is a step of a conversation, and not something that hangs on one."""
-    return entry.kind in (CHUNK, OPAQUE)
+def id_of(end: Entry) -> str:
+    return end.key.hex()[:ID_DIGITS]
+
+
+def identity_of(root: Entry) -> str:
+    return root.media_hashes.hex()[:_IDENTITY_DIGITS]
 
 
 @dataclass(frozen=True)
 class Conversation:
-    """A path from a root to the end of a branch. Its bytes include what it shares with others."""
+    """A path from a root to an end, with its dead branches. Its bytes include what it shares with others."""
 
     id: str
     model: str
@@ -39,26 +49,91 @@ class Conversation:
     states: int
     bytes: int
     used_at: float
+    title: str
+    identity: str
+    branches: int
+    ends: Sequence[Entry] = field(repr=False)  # The latest first.
+
+    def report(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "ends"}
 
 
-def conversations(tree: PrefixTree) -> dict[Entry, Conversation]:
-    """By their last entries, the most recently used first."""
-    found = {}
+def entries_of(ends: Iterable[Entry]) -> set[Entry]:
+    """All that some ends need, and all that hangs on that."""
+    links: set[Entry] = set()
+    for end in ends:
+        links.update(list(takewhile(lambda link: link not in links, end.lineage())))
+    return links | {each for link in links for each in attachments_of(link)}
+
+
+def is_state(entry: Entry) -> bool:
+    return entry.kind == STATE and not entry.flags & PARTIAL
+
+
+def conversations(tree: PrefixTree) -> list[Conversation]:
+    """The most recently used first."""
+    found = []
     for root in tree.roots:
-        stack = [(root, 0, 0)]
-        while stack:
-            entry, size, states = stack.pop()
-            hanging = [each for child in entry.children if not is_link(child) for each in child.subtree()]
-            size += entry.size + sum(each.size for each in hanging)
-            states += sum(each.kind == STATE and not each.flags & PARTIAL for each in hanging)
-            onward = [child for child in entry.children if is_link(child)]
-            stack += [(child, size, states) for child in onward]
-            if not onward and entry.position:  # A root, or an adapter's note, has no tokens.
-                used_at = max(each.used_at for each in (entry, *hanging)) / 1e9
-                found[entry] = Conversation(
-                    entry.key.hex()[:ID_DIGITS], model_of(root), entry.position, states, size, used_at
-                )
-    return dict(sorted(found.items(), key=lambda item: -item[1].used_at))
+        above = _totals(root)
+        for end, dead in group(root).items():
+            if end.position:  # An adapter's note has no tokens.
+                own = entries_of([end, *dead]) if dead else ()
+                size, states = (sum(each.size for each in own), sum(map(is_state, own))) if dead else above[end]
+                used_at = max(each.used_at for one in (end, *dead) for each in (one, *attachments_of(one))) / 1e9
+                title = unpack_title(next(filter(None, map(title_of, (end, *dead))), b""))
+                facts = id_of(end), model_of(root), end.position, states, size, used_at, title, identity_of(root)
+                found.append(Conversation(*facts, len(dead), [end, *dead]))
+    return sorted(found, key=lambda each: -each.used_at)
+
+
+def _totals(root: Entry) -> dict[Entry, tuple[int, int]]:
+    """The bytes and the states from a root to each link."""
+    totals = {root: (0, 0)}
+    for link in filter(is_link, root.subtree()):
+        assert link.parent
+        (size, states), hanging = totals[link.parent], attachments_of(link)
+        totals[link] = size + link.size + sum(each.size for each in hanging), states + sum(map(is_state, hanging))
+    return totals
+
+
+def find(listed: Sequence[Conversation], wanted: str) -> Conversation:
+    """By the beginning of its id, or of a dead branch's."""
+    if len(wanted) < _SHORTEST_ID:
+        raise UsageError(f"give at least {_SHORTEST_ID} digits of an id, and not only {wanted!r}")
+    found = [each for each in listed if any(id_of(end).startswith(wanted.lower()) for end in each.ends)]
+    if len(found) != 1:
+        raise UsageError(f"{len(found) or 'no'} conversations have an id that begins with {wanted!r}: see `ls`")
+    return found[0]
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """How much of a conversation's beginning others have too."""
+
+    id: str
+    tokens: int
+    others: list[str]  # The ids of those that have all those tokens.
+
+
+def sharing(conversation: Conversation, listed: Iterable[Conversation]) -> Sharing:
+    others = (each for each in listed if each.identity == conversation.identity and each.id != conversation.id)
+    shared = {each.id: shared_tokens(conversation.ends[0], each.ends[0]) for each in others}
+    most = max(shared.values(), default=0)
+    return Sharing(conversation.id, most, [key for key, tokens in shared.items() if tokens == most > 0])
+
+
+def differences(tree: PrefixTree, listed: Sequence[Conversation]) -> dict[str, dict[str, str]]:
+    """For each identity, the facts that tell it from the others of its model's name."""
+    in_use, by_model = {each.identity for each in listed}, defaultdict[str, dict[str, dict[str, str]]](dict)
+    for root in sorted(tree.roots, key=lambda root: bool(root.description)):
+        if identity_of(root) in in_use:
+            by_model[model_of(root)][identity_of(root)] = unpack_facts(root.description)
+    found: dict[str, dict[str, str]] = {}
+    for identities in by_model.values():
+        known = [facts for facts in identities.values() if facts]
+        names = [name for name in sorted(set().union(*known)) if len({facts.get(name) for facts in known}) > 1]
+        found |= {key: {name: facts.get(name, "unset") for name in names if facts} for key, facts in identities.items()}
+    return found
 
 
 def require_cache(path: Path) -> None:
@@ -74,13 +149,13 @@ class Snapshot:
         require_cache(path)
         self.path, self.tree = path, PrefixTree(Lru())
         try:
-            self.header, records, broken = read_snapshot(path / CATALOG)
+            self.header, records, broken, self.version, counters = read_snapshot(path / CATALOG)
         except sqlite3.Error as error:
             raise StorageError(
                 f"the catalog in {path} is damaged or missing ({error}): `verify --repair` starts a new one"
             ) from error
         plant(self.tree, records, self.header.block_bytes)
-        self.broken_rows = broken + len(self.tree.removed)
+        self.counters, self.broken_rows = history.unpack(counters), broken + len(self.tree.removed)
 
     def damaged(self, progress: Callable[[int], object]) -> list[bytes]:
         """Read every block, and return the keys of the entries that fail."""
@@ -88,9 +163,9 @@ class Snapshot:
         records = [entry.record for entry in self.tree.entries.values() if entry.record and entry.size]
         copier, failed = best_copier(Disk()), []
         try:
-            for group in read_through(slabs, copier, records, Config().io_timeout_s):
-                failed += [record for record, payload in group if not payload]
-                progress(sum(record.size for record, _ in group))
+            for batch in read_through(slabs, copier, records, Config().io_timeout_s):
+                failed += [record for record, payload in batch if not payload]
+                progress(sum(record.size for record, _ in batch))
         finally:
             copier.close()
             slabs.close()

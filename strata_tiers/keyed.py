@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
+from .blocks.descriptions import pack_title
 from .blocks.entry import PARTIAL, Entry
 from .blocks.insertion import Insertion
 from .blocks.keys import OPAQUE, Space, derive
@@ -77,11 +78,13 @@ class KeyedCache:
     """Any thread may call it."""
 
     def __init__(
-        self, config: Config, identity: Identity, *, chunk_bytes: int = 0, _machine: Machine | None = None
-    ) -> None:
+        self, config: Config, identity: Identity, *, chunk_bytes: int = 0, beside: TieredCache | None = None,
+        _machine: Machine | None = None,
+    ) -> None:  # fmt: skip
+        """With `beside`, it shares that cache's tiers."""
         if chunk_bytes % PAGE_BYTES:
             raise ConfigError(f"chunks of {chunk_bytes} bytes are not whole pages")
-        self._manager = manager = BlockManager(config, _machine or Machine())
+        self._manager = manager = beside._manager if beside else BlockManager(config, _machine or Machine())
         self._config, self._layout = config, {"opaque": chunk_bytes}
         self.block_bytes, self._chunk_bytes = manager.block_bytes, chunk_bytes * manager.has_disk
         self._use(identity)
@@ -96,7 +99,7 @@ class KeyedCache:
         return other
 
     def for_tokens(self, identity: Identity, layout: Layout) -> TieredCache:
-        """The other face of the same tiers."""
+        """The other face of the same tiers. Its restores are not counted: `count_request` is for that."""
         return TieredCache(self._config, identity, layout, _manager=self._manager)
 
     def _key(self, key: bytes) -> bytes:
@@ -124,12 +127,13 @@ class KeyedCache:
 
     # Storing.
 
-    def store(self, values: Buffers, chains: Iterable[Chain] = ()) -> list[bytes]:
+    def store(self, values: Buffers, chains: Iterable[Chain] = (), title: str | None = None) -> list[bytes]:
         """Returns the keys that are kept, once the memory may be changed again.
 
         Of a chain that does not fit, the start is kept. Raises StorageError if the disk cannot take a chunk.
         """
         manager, started, tally, lent = self._manager, time.perf_counter(), Tally(), list[Entry]()
+        description = pack_title(title) * self._config.titles
         views = {key: _view(value, writing=False) for key, value in values.items()}
         chains = [chain for chain in chains if not views.keys().isdisjoint(chain)]
         chains += [{key: 0} for key in views.keys() - {key for chain in chains for key in chain}]
@@ -142,6 +146,9 @@ class KeyedCache:
                     for chain, head, parent in zip(chains, heads, found.entries, strict=True):
                         self._insert_chain(insertion, parent or root, list(chain.items())[len(head) :], views, lent)
                     kept = [key for key in views if manager.get(self._key(key))]
+                    with manager.transaction() as tree:
+                        for end in self._find_ends([[key] for key in kept] if description else [], tree.get).ends:
+                            tree.describe(end, description)
                 ends = [entry for entry in lent if not entry.children]
                 manager.flush(ends, until=lambda: not any(entry.borrowed for entry in lent))
             finally:
@@ -254,6 +261,19 @@ class KeyedCache:
     def wait(self) -> None:
         """Return once all that was stored is durable. Raises StorageError if the disk cannot take it."""
         self._manager.flush()
+
+    def get(self, key: bytes) -> bytes | None:
+        """For small values."""
+        size = self.size(key)
+        return bytes(buffer) if size is not None and self.load({key: (buffer := bytearray(size))}) else None
+
+    def count_request(self, tokens: int, reused: int, reason: str) -> None:
+        """For `strata-tiers stats`."""
+        self._manager.count_request(tokens, reused, reason)
+
+    @property
+    def is_over_budget(self) -> bool:
+        return self._manager.is_over_budget
 
     def stats(self) -> Stats:
         return self._manager.stats()

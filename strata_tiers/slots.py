@@ -39,6 +39,7 @@ class Request:
     _: KW_ONLY
     media: Sequence[Media] = ()
     salt: Salt = None
+    title: str | None = None
     usage: Usage = field(default_factory=Usage, init=False)
     segments: int = field(default=0, init=False)
 
@@ -87,8 +88,9 @@ class Slots:
         request = occupant.request
         media = [item for item in request.media if item.start < len(tokens)]
         parked = self._cache.park(
-            tokens, slot.kv, slot.state, media=media, salt=request.salt, base=occupant.base, keep=keep
-        )
+            tokens, slot.kv, slot.state, media=media, salt=request.salt, base=occupant.base, keep=keep,
+            title=request.title,
+        )  # fmt: skip
         occupant.base = parked if parked.tokens else occupant.base
         request.usage += parked.usage
         return parked

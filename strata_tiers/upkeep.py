@@ -10,15 +10,16 @@ from .blocks.entry import CACHED, Entry
 from .blocks.keys import model_of
 from .blocks.manager import BlockManager
 from .blocks.tree import PrefixTree
+from .branches import is_link, title_of
 from .config import Config
 from .errors import UsageError
-from .inventory import Snapshot, conversations, is_link, require_cache
+from .inventory import Sharing, Snapshot, conversations, find, identity_of, require_cache, sharing
+from .text import printable
 from .tiers.directory import bytes_used
 from .tiers.quota import Quota
 from .transfer.machine import Machine
 
 Removal = Callable[[PrefixTree, int], object]  # Changes a tree, given its block size.
-_SHORTEST_ID = 4
 
 
 @dataclass(frozen=True)
@@ -33,15 +34,21 @@ def drop_keys(keys: Iterable[bytes]) -> Removal:
     return lambda tree, _: [tree.remove(entry) for entry in tree.find(keys)]
 
 
-def _roots_of(tree: PrefixTree, model: str) -> list[Entry]:
-    if not (roots := [root for root in tree.roots if model == model_of(root)]):
-        names = ", ".join(sorted({model_of(root) for root in tree.roots})) or "none"
+def _roots_of(tree: PrefixTree, model: str | None, identity: str | None) -> list[Entry]:
+    roots = [root for root in tree.roots if model in (None, model_of(root))]
+    if model is not None and not roots:
+        names = ", ".join(sorted({printable(model_of(root)) for root in tree.roots})) or "none"
         raise UsageError(f"no model is called {model!r}; the directory has: {names}")
-    return roots
+    chosen = [root for root in roots if identity is None or identity.lower() == identity_of(root)]
+    if identity is not None and not chosen:
+        raise UsageError(f"no identity is called {identity!r}: see `stats`")
+    return chosen
 
 
-def pruning(most_bytes: int | None, used_before_ns: int | None, model: str | None) -> Removal:
-    """Least recently used first. With a `model`, only its entries may go, and with no other bound all of them do."""
+def pruning(
+    most_bytes: int | None, used_before_ns: int | None, model: str | None, identity: str | None = None
+) -> Removal:
+    """Least recently used first. With a model or an identity only its entries may go, and with no bound all of them."""
 
     def prune(tree: PrefixTree, block_bytes: int) -> None:
         def done() -> bool:
@@ -51,7 +58,7 @@ def pruning(most_bytes: int | None, used_before_ns: int | None, model: str | Non
                 return not (victim := tree.policy.victim(0)) or victim.used_at >= used_before_ns
             return most_bytes is not None
 
-        chosen = set(_roots_of(tree, model)) if model is not None else set(tree.roots)
+        chosen = set(_roots_of(tree, model, identity))
         spared = [entry for root in tree.roots if root not in chosen for entry in root.subtree() if not entry.children]
         with tree.shielding(spared):
             while True:
@@ -65,25 +72,36 @@ def pruning(most_bytes: int | None, used_before_ns: int | None, model: str | Non
     return prune
 
 
-def removing(ids: Sequence[str], model: str | None, everything: bool) -> Removal:
-    def remove(tree: PrefixTree, _: int) -> None:
-        listed = conversations(tree)
-        ends = []
-        for wanted in ids:
-            found = [
-                end
-                for end, each in listed.items()
-                if len(wanted) >= _SHORTEST_ID and each.id.startswith(wanted.lower())
-            ]
-            if len(found) != 1:
-                raise UsageError(f"{len(found) or 'no'} conversations have an id that begins with {wanted!r}: see `ls`")
-            ends += found
-        for root in list(tree.roots) if everything else _roots_of(tree, model) if model is not None else ():
-            tree.remove(root)
-        for end in ends:
-            _remove_branch(tree, end)
+class Removing:
+    """`rm`'s removal. Afterwards, `shared` says what others still share of each conversation that was named."""
 
-    return remove
+    def __init__(self, ids: Sequence[str], model: str | None, everything: bool, identity: str | None = None) -> None:
+        self._ids, self._model, self._identity = ids, model, identity
+        self._everything = everything
+        self.shared: list[Sharing] = []
+
+    def __call__(self, tree: PrefixTree, block_bytes: int) -> None:
+        listed = conversations(tree)
+        named = list({each.id: each for each in (find(listed, wanted) for wanted in self._ids)}.values())
+        titles = {each.id: {title_of(end) for end in each.ends} for each in listed}
+        roots = [] if self._model is None and self._identity is None else _roots_of(tree, self._model, self._identity)
+        for root in list(tree.roots) if self._everything else roots:
+            tree.remove(root)
+        for end in (end for each in named for end in each.ends):
+            _remove_branch(tree, end)
+        left = [each for each in listed if each.ends[0].state in CACHED]
+        self.shared = [sharing(each, left) for each in named]
+        kept = set().union(*(titles.pop(each.id) for each in left))
+        _remove_titles(tree, kept, set().union(*titles.values()) - kept)
+
+
+def _remove_titles(tree: PrefixTree, kept: set[bytes], removed: set[bytes]) -> None:
+    """An earlier turn leaves its title on what is now shared. `chat` keeps its messages under one, with no tokens."""
+    for entry in [entry for entry in tree.entries.values() if entry.parent and entry.description]:
+        if entry.description in removed or (entry.position and entry.description not in kept):
+            tree.describe(entry, b"")
+            if not entry.position:
+                _remove_branch(tree, entry)
 
 
 def _remove_branch(tree: PrefixTree, end: Entry) -> None:

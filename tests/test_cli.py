@@ -6,6 +6,7 @@ import time
 import numpy as np
 import pytest
 
+from strata_tiers import ConfigError
 from strata_tiers.cli import main
 from strata_tiers.stress import synthetic
 from strata_tiers.tiers.directory import CATALOG, bytes_used
@@ -75,6 +76,31 @@ def test_doctor(run, tmp_path):
     assert all(run("doctor")[name]["why"] for name in ("vram", "ram", "disk", "disk_io", "native"))
 
 
+@pytest.mark.parametrize(
+    ("name", "disk"), [("kv", 100), ("config.toml/kv", "1GiB")], ids=["tiny quota", "under a file"]
+)
+def test_doctor_refuses_what_opening_refuses(start, run, tmp_path, name, disk):
+    (config := tmp_path / "config.toml").write_text(f"directory = '{tmp_path / name}'\ndisk = {disk!r}")
+    with pytest.raises(ConfigError) as refusal:
+        start(directory=tmp_path / name, disk=disk, block="2MiB")
+    assert run("doctor", "--config", config, code=1)["error"] == str(refusal.value)
+
+
+def test_every_command_takes_its_directory_from_a_config(filled, run, tmp_path):
+    (config := tmp_path / "config.toml").write_text(f"directory = '{filled}'")
+    first, second = (each["id"] for each in run("ls", "--config", config)["conversations"][:2])
+    for command in (
+        ["stats"],
+        ["verify"],
+        ["show", first],
+        ["prune", "--max-size=1GiB"],
+        ["rm", first],
+        ["rm", filled, second],
+    ):
+        run(*command, "--config", config)
+    assert len(run("ls", filled)["conversations"]) == 6
+
+
 def test_verify_finds_damage_and_repair_drops_it(start, run, directory):
     with start() as engine:
         engine.park(tokens(100)).wait()
@@ -93,6 +119,7 @@ def test_verify_finds_damage_and_repair_drops_it(start, run, directory):
 @pytest.mark.parametrize(("options", "kept"), [
     (["--max-size", "400KiB"], [5, 6, 7]),
     (["--older-than", "2.5d"], [6, 7]),
+    (["--older-than", "0.15 months"], [4, 5, 6, 7]),
     (["--model", "a"], [1, 3, 5, 7]),
     (["--model", "b", "--older-than", "4d"], [0, 2, 4, 5, 6, 7]),
 ])  # fmt: skip
@@ -108,6 +135,9 @@ def test_prune_gives_the_space_back(start, filled, run, options, kept):
 def test_mistakes_in_upkeep_remove_nothing(start, filled, run):
     assert "has: a, b" in run("prune", filled, "--model", "c", code=1)["error"]
     assert "an age" in run("prune", filled, "--older-than", "30", code=2)["error"]
+    assert "minutes or months" in run("prune", filled, "--older-than", "1M", code=2)["error"]
+    assert run("prune", filled, "--older-than", "1month")["bytes"] == 0
+    assert "at least 4 digits" in run("rm", filled, run("ls", filled)["conversations"][0]["id"][:3], code=1)["error"]
     assert "not a size" in run("prune", filled, "--max-size", "big", code=1)["error"]
     assert "Give" in run("prune", filled, code=2)["error"] and "Give" in run("rm", filled, code=2)["error"]
     good = run("ls", filled)["conversations"][0]["id"]

@@ -38,6 +38,7 @@ ENGINE_ARGS = [
     "--prompt",
     "hello",
 ]
+SPILL = ["--conversation-spill-dir", "spill/", "--conversation-spill-mib", "32768"]
 ENGINE_CONFIG = Config(
     Path.home() / "kv",
     disk=GIB,
@@ -108,13 +109,13 @@ def test_a_bad_value_names_its_key(settings):
         Config(**settings)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
 def test_our_own_files(load, encoding):
-    expected = Config("~/kv", ram="2GiB", eviction="adaptive")
-    assert expected.directory == Path.home() / "kv"
-    toml = 'directory = "~/kv"\r\nram = "2 GiB"\r\neviction = "adaptive"\r\n'
+    expected = Config("~/José", ram="2GiB", eviction="adaptive")
+    assert expected.directory == Path.home() / "José"
+    toml = 'directory = "~/José"\r\nram = "2 GiB"\r\neviction = "adaptive"\r\n'
     assert load(toml, "a.toml", encoding) == load("[strata_tiers]\n" + toml, "a.conf", encoding) == expected
-    assert load({"directory": "~/kv", "ram": 2 * GIB, "eviction": "adaptive"}, encoding=encoding) == expected
+    assert load({"directory": "~/José", "ram": 2 * GIB, "eviction": "adaptive"}, encoding=encoding) == expected
 
 
 def test_an_engines_file(load):
@@ -131,10 +132,32 @@ def test_an_engines_file(load):
         (["--conversation-cache-mib", 64], Config(ram="64MiB")),
         (["--conversation-cache-save", "kv", "--conversation-cache-save-max-gib", "1.5"], Config("kv", disk="1536MiB")),
         (["--kv-persist", "--kv-persist-dir=kv/", "--conversation-cache-save=kv"], Config("kv", ram=0)),
+        (["--kv-resident", "32768", "--batch", "2", "--kv-resident=8"], Config(resident_tokens=8)),
+        (["--kv-resident", "0"], Config()),
+        (["--kv-persist", "--kv-persist=false"], Config()),
+        (
+            [f"--conversation-cache-{name}=4" for name in ("slots", "park-gain", "rewind-keep", "swap-block-mib")],
+            Config(),
+        ),
+        ([*SPILL, "--conversation-spill-persist"], Config("spill.strata-tiers", disk="32GiB")),
+        ([*SPILL, "--conversation-spill-persist", "--conversation-spill-mib", "0"], Config()),
     ],
 )
 def test_what_flags_imply(load, args, expected):
     assert load({"args": args}) == expected
+
+
+def test_paths_are_relative_to_the_engines_cwd(load, tmp_path):
+    assert load({"cwd": str(tmp_path), "args": ["--kv-persist"]}).directory == tmp_path / "data/kv-cache"
+    assert load({"cwd": "/srv", "args": ["--conversation-cache-save", str(tmp_path)]}).directory == tmp_path
+
+
+@pytest.mark.parametrize(
+    ("args", "warning"),
+    [(SPILL, "needs --conversation-spill-persist"), (["--conversation-cache-compression"], "is ignored")],
+)
+def test_a_flag_that_has_no_effect_is_named(load, caplog, args, warning):
+    assert load({"args": args}) == Config() and warning in caplog.text
 
 
 def test_an_engines_file_may_have_a_section_of_ours(load):
@@ -165,6 +188,9 @@ def test_the_flags_on_a_command_line():
         ({"args": ["--kv-resident", "--other"]}, "--kv-resident needs a value"),
         ({"args": ["--kv-resident", "many"]}, "--kv-resident needs a whole number"),
         ({"args": "--kv-persist"}, "list"),
+        ({"args": SPILL, "strata_tiers": {"directory": "spill/kv"}}, "which the engine manages"),
+        ({"args": ["--conversation-cache-save", "kv"], "slot_save_path": "kv"}, "folder of slot_save_path"),
+        ({"args": ["--kv-persist"], "cwd": 7}, "cwd must be a path"),
         ('{"ram": 1, "ram": 2}', "'ram' is given twice"),
         ('{"directory": "C:\\new"}', "Windows path"),
         ("[1]", "one object"),

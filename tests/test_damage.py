@@ -239,10 +239,10 @@ def contents(directory):
 def test_a_newer_format_is_refused_and_left_untouched(start, directory):
     start().close()
     with contextlib.closing(Catalog(directory / CATALOG)) as catalog:
-        catalog._put_meta("version", b"2")
+        catalog._put_meta("version", b"99")
     (directory / "a-file-of-version-2").write_text("")
     before = contents(directory)
-    with pytest.raises(ConfigError, match="format version 2"):
+    with pytest.raises(ConfigError, match="format version 99"):
         start()
     assert contents(directory) == before
 
@@ -298,10 +298,10 @@ def test_a_running_engine_outlives_an_upgrade_of_its_directory(start, directory)
     engine = start()
     with contextlib.closing(Catalog(directory / CATALOG)) as catalog:
         catalog.prepare_for_writing()
-        catalog._put_meta("version", b"2")
+        catalog._put_meta("version", b"99")
     parked = engine.park(IDS)
     assert engine.reach(IDS) == len(IDS)
-    with pytest.raises(StorageError, match="format version 2"):
+    with pytest.raises(StorageError, match="format version 99"):
         parked.wait()
 
 

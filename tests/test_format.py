@@ -1,6 +1,8 @@
 """The on-disk format is a promise. These fail if it changes; the answer to that is a migration, not new values."""
 
 import mmap
+import subprocess
+import sys
 import tarfile
 from contextlib import closing
 from pathlib import Path
@@ -14,7 +16,8 @@ from strata_tiers.inventory import Snapshot
 from strata_tiers.keyed import KeyedCache
 from strata_tiers.tiers.catalog import FORMAT_VERSION
 
-from .support.engine import ATTENTION, BLOCK, EVERYTHING, Engine
+from .support.disks import FailingDisk
+from .support.engine import ATTENTION, BLOCK, EVERYTHING, Engine, stepped
 
 FIXTURES = Path(__file__).parent / "formats"
 IDS = [(number * 7919) % 50_000 for number in range(30)]
@@ -29,7 +32,7 @@ def write_fixture(directory):
     """How each fixture was made, by the release that introduced its version."""
     with Engine(directory, EVERYTHING, **SETTINGS) as engine:
         engine.park(IDS[:14], media=IMAGE, salt="tenant", keep=True)
-        engine.park(IDS, media=IMAGE, salt="tenant")
+        engine.park(IDS, media=IMAGE, salt="tenant", title="Tides")
     with Engine(directory, ATTENTION, **SETTINGS) as engine:
         engine.park(IDS)
 
@@ -61,7 +64,7 @@ def unpack(name, directory):
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_vllm_chunks_and_a_learnt_policy_of_each_version_open_whole(directory, version):
+def test_vllm_chunks_and_the_policy_state_of_each_version_open_whole(directory, version):
     unpack(f"{version}-vllm", directory)
     cache, memory = vllm_chunks(directory)
     with closing(cache):
@@ -81,6 +84,48 @@ def test_a_directory_of_each_version_opens_whole(start, directory, version):
     assert hybrid.park(IDS, media=IMAGE, salt="tenant").usage.written_bytes == 0
     assert start(ATTENTION, **SETTINGS).reach(IDS) == 30
     assert Snapshot(directory).damaged(lambda size: None) == []
+
+
+def test_version_2_has_titles_identities_and_counters(run, directory):
+    unpack(2, directory)
+    assert [each["title"] for each in run("ls", directory)["conversations"]] == ["", "Tides"]
+    stats = run("stats", directory)
+    assert {each["differences"]["rows"] for each in stats["identities"]} == {"float16", "float32 int16 uint8"}
+    assert sum(stats["written_bytes_by_day"].values()) >= stats["payload_bytes"]
+
+
+@pytest.mark.parametrize("lasting", [False, True], ids=["once", "for good"])
+def test_version_1_is_migrated_by_the_first_park_whichever_call_fails(run, tmp_path, lasting):
+    versions = set()
+    for call in range(8):
+        unpack(1, directory := tmp_path / str(call))
+        with Engine(directory, ATTENTION, machine=stepped(), **SETTINGS) as engine:
+            assert engine.reach(IDS) == 30
+        assert run("stats", directory)["format_version"] == 1
+        with Engine(directory, ATTENTION, machine=stepped(FailingDisk(call, lasting=lasting)), **SETTINGS) as engine:
+            engine.park([*IDS, 1], title="New")
+        versions.add(version := run("stats", directory)["format_version"])
+        assert version == 2 or "New" not in str(run("ls", directory))
+        with Engine(directory, EVERYTHING, **SETTINGS) as hybrid, Engine(directory, **SETTINGS) as plain:
+            assert hybrid.reach(IDS, media=IMAGE, salt="tenant") == plain.reach(IDS) == 30
+    assert versions == ({1, 2} if lasting else {2})
+
+
+@pytest.mark.parametrize("moment", ["before", "after"])
+def test_a_kill_in_the_migrating_commit_loses_nothing(start, run, directory, moment):
+    unpack(1, directory)
+    program = f"""
+import os, sys
+from tests.test_format import *
+disk = FailingDisk()
+engine = Engine(sys.argv[1], machine=stepped(disk), **SETTINGS)
+engine.come_to_rest()
+disk.commit = lambda db: ({moment == "after"} and db.execute("COMMIT"), os._exit(9))
+engine.park(IDS, title="New").wait()
+"""
+    assert subprocess.run([sys.executable, "-c", program, directory], check=False).returncode == 9
+    assert run("stats", directory)["format_version"] == 1 + (moment == "after")
+    assert start(EVERYTHING, **SETTINGS).reach(IDS, media=IMAGE, salt="tenant") == start(**SETTINGS).reach(IDS) == 30
 
 
 @pytest.mark.parametrize("form", [list, lambda ids: np.array(ids, np.int32), lambda ids: np.array(ids, np.int64)])

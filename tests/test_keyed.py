@@ -16,12 +16,6 @@ def value(size, seed=0):
     return np.random.default_rng(seed).bytes(size)
 
 
-def get(cache, key):
-    if (size := cache.size(key)) is not None and cache.load({key: (buffer := bytearray(size))}):
-        return bytes(buffer)
-    return None
-
-
 @pytest.fixture
 def keyed(directory):
     caches = []
@@ -42,17 +36,17 @@ def keyed(directory):
 def test_a_value_of_any_size_comes_back_through_a_small_ram_tier(keyed, size):
     cache = keyed()
     assert cache.store({b"key": value(size)}) == [b"key"]
-    assert get(cache, b"key") == value(size)
+    assert cache.get(b"key") == value(size)
     cache.close()
-    assert [get(keyed(), b"key"), get(keyed(), b"other"), get(keyed("another"), b"key")] == [value(size), None, None]
+    assert [keyed().get(b"key"), keyed().get(b"other"), keyed("another").get(b"key")] == [value(size), None, None]
 
 
 def test_without_a_disk_the_least_recently_used_goes(keyed):
     cache = keyed(directory=None, ram=40 * BLOCK)
     for seed in range(4):
         cache.store({b"%d" % seed: value(10 * BLOCK, seed)})
-        assert get(cache, b"0") == value(10 * BLOCK)
-    assert [get(cache, b"%d" % seed) is not None for seed in range(4)] == [True, False, True, True]
+        assert cache.get(b"0") == value(10 * BLOCK)
+    assert [cache.get(b"%d" % seed) is not None for seed in range(4)] == [True, False, True, True]
 
 
 def test_a_value_that_cannot_fit_is_refused_and_evicts_nothing(keyed, directory):
@@ -60,7 +54,7 @@ def test_a_value_that_cannot_fit_is_refused_and_evicts_nothing(keyed, directory)
     cache.store({b"small": value(5 * BLOCK)})
     assert cache.store({b"large": value(100 * BLOCK, 1)}) == []
     cache.wait()
-    assert (get(cache, b"small"), cache.stats().disk.refusals) == (value(5 * BLOCK), {"too_large": 1})
+    assert (cache.get(b"small"), cache.stats().disk.refusals) == (value(5 * BLOCK), {"too_large": 1})
     assert bytes_used(directory) <= 60 * BLOCK
 
 
@@ -71,7 +65,7 @@ def test_values_share_a_common_start_and_a_drop_leaves_it(keyed):
     cache.wait()
     assert cache.stats().disk.used_bytes == 22 * BLOCK
     assert cache.drop([b"one"]) == 3
-    assert (get(keyed(), b"one"), get(keyed(), b"two")) == (None, start + b"two")
+    assert (keyed().get(b"one"), keyed().get(b"two")) == (None, start + b"two")
 
 
 def test_two_writers_of_one_key_are_never_spliced(keyed):
@@ -80,7 +74,7 @@ def test_two_writers_of_one_key_are_never_spliced(keyed):
         cache.store({b"key": value(10 * BLOCK, seed)})
     for cache in caches:
         cache.wait()
-    assert {get(cache, b"key") for cache in (*caches, keyed())} in ({value(10 * BLOCK)}, {value(10 * BLOCK, 1)})
+    assert {cache.get(b"key") for cache in (*caches, keyed())} in ({value(10 * BLOCK)}, {value(10 * BLOCK, 1)})
 
 
 def test_a_damaged_value_is_a_miss_and_can_be_stored_again(keyed, directory):
@@ -88,9 +82,9 @@ def test_a_damaged_value_is_a_miss_and_can_be_stored_again(keyed, directory):
     cache.close()
     flip(slab_files(directory)[1], 3 * BLOCK + 5)
     cache = keyed()
-    assert get(cache, b"key") is None
+    assert cache.get(b"key") is None
     cache.store({b"key": value(10 * BLOCK)})
-    assert get(cache, b"key") == value(10 * BLOCK)
+    assert cache.get(b"key") == value(10 * BLOCK)
 
 
 def test_other_identities_and_the_face_for_tokens_share_its_tiers(keyed):
@@ -103,7 +97,7 @@ def test_other_identities_and_the_face_for_tokens_share_its_tiers(keyed):
         if is_first:
             other.store({b"key": value(5 * BLOCK)})
             by_tokens.park(tokens(32), rows)
-        assert (get(cache, b"key"), get(other, b"key")) == (None, value(5 * BLOCK))
+        assert (cache.get(b"key"), other.get(b"key")) == (None, value(5 * BLOCK))
         assert by_tokens.restore([*tokens(32), 0], rows).tokens == 32 and rows["k"].all()
         assert cache.stats().ram.used_bytes == 7 * BLOCK
         cache.close()

@@ -18,16 +18,27 @@ LAYERS = [
     {"engines", "prometheus", "__init__"},
     {"slots", "keyed", "upkeep"},
     {"cache", "inventory"},
+    {"branches"},
     {"conversations"},
     {"blocks"},
     {"transfer"},
     {"tiers"},
-    {"config", "errors", "identity", "interrupts", "layout", "limits", "results"},
+    {"config", "errors", "identity", "interrupts", "layout", "limits", "results", "text"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 UNDER_THE_FACES = {"conversations", "blocks", "transfer", "tiers"}
 # What the manager takes and gives. Of the other modules in blocks/, only offline inspection may use any.
-INTERFACE = {"manager", "entry", "keys", "moves", "insertion", "promotion", "disk_jobs", "pinned_blocks"}
+INTERFACE = {
+    "manager",
+    "entry",
+    "keys",
+    "descriptions",
+    "moves",
+    "insertion",
+    "promotion",
+    "disk_jobs",
+    "pinned_blocks",
+}
 SOURCES = {path.relative_to(PACKAGE).with_suffix("").parts: path.read_text("utf-8") for path in PACKAGE.rglob("*.py")}
 
 

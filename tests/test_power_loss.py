@@ -144,5 +144,5 @@ def test_a_really_full_file_system(small_file_system):
         parked.wait()
     with Engine(directory, disk="16MiB") as engine:
         assert engine.reach(tokens(400, 100)) == 400
-    upkeep.apply(directory, upkeep.removing([], None, everything=True))
+    upkeep.apply(directory, upkeep.Removing([], None, everything=True))
     assert bytes_used(directory) < 32 << 10

@@ -9,7 +9,7 @@ import pytest
 from strata_tiers.blocks.adaptive import Adaptive
 from strata_tiers.blocks.policy import Lru
 from strata_tiers.replay import hit_rate, optimal_hit_rate
-from strata_tiers.replay.traces import Request
+from strata_tiers.replay.traces import Request, read_trace
 
 from .support.engine import tokens
 
@@ -48,7 +48,49 @@ def test_a_file_per_conversation_has_ids_and_subagent_clocks_of_its_own(run, tmp
     ] == [0.4] * 2
 
 
+def test_bailians_ids_are_of_16_tokens_and_its_times_in_seconds(run, tmp_path):
+    rows = [
+        {"chat_id": 20 * turn + chat, "parent_chat_id": chat if turn else -1, "timestamp": 30.5 * turn + chat}
+        | {"input_length": 640, "hash_ids": list(range(40 * chat, 40 * chat + 40))}
+        for turn in range(2)
+        for chat in range(20)
+    ]
+    (path := tmp_path / "trace").write_text("\n".join(map(json.dumps, rows)))
+    assert run("replay", path, "--capacity-tokens", 16000)["hit_rate"] == 0.5
+    assert read_trace(path).requests[-1].at_s == 49.5
+
+
+@pytest.mark.parametrize("first", [0, 100, 100.5])
+def test_a_subagents_times_may_count_from_its_start_or_the_files(tmp_path, first):
+    agent = {"t": 100, "requests": [{"t": first + at, "hash_ids": [1]} for at in (0, 7)]}
+    (path := tmp_path / "trace").write_text(json.dumps({"requests": [agent]}))
+    assert [int(request.at_s) for request in read_trace(path).requests] == [100, 107]
+
+
+def test_another_block_size_must_be_given(run, tmp_path):
+    (path := tmp_path / "trace").write_text('{"timestamp": 1, "input_length": 640, "hash_ids": [1, 2, 3, 4, 5]}')
+    assert "give --block-tokens" in run("replay", path, "--capacity-tokens", 640, code=1)["error"]
+    assert run("replay", path, "--capacity-tokens", 640, "--block-tokens", 128)["block_tokens"] == 128
+
+
+def test_a_caches_own_trace_spans_restarts_and_has_no_tokens(start, run, tmp_path):
+    path, ids = tmp_path / "own.jsonl", [number + 10**9 for number in tokens(1024)]
+    for prompt, salt in [(ids[:512], None), (ids, None), (ids[:512], "another")]:
+        with start(trace=path) as engine:
+            engine.restore(prompt, salt=salt)
+    start(trace=path, directory=tmp_path / "elsewhere").restore(ids[:512])
+    report = run("replay", path, "--capacity-tokens", "1M")
+    assert (report["requests"], report["block_tokens"], report["hit_rate"]) == (4, 256, 0.2)
+    assert not any(str(token) in path.read_text() for token in ids[:3])
+
+
+def test_a_trace_that_cannot_be_written_costs_one_line(start, tmp_path, caplog):
+    engine = start(trace=tmp_path / "no folder" / "trace")
+    assert [engine.reach([1]), engine.reach([2]), len(caplog.records)] == [0, 0, 1]
+
+
 @pytest.mark.parametrize(("data", "message"), [
+    (b'{"requests": [{"t": 2, "requests": [{"t": 9, "hash_ids": [1]}]}]}', "from its start or from the file's"),
     (LINES + b'{"timestamp": 9}', "line 5: a request needs hash_ids"), (b"a,b", "not JSON"), (b"", "no requests"),
     (b"\x1f\x8bjunk", "cannot be read"), (b'{"hash_ids": [1]}', "timestamp"),
 ], ids=lambda value: str(value)[-20:])  # fmt: skip

@@ -41,7 +41,8 @@ class Allocator:
             with shared.lock:
                 if (result := attempt()) or not wait:
                     return result
-                uploading, writing = bool(self._uploads), flusher and shared.tree.dirty and not flusher.is_failing
+                uploading = bool(self._uploads)
+                writing = flusher and shared.tree.dirty and not flusher.is_failing and not shared.is_over_budget
                 if not uploading and not writing:
                     if flusher and (blocks := shared.tree.discard_dirty_leaf()) is not None:
                         pool.evictions += blocks

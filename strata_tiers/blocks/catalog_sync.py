@@ -173,6 +173,8 @@ class CatalogSync:
         if record.used_at > entry.used_at:
             tree.touch(entry, record.used_at, record.cohort)
         tree.set_flags(entry, entry.flags | record.flags & (KEPT if was_changed else KEPT | SPARE))
+        if not (was_changed and entry.description) and (entry.record or record.description):
+            tree.describe(entry, record.description)
         if not was_changed and entry.record:
             tree.changed.discard(entry)
         entry.verified &= not lost
@@ -187,19 +189,25 @@ class CatalogSync:
                 key = record.parent
         return found
 
-    def push(self, placed: Mapping[Entry, bytes] = {}, *, policy_state: bytes | None = None) -> None:
-        """Commit the entries just `placed` on disk, and all that changed or went."""
+    def push(
+        self, placed: Mapping[Entry, bytes] = {}, *, policy_state: bytes | None = None, is_last: bool = False
+    ) -> None:
+        """Commit the entries just `placed` on disk, and all that changed or went. Counters wait for one of those."""
         tree, store = self._tree, self._store
         with self._shared.mutex:
             places = {entry: entry.record.places for entry in tree.changed if entry.record}
             places |= {entry: where for entry, where in placed.items() if entry.state in CACHED}
             put = {entry: entry.to_record(where) for entry, where in places.items()}
             remove = tree.removed - {entry.key for entry in put}
-        if put or remove or policy_state or store.has_broken_rows:
-            store.commit(list(put.values()), remove, policy_state=policy_state)
+            counts = +self._shared.uncommitted
+        if put or remove or policy_state or store.has_broken_rows or (is_last and counts):
+            store.commit(list(put.values()), remove, policy_state=policy_state, counts=counts)
+        else:
+            counts.clear()
         seen = self._look()
         with self._shared.mutex:
             tree.removed -= remove
+            self._shared.uncommitted -= counts
             for entry, record in put.items():
                 if entry.state not in CACHED:  # It went during the commit.
                     tree.removed.add(entry.key)

@@ -6,6 +6,7 @@ import errno
 import os
 from collections.abc import Callable, Iterable, Mapping
 
+from ..tiers import history
 from ..tiers.lease_file import Leased
 from ..transfer.jobs import Copier
 from .catalog_sync import CatalogSync
@@ -46,9 +47,11 @@ class DiskSpace:
         with self._shared.lock:
             self._tree.run_replacements(self._sync.with_ancestors(self.others.reading | self.others.writing))
 
-    def commit(self, placed: Mapping[Entry, bytes] = {}, policy_state: bytes | None = None) -> None:
+    def commit(
+        self, placed: Mapping[Entry, bytes] = {}, policy_state: bytes | None = None, is_last: bool = False
+    ) -> None:
         self._replace()
-        self._sync.push(placed, policy_state=policy_state)
+        self._sync.push(placed, policy_state=policy_state, is_last=is_last)
         self.read_leases()
 
     def evict(self, shielded: Iterable[Entry], *, patient: bool = True, target: int | None = None) -> None:
@@ -65,7 +68,9 @@ class DiskSpace:
             with tree.shielding(
                 [*shielded, *tree.find(others.reading | others.writing if patient else others.reading)]
             ):
-                shared.counts["disk_evictions"] += tree.evict_until(fits, shared.now())
+                evicted = tree.evict_until(fits, shared.now())
+            shared.counts["disk_evictions"] += evicted
+            shared.uncommitted[history.EVICTED] += evicted
         if tree.removed:
             self.commit()
 

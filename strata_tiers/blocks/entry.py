@@ -49,15 +49,15 @@ class Entry:
     """
 
     __slots__ = (
-        "block_bytes", "blocks", "borrowed", "child_index", "children", "cohort", "digest", "flags", "key", "kind",
-        "leases", "media_hashes", "parent", "parked_at", "pins", "position", "ram", "rank", "record", "size", "state",
-        "successor", "token_ids", "used_at", "verified",
+        "block_bytes", "blocks", "borrowed", "child_index", "children", "cohort", "description", "digest", "flags",
+        "key", "kind", "leases", "media_hashes", "parent", "parked_at", "pins", "position", "ram", "rank",
+        "record", "size", "state", "successor", "token_ids", "used_at", "verified",
     )  # fmt: skip
 
     def __init__(self, size: int, block_bytes: int) -> None:
         self.size, self.block_bytes, self.blocks = size, block_bytes, blocks_for(size, block_bytes)
         self.state = PRIVATE
-        self.key = self.token_ids = self.media_hashes = self.digest = b""
+        self.key = self.token_ids = self.media_hashes = self.digest = self.description = b""
         self.kind = self.position = self.flags = self.cohort = self.parked_at = self.used_at = 0
         self.parent: Entry | None = None
         self.children: dict[Entry, None] = {}
@@ -75,7 +75,7 @@ class Entry:
         entry = cls(record.size, block_bytes)
         entry.key, entry.kind, entry.position, entry.digest = record.key, record.kind, record.position, record.digest
         entry.token_ids, entry.media_hashes = record.token_ids, record.media_hashes
-        entry.flags, entry.cohort = record.flags, record.cohort
+        entry.flags, entry.cohort, entry.description = record.flags, record.cohort, record.description
         entry.parked_at, entry.used_at, entry.record = record.parked_at, record.used_at, record
         return entry
 
@@ -83,11 +83,12 @@ class Entry:
         return Record(
             sequence, self.key, self.parent.key if self.parent else b"", self.kind, self.position, self.token_ids,
             self.media_hashes, self.digest, self.size, places, self.flags, self.cohort, self.parked_at, self.used_at,
+            self.description,
         )  # fmt: skip
 
     @property
     def row_bytes(self) -> int:
-        return row_bytes_for(self.blocks, len(self.token_ids) + len(self.media_hashes))
+        return row_bytes_for(self.blocks, len(self.token_ids) + len(self.media_hashes) + len(self.description))
 
     def lineage(self) -> Iterator[Entry]:
         """Itself, then each ancestor."""

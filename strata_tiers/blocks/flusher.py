@@ -149,6 +149,8 @@ class Flusher:
             return False
         if self.requests.awaited:
             return True
+        if shared.is_over_budget:
+            return False
         if self._save == "park":  # A short park ends first, so that it takes one commit.
             ended = any(entry in dirty for entry in self.requests.newest)
             return ended or not shared.calls or len(dirty) >= self._early_blocks

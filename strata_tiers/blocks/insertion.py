@@ -47,6 +47,7 @@ class Insertion:
             if root.key not in self._tree.entries:
                 root.parked_at = root.used_at = self.stamp
                 self._tree.add(root, None)
+            self._tree.describe(self._tree.entries[root.key], root.description)  # Version 1 stored none.
             root, self._likely = self._tree.entries[root.key], likely
             self._ends = {root, *ends}
             self._renew_lease()

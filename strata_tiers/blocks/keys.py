@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Mapping
+from typing import Any
 
 from ..identity import Identity, canonical_json
+from .descriptions import pack_facts
 from .entry import PARTIAL, Entry
 
 ROOT, CHUNK, STATE, SIDE, OPAQUE = range(5)
@@ -28,11 +31,19 @@ def model_of(root: Entry) -> str:
 class Space:
     """All conversations of one identity and layout. Each salt has a tree of its own, under a root with no blocks."""
 
-    def __init__(self, identity: Identity, text: str, layout: object, block_bytes: int) -> None:
+    def __init__(self, identity: Identity, text: str, layout: Mapping[str, Any], block_bytes: int) -> None:
         whole = canonical_json({"model": identity.model, "settings": identity.settings, "text": text, "layout": layout})
         self.digest = derive(ROOT, whole.encode())
         self._name = (identity._name or identity.model).encode(errors="replace")[-LONGEST_NAME_BYTES:]
         self._block_bytes = block_bytes
+        dtypes = sorted({part[2] for part in layout.get("rows", ())})
+        facts = {
+            "weights": identity.model,
+            "identity_text": text,
+            "layout": [canonical_json(layout)],
+            "rows": " ".join(dtypes),
+        }
+        self.description = pack_facts(facts | identity.settings)
 
     def root_key(self, salt: bytes) -> bytes:
         return derive(ROOT, self.digest, salt)
@@ -43,5 +54,5 @@ class Space:
     def new_root(self, salt: bytes) -> Entry:
         root = Entry(0, self._block_bytes)
         root.key, root.kind, root.flags, root.ram = self.root_key(salt), ROOT, PARTIAL, []
-        root.token_ids, root.media_hashes = self._name, self.digest
+        root.token_ids, root.media_hashes, root.description = self._name, self.digest, self.description
         return root

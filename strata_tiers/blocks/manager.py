@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import logging
 import math
+import secrets
 import signal
 import threading
 import time
@@ -17,6 +18,7 @@ from ..config.sizes import format_size
 from ..errors import ConfigError, StorageError, UsageError
 from ..interrupts import deferred
 from ..results import Closed, Stats, Usage
+from ..tiers import history
 from ..transfer.address_table import AddressTable, LivePart
 from ..transfer.devices import Arrays, Devices
 from ..transfer.jobs import Pattern
@@ -85,7 +87,8 @@ class BlockManager:
                     store.is_in_use = True
                 self._block_bytes = size = store.header.block_bytes if store else int(config.block)
                 pool = new_pool(config, size, entry_blocks(size))
-                self._shared = shared = SharedState(pool, POLICIES[config.eviction](), store, machine.clock_ns)
+                budget = None if config.daily_writes is None else int(config.daily_writes)
+                self._shared = shared = SharedState(pool, POLICIES[config.eviction](), store, machine.clock_ns, budget)
                 # "auto" leaves a shared directory's quota as it is.
                 quota_bytes = config.disk if isinstance(config.disk, int) else None
                 self._sync = sync = CatalogSync(shared, quota_bytes) if store else None
@@ -108,6 +111,7 @@ class BlockManager:
             # Two long parks could each take half of the last tier and wait for the other. So they take turns.
             self._inserting, self._closing = threading.Lock(), threading.Lock()
             self._closed: Closed | None = None
+            self._own_secret = secrets.token_bytes(16)
             atexit.register(self.close)
 
     @property
@@ -310,7 +314,26 @@ class BlockManager:
         usage = Usage(**tally, **more)  # type: ignore[arg-type]
         with self._shared.mutex:
             self._shared.usage.update(vars(usage))
+            if usage.written_bytes and self.is_over_budget:
+                self._shared.uncommitted[history.OVER_BUDGET] += 1
+                self._shared.refuse("disk", "daily_writes", "today's daily_writes are used up: parks stay in RAM")
         return usage
+
+    def count_request(self, tokens: int, reused: int, reason: str) -> None:
+        counts = {history.REQUESTS: 1, history.REUSED: reused, history.READ: tokens - reused}
+        with self._shared.mutex:
+            self._shared.uncommitted.update(
+                counts | ({} if reason in ("complete", "end") else {history.MISS + reason: 1})
+            )
+
+    @property
+    def is_over_budget(self) -> bool:
+        return self._shared.is_over_budget
+
+    @property
+    def secret(self) -> bytes:
+        """Random, and the same for all of a directory's processes."""
+        return (self._shared.store.header.epoch.encode() if self._shared.store else b"") or self._own_secret
 
     def stats(self) -> Stats:
         self._gate.check_process()

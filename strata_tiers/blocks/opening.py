@@ -13,7 +13,7 @@ from ..config.sizes import format_size
 from ..errors import ConfigError
 from ..tiers import capacity
 from ..tiers.catalog import read_header
-from ..tiers.directory import CATALOG, check_usable, make_private
+from ..tiers.directory import CATALOG, check_usable, check_writable, make_private
 from ..tiers.disk import Disk
 from ..tiers.quota import Quota
 from ..tiers.ram import RamArena
@@ -39,16 +39,24 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def new_store(config: Config, disk: Disk) -> Store | None:
+def check_config(config: Config) -> int:
+    """Refuse what opening would, and change nothing. Returns the block size."""
     if config.directory is None or config.disk == 0:
-        return None
-    path = Path(config.directory).absolute()
-    check_usable(path)
+        return int(config.block)
+    check_usable(path := Path(config.directory).absolute())
+    check_writable(path)
     header = read_header(path / CATALOG)
     block_bytes = header.block_bytes if header else int(config.block)
     if isinstance(config.disk, int) and not (quota := Quota(config.disk, block_bytes)).most_blocks():
         least = format_size(quota.catalog_bytes(0) + 2 * block_bytes + 4096)
         raise ConfigError(f"disk={config.disk} bytes cannot hold a block and its catalog: give at least {least}, or 0")
+    return block_bytes
+
+
+def new_store(config: Config, disk: Disk) -> Store | None:
+    if config.directory is None or config.disk == 0:
+        return None
+    path, block_bytes = Path(config.directory).absolute(), check_config(config)
     with suppress(OSError):  # Such as a full disk. The store meets it again, and goes on trying.
         make_private(path)
     quota_bytes = config.disk if isinstance(config.disk, int) else capacity.auto_quota_bytes(path)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import islice
 
+from ..tiers import history
 from ..tiers.lease_file import Leased
 from ..tiers.store import Store
 from .entry import SAVED, Entry
@@ -77,14 +78,17 @@ class Lease:
 class SharedState:
     """No call that can wait for the disk, or for another process, is made under `lock`."""
 
-    def __init__(self, pool: RamPool, policy: Lru, store: Store | None, clock_ns: Callable[[], int]) -> None:
+    def __init__(
+        self, pool: RamPool, policy: Lru, store: Store | None, clock_ns: Callable[[], int], daily_bytes: int | None
+    ) -> None:
         self.mutex = threading.RLock()  # The same as `lock`, and quicker to take.
         self.lock = threading.Condition(self.mutex)
-        self.pool, self.store, self._clock_ns = pool, store, clock_ns
+        self.pool, self.store, self._clock_ns, self._daily_bytes = pool, store, clock_ns, daily_bytes
         self.tree = PrefixTree(policy, pool.settle)
         self.leases: set[Lease] = set()
         self.counts: Counter[str] = Counter()
         self.usage: Counter[str] = Counter()
+        self.uncommitted: Counter[str] = Counter()  # To be added to the directory's counters.
         self.refusals: dict[str, Counter[str]] = {"ram": Counter(), "disk": Counter()}
         self.calls = 0  # Of the engine's, under way. Background work yields to them.
         self.idle_since = time.monotonic()
@@ -93,6 +97,16 @@ class SharedState:
     def now(self) -> int:
         with self.mutex:
             return self.tree.stamp(self._clock_ns())
+
+    def today(self) -> str:
+        return history.day_of(self._clock_ns())
+
+    @property
+    def is_over_budget(self) -> bool:
+        """Whether the directory's processes together have written today's bytes."""
+        if self._daily_bytes is None or not self.store:
+            return False
+        return self.store.counters[day := self.today()] + self.uncommitted[day] >= self._daily_bytes
 
     def refuse(self, tier: str, reason: str, message: str) -> None:
         """Count a fault, and log it unless its kind was logged a moment ago."""

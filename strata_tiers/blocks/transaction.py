@@ -16,6 +16,7 @@ class Transaction:
         self._shared, self._tree, self._flusher = shared, shared.tree, flusher
         self.get: Callable[[bytes], Entry | None] = shared.tree.entries.get
         self.set_flags, self.remove, self.being_read = shared.tree.set_flags, shared.tree.remove, shared.being_read
+        self.describe = shared.tree.describe
 
     def __enter__(self) -> Transaction:
         self._shared.mutex.acquire()

@@ -116,6 +116,8 @@ class PrefixTree:
             if parent := entry.parent:
                 parent.leases += bool(entry.leases)
                 self._inherit(parent, entry)
+                if entry.description and parent.kind == entry.kind and _is_an_end(parent):
+                    self.describe(parent, entry.description)
             self._settle_ram(entry)
         self._retrack(top.parent)
         return before - self.blocks
@@ -167,6 +169,7 @@ class PrefixTree:
                 self.reparent(child, new)
                 self.changed.add(child)
             self._inherit(new, old)
+            self.describe(new, new.description or old.description)
             self._retrack(new)
             self.remove(old)
 
@@ -233,6 +236,12 @@ class PrefixTree:
             self.changed.add(entry)
         self._retrack(entry)
 
+    def describe(self, entry: Entry, description: bytes) -> None:
+        if entry.state in CACHED and description != entry.description:
+            self.row_bytes += len(description) - len(entry.description)
+            entry.description = description
+            self.changed.add(entry)
+
     @staticmethod
     def mark_parked(entry: Entry, stamp: int) -> None:
         """Every entry knows the latest park through it, which decides between equally long matches."""
@@ -243,6 +252,11 @@ class PrefixTree:
             if parent.parked_at >= stamp:
                 return
             parent.parked_at, entry = stamp, parent
+
+
+def _is_an_end(entry: Entry) -> bool:
+    """Whether no conversation goes on from it, which makes it the one to carry the title."""
+    return not any(child.kind == entry.kind for child in entry.children)
 
 
 def _reindex(entry: Entry) -> None:

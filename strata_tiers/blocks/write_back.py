@@ -96,8 +96,10 @@ class WriteBack:
         try:
             self._note_progress(bool(batch))
             places = write_out(store, self._copier, payloads, iter(slots), self._timeout_s, give_back)
+            with shared.lock:
+                shared.uncommitted[shared.today()] += (written := sum(entry.size for entry in batch))
             self._commit(dict(zip(batch, places, strict=True)), losses)
-            shared.counts["disk_written_bytes"] += sum(entry.size for entry in batch)
+            shared.counts["disk_written_bytes"] += written
         finally:
             with shared.lock:
                 if store.slabs.retired:
@@ -139,7 +141,7 @@ class WriteBack:
         dirty = self._tree.dirty
         survivors = (entry.survivor() for ends in self._requests.awaited for entry in ends)
         awaited = [entry for entry in survivors if entry and entry.state is DIRTY]
-        order: Iterable[Entry] = () if awaited else dirty
+        order: Iterable[Entry] = () if awaited or self._shared.is_over_budget else dirty
         if self._requests.closing:
             order = sorted(dirty, key=lambda entry: -entry.parked_at)
         batch: dict[Entry, None] = {}
@@ -165,4 +167,4 @@ class WriteBack:
             for entry in placed:
                 entry.verified = True
             self._space.read_leases()
-            self._space.commit(placed if self._store.losses == losses else {}, policy_state)
+            self._space.commit(placed if self._store.losses == losses else {}, policy_state, self._requests.closing)

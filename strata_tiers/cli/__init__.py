@@ -11,8 +11,9 @@ import click
 
 from ..errors import StrataError
 from .chat import chat
-from .directory import ls, prune, rm, stats, verify
+from .directory import prune, rm, verify
 from .doctor import doctor
+from .listing import ls, show, stats
 from .replay import replay
 from .serve import serve
 from .stress import stress
@@ -21,7 +22,7 @@ _INTERRUPTED = 130
 
 
 @click.group(
-    commands=[serve, chat, ls, stats, doctor, verify, prune, rm, replay, stress],
+    commands=[serve, chat, ls, show, stats, doctor, verify, prune, rm, replay, stress],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="strata-tiers")

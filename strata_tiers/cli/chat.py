@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import dataclasses
 import signal
 import sys
@@ -13,12 +12,21 @@ from typing import Any
 
 import click
 
+from .. import text
 from ..config import Config
 from ..errors import ConfigError, UsageError
 from ..tiers.directory import check_usable
 from .common import PATH, Report, reporting
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_REASONS = {
+    "miss": "; nothing stored begins like it, for this model and dtype",
+    "diverged": "; it parts from what is stored at token {matched}, before {diverged_at!r}",
+    "media": "; the image at token {matched} is another one",
+    "no_state": "; it agrees for {matched} tokens, but no state is stored that late",
+    "damaged": "; a stored block was damaged",
+    "timeout": "; the disk did not answer",
+}
 
 
 class Stopped(KeyboardInterrupt):
@@ -61,12 +69,15 @@ class StopSignals:
 
 
 def _read_document(path: Path) -> str:
-    data = path.read_bytes()
-    try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{path} is not UTF-8 text (byte {error.start})") from None
-    return text.replace("\r\n", "\n")
+    if (document := text.decode(path.read_bytes())) is None:
+        raise UsageError(f"{path} {text.NOT_TEXT}")
+    return document
+
+
+def _summary(turn: dict[str, Any]) -> str:
+    whole, reused = turn["prompt_tokens"], turn["reused_tokens"]
+    why = _REASONS.get(turn["reason"], "").format(**turn)
+    return f"[prompt {whole} = {reused} reused + {whole - reused} read; first token in {turn['ttft_s']:.3f} s{why}]"
 
 
 def _questions(prompt: str | None, signals: StopSignals) -> Iterator[str]:
@@ -89,6 +100,7 @@ def _questions(prompt: str | None, signals: StopSignals) -> Iterator[str]:
 @click.option("--config", "config_path", type=PATH, help="A config file, for the tiers' sizes.")
 @click.option("--file", "document", type=_FILE, help="A text for the model to read first.")
 @click.option("--image", "images", type=_FILE, multiple=True, help="An image for the first question. May be repeated.")
+@click.option("--continue", "resume", is_flag=True, help="Go on with this model's last conversation.")
 @click.option("--prompt", help="Ask this and exit. Without it, questions are read from the terminal.")
 @click.option("--max-new-tokens", type=click.IntRange(1), default=256, show_default=True)
 @click.option(
@@ -103,7 +115,7 @@ def _questions(prompt: str | None, signals: StopSignals) -> Iterator[str]:
 @reporting
 def chat(
     model: str, cache_dir: Path | None, config_path: Path | None, document: Path | None, images: Sequence[Path],
-    prompt: str | None, max_new_tokens: int, temperature: float, dtype: str,
+    resume: bool, prompt: str | None, max_new_tokens: int, temperature: float, dtype: str,
 ) -> Report:  # fmt: skip
     """Chat with a model. What it has read once is restored from the cache, also after a restart."""
     config = Config.load(config_path) if config_path else Config()
@@ -111,22 +123,24 @@ def chat(
     if config.directory is None:
         raise click.UsageError("Give --cache-dir.")
     check_usable(Path(config.directory))
-    text = _read_document(document) if document else None
+    if resume and (document or images):
+        raise click.UsageError("--continue brings its own document and images.")
+    content = _read_document(document) if document else None
     turns: list[dict[str, Any]] = []
     with StopSignals() as signals:
         with signals.at_once():
             try:
-                from .conversation import Conversation, load
+                from .conversation import Conversation, load, read_picture
             except ImportError as error:
                 raise ConfigError(f"chat needs the `hf` extra of strata-tiers: {error}") from error
-            loaded = load(model, images, dtype)
-        with Conversation(loaded, config, text, signals.check) as conversation:
+            pictures = list(map(read_picture, images))
+            loaded = load(model, bool(pictures), dtype)
+        with Conversation(loaded, config, signals.check) as conversation:
+            for remark in conversation.resume() if resume else conversation.begin(content, pictures):
+                print(f"[{remark}]")
             for question in _questions(prompt, signals):
-                turns.append(turn := conversation.ask(question, max_new_tokens, temperature))
-                whole, reused = turn["prompt_tokens"], turn["reused_tokens"]
-                print(
-                    f"[prompt {whole} = {reused} reused + {whole - reused} read; first token in {turn['ttft_s']:.3f} s]"
-                )
+                turns.append(conversation.ask(question, max_new_tokens, temperature))
+                print(_summary(turns[-1]))
     last = turns[-1] if turns else {"prompt_tokens": 0, "reused_tokens": 0, "ttft_s": None, "text": ""}
     unanswered = signals.received and prompt is not None and not turns
     return last | {"turns": turns, "exit_code": 128 + signals.received if unanswered else 0}

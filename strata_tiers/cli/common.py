@@ -11,7 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import click
+from tabulate import tabulate
 from tqdm import tqdm
+
+from ..config import Config
+from ..config.flags import beside
+from ..text import printable
 
 Report = dict[str, Any]
 PATH = click.Path(path_type=Path)
@@ -37,22 +42,35 @@ def reporting(function: Callable[..., Report]) -> Callable[..., int]:
 
 
 def directory_option(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The directory comes first among the arguments, or as `--cache-dir` as in `chat`."""
+    """The directory comes first among the arguments, as `--cache-dir` as in `chat`, or from a config."""
+    takes_ids = "ids" in function.__annotations__
 
-    @click.argument("words", nargs=-1, metavar="DIRECTORY")
+    @click.argument("words", nargs=-1, metavar="DIRECTORY" + " ID..." * takes_ids)
     @click.option("--cache-dir", type=PATH, help="The cache directory, if not given as the first argument.")
+    @click.option("--config", "config_path", type=PATH, help="A config file that names it, ours or an engine's.")
     @functools.wraps(function)
-    def command(words: Sequence[str], cache_dir: Path | None, **arguments: Any) -> Any:
-        if cache_dir is None and not words:
-            raise click.UsageError("Give the cache directory.")
-        directory, rest = (cache_dir, words) if cache_dir else (Path(words[0]), words[1:])
-        if "ids" in function.__annotations__:
-            arguments["ids"] = rest
-        elif rest:
-            raise click.UsageError(f"Got an unexpected argument: {rest[0]}")
+    def command(words: Sequence[str], cache_dir: Path | None, config_path: Path | None, **arguments: Any) -> Any:
+        named = configured_directory(config_path) if config_path else None
+        if not cache_dir and words and not (named and takes_ids and not Path(words[0]).expanduser().is_dir()):
+            cache_dir, words = Path(words[0]), words[1:]
+        if not (directory := cache_dir or named):
+            raise click.UsageError(
+                "Give the cache directory" + (f": {config_path} names none." if config_path else ".")
+            )
+        if takes_ids:
+            arguments["ids"] = words
+        elif words:
+            raise click.UsageError(f"Got an unexpected argument: {words[0]}")
         return function(directory=directory.expanduser().absolute(), **arguments)
 
     return command
+
+
+def configured_directory(path: Path) -> Path | None:
+    """For an engine's file, `serve` keeps its directory beside the one that the file names."""
+    if (directory := Config.load(path).directory) is None:
+        return None
+    return Path(beside(directory)) if Path(beside(directory)).is_dir() else Path(directory)
 
 
 def byte_bar(description: str, total: int | None = None) -> Any:
@@ -69,6 +87,8 @@ def byte_bar(description: str, total: int | None = None) -> Any:
 
 
 def print_table(rows: Sequence[Sequence[object]]) -> None:
-    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    print(tabulate([[printable(str(cell)) for cell in row] for row in rows], tablefmt="plain", disable_numparse=True))
+
+
+def some_of(ids: Sequence[str], most: int = 3) -> str:
+    return ", ".join(ids[:most]) + f" and {len(ids) - most} more" * (len(ids) > most)

@@ -10,12 +10,13 @@ from pathlib import Path
 
 import click
 
+from ..blocks.opening import check_config
 from ..config import Config
 from ..config.sizes import format_size
 from ..stress.devices import cuda_devices
 from ..tiers import capacity
 from ..tiers.catalog import read_header
-from ..tiers.directory import CATALOG, check_usable
+from ..tiers.directory import CATALOG
 from ..transfer.native import load_core
 from .common import PATH, Report, print_table, reporting
 
@@ -86,8 +87,7 @@ def doctor(directory: Path | None, cache_dir: Path | None, config_path: Path | N
     config = Config.load(config_path) if config_path else Config()
     config = dataclasses.replace(config, directory=directory or cache_dir or config.directory)
     path = Path(config.directory or ".").absolute()
-    if config.directory:
-        check_usable(path)
+    check_config(config)
     core = load_core()
     native = not isinstance(core, str)
     report: Report = {

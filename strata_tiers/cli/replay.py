@@ -59,13 +59,14 @@ def _plot(capacities: Sequence[int], curves: dict[str, list[float]], title: str,
 @click.option(
     "--plot", type=click.Path(dir_okay=False, path_type=Path), help=f"With several sizes, default {_DEFAULT_PLOT}."
 )
+@click.option("--block-tokens", type=click.IntRange(1), help="Tokens for each id, if the trace does not show it.")
 @reporting
-def replay(trace: Path, capacities: list[int], policy: str, plot: Path | None) -> Report:
+def replay(trace: Path, capacities: list[int], policy: str, plot: Path | None, block_tokens: int | None) -> Report:
     """Run an eviction policy over a request trace, and report the share of prompt blocks found as a prefix."""
     can_plot = importlib.util.find_spec("matplotlib") is not None
     if plot and not can_plot:
         raise ConfigError("--plot needs the `plot` extra of strata-tiers")
-    block_tokens, requests = read_trace(trace)
+    block_tokens, requests = read_trace(trace, block_tokens)
     comparing = len(capacities) > 1 or plot is not None
     curves: dict[str, list[float]] = {name: [] for name in ((policy, "lru", _OPTIMUM) if comparing else (policy,))}
     for name, tokens in tqdm(

@@ -6,28 +6,36 @@ import asyncio
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 import click
 import psutil
 
-from ..config import Config
+from ..config import Config, files
+from ..config.flags import beside
 from ..errors import ConfigError
 from .common import PATH, Report, reporting
 
 # The engine loads its weights after we start, and a restore from RAM is little quicker than one from an SSD.
 _MOST_AUTO_RAM_BYTES, _AUTO_RAM_SHARE = 4 << 30, 8
+_CLOSE_S = 60.0  # An engine that hangs must not keep us from ending.
 
 
-def _config(path: Path | None, **given: object) -> Config:
-    config = replace(Config.load(path) if path else Config(), **{k: v for k, v in given.items() if v is not None})  # type: ignore[arg-type]
+def _for_serving(config: Config, folders: Mapping[str, Path], **options: Any) -> Config:
+    """`folders` are the engine's. Where its file names one as the place for conversations, ours goes beside that."""
+    if config.directory and config.directory in folders.values():
+        config = replace(config, directory=beside(config.directory))
+    config = replace(config, **{name: value for name, value in options.items() if value is not None})
     if config.directory is None:
         raise click.UsageError("Give --cache-dir, or a --config that names a directory.")
+    files.refuse_inside(config.directory, folders)
     ram = min(_MOST_AUTO_RAM_BYTES, psutil.virtual_memory().available // _AUTO_RAM_SHARE)
-    return replace(config, vram=0, ram=ram if config.ram == "auto" else config.ram)
+    close_s = _CLOSE_S if config.engine_close_s is None else config.engine_close_s
+    return replace(config, vram=0, ram=ram if config.ram == "auto" else config.ram, engine_close_s=close_s)
 
 
 def _url(text: str) -> str:
@@ -74,11 +82,16 @@ def serve(
     upstream: str | None, slot_dir: Path | None, idle: float, command: Sequence[str],
 ) -> Report:  # fmt: skip
     """Stand in front of llama-server or Strata, and keep its conversations across switches and restarts."""
+    config = Config.load(config_path) if config_path else Config()
+    folders = files.engine_folders(config_path.expanduser()) if config_path else {}
+    slot_dir = slot_dir or (folders.get(files.SLOTS) if upstream else None)
     if bool(command) == bool(upstream) or bool(upstream) != bool(slot_dir):
         raise click.UsageError("Give the engine's command after --, or else both --upstream and --slot-dir.")
     if slot_dir and not (slot_dir := slot_dir.expanduser().absolute()).is_dir():
         raise ConfigError(f"--slot-dir {slot_dir} is not a folder: give the one in which the engine saves its slots")
-    config = _config(config_path, directory=cache_dir, disk=disk, ram=ram)
+    config = _for_serving(
+        config, folders | ({"--slot-dir": slot_dir} if slot_dir else {}), directory=cache_dir, disk=disk, ram=ram
+    )
     try:
         from ..serve import main
     except ModuleNotFoundError as error:

@@ -46,6 +46,9 @@ class Config:
     identity_text: str = ""
     engine_close_s: float | None = None
     io_timeout_s: float = 30.0
+    daily_writes: int | str | None = None
+    titles: bool = True
+    trace: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         for item in fields(self):
@@ -71,15 +74,15 @@ class Config:
 
 
 def _checked(name: str, value: Any) -> Any:
-    if value is None and name in ("directory", "resident_tokens", "engine_close_s"):
+    if value is None and name in ("directory", "trace", "resident_tokens", "engine_close_s", "daily_writes"):
         return None
-    if name == "directory":
+    if name in ("directory", "trace"):
         if not isinstance(value, str | os.PathLike) or not str(value).strip() or "\0" in str(value):
-            raise ConfigError(f"directory must be a path or None, not {value!r}")
+            raise ConfigError(f"{name} must be a path or None, not {value!r}")
         return Path(os.path.expanduser(value))
     if name in ("vram", "ram", "disk") and isinstance(value, str) and value.strip().lower() == "auto":
         return "auto"
-    if name in ("vram", "ram", "disk", "ram_min_free"):
+    if name in ("vram", "ram", "disk", "ram_min_free", "daily_writes"):
         return parse_size(value, name)
     if name == "block":
         size = parse_size(value, name)
@@ -99,6 +102,6 @@ def _checked(name: str, value: Any) -> Any:
         if not is_number or not 0 <= value <= _MOST_SECONDS or (name == "io_timeout_s" and not value):
             raise ConfigError(f"{name} must be a positive number of seconds, up to {_MOST_SECONDS:g}, not {value!r}")
         return float(value)
-    if not isinstance(value, bool if name == "warm" else str):
-        raise ConfigError(f"{name} must be {'true or false' if name == 'warm' else 'text'}, not {value!r}")
+    if not isinstance(value, str if name == "identity_text" else bool):
+        raise ConfigError(f"{name} must be {'text' if name == 'identity_text' else 'true or false'}, not {value!r}")
     return value

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import codecs
 import difflib
 import json
 import os
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .. import limits
+from .. import limits, text
 from ..errors import ConfigError
 from . import flags
 from .sizes import parse_size
 
-_SECTION = "strata_tiers"
+_SECTION, SLOTS = "strata_tiers", "slot_save_path"
 
 
 def read_settings(path: Path, known: Sequence[str]) -> dict[str, Any]:
@@ -29,18 +28,47 @@ def read_settings(path: Path, known: Sequence[str]) -> dict[str, Any]:
     return _own_settings(document, known)
 
 
+def engine_folders(path: Path) -> dict[str, Path]:
+    """The folders that an engine's file names, by flag or key."""
+    document = _parse(_read_text(path), path.suffix.lower())
+    return _folders(document) if isinstance(document.get("args"), list) else {}
+
+
+def _folders(document: dict[str, Any]) -> dict[str, Path]:
+    given = dict(flags.from_list(document["args"], quietly=True))
+    named = {name: given[name] for name in (flags.PERSIST_DIR, flags.SAVE, flags.SPILL_DIR) if name in given}
+    named |= (
+        {flags.PERSIST: flags.DEFAULT_DIRECTORY} if flags.PERSIST in given and flags.PERSIST_DIR not in given else {}
+    )
+    named |= {SLOTS: document[SLOTS]} if isinstance(document.get(SLOTS), str) and document[SLOTS] else {}
+    return {name: _from_cwd(document, folder) for name, folder in named.items()}
+
+
+def _from_cwd(document: dict[str, Any], path: str | os.PathLike[str]) -> Path:
+    """The engine starts in its file's `cwd`."""
+    if not isinstance(cwd := document.get("cwd") or "", str):
+        raise ConfigError(f"cwd must be a path, not {cwd!r:.80}")
+    return Path(os.path.expanduser(cwd), os.path.expanduser(path))
+
+
+def refuse_inside(directory: str | os.PathLike[str], folders: Mapping[str, Path]) -> None:
+    """The engine lists and deletes the files of its folders."""
+    for name, folder in folders.items():
+        if Path(os.path.abspath(directory)).is_relative_to(os.path.abspath(folder)):
+            raise ConfigError(f"{directory} lies in the folder of {name}, which the engine manages: choose another")
+
+
 def _read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(limits.MAX_CONFIG_BYTES + 1)
-        if len(data) > limits.MAX_CONFIG_BYTES:
-            raise ConfigError(f"a config file may have {limits.MAX_CONFIG_BYTES} bytes at most")
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     except OSError as error:
         raise ConfigError(f"cannot be read: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise ConfigError(f"byte {error.start} is not UTF-8: save the file as UTF-8") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    if len(data) > limits.MAX_CONFIG_BYTES:
+        raise ConfigError(f"a config file may have {limits.MAX_CONFIG_BYTES} bytes at most")
+    if (content := text.decode(data)) is None:
+        raise ConfigError(text.NOT_TEXT)
+    return content
 
 
 def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -52,14 +80,14 @@ def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return document
 
 
-def _parse(text: str, suffix: str) -> dict[str, Any]:
-    is_json = suffix == ".json" or (suffix != ".toml" and text.lstrip().startswith("{"))
+def _parse(content: str, suffix: str) -> dict[str, Any]:
+    is_json = suffix == ".json" or (suffix != ".toml" and content.lstrip().startswith("{"))
     try:
-        document = json.loads(text, object_pairs_hook=_without_conflicts) if is_json else tomllib.loads(text)
+        document = json.loads(content, object_pairs_hook=_without_conflicts) if is_json else tomllib.loads(content)
     except ConfigError:
         raise
     except (ValueError, RecursionError) as error:
-        hint = " (write a Windows path with / or \\\\)" if "\\" in text else ""
+        hint = " (write a Windows path with / or \\\\)" if "\\" in content else ""
         raise ConfigError(f"not valid {'JSON' if is_json else 'TOML'}: {error}{hint}") from None
     if not isinstance(document, dict):
         raise ConfigError(f"must hold one object, not a {type(document).__name__}")
@@ -98,6 +126,13 @@ def _engine_settings(document: dict[str, Any], known: Sequence[str]) -> dict[str
     for key, value in own.items():
         if settings[key] != value and not _same(key, value, settings[key]):
             raise ConfigError(f"{_SECTION}.{key} = {value!r} conflicts with the engine's {settings[key]!r}")
+    for key in ("directory", "trace"):
+        if isinstance(settings.get(key), str) and settings[key].strip():
+            settings[key] = _from_cwd(document, settings[key])
+    if isinstance(directory := settings.get("directory"), Path):
+        refuse_inside(
+            directory, {name: each for name, each in _folders(document).items() if name in (flags.SPILL_DIR, SLOTS)}
+        )
     return settings
 
 

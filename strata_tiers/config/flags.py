@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import difflib
+import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -12,8 +13,12 @@ from typing import Any, NamedTuple
 from ..errors import ConfigError
 from .sizes import parse_size
 
+log = logging.getLogger("strata_tiers")
+
 DEFAULT_DIRECTORY = "data/kv-cache"
-PERSIST, SAVE = "--kv-persist", "--conversation-cache-save"
+PERSIST, PERSIST_DIR, SAVE = "--kv-persist", "--kv-persist-dir", "--conversation-cache-save"
+# The engine's own SSD tier. They are read from its file, and are not added to a parser.
+SPILL_DIR, SPILL_MIB, SPILL_PERSIST = (f"--conversation-spill-{name}" for name in ("dir", "mib", "persist"))
 
 
 class Flag(NamedTuple):
@@ -23,7 +28,7 @@ class Flag(NamedTuple):
 
 
 FLAGS = {
-    "--kv-persist-dir": Flag("directory", "DIR", f"directory for {PERSIST} (default {DEFAULT_DIRECTORY})"),
+    PERSIST_DIR: Flag("directory", "DIR", f"directory for {PERSIST} (default {DEFAULT_DIRECTORY})"),
     "--kv-persist-max-mib": Flag("disk", "MiB", "disk quota (default 30720, or what safely fits)"),
     "--kv-persist-identity": Flag("identity_text", "TEXT", "extra text for the cache's identity"),
     SAVE: Flag("directory", "DIR", "keep conversations on disk, in DIR"),
@@ -35,7 +40,9 @@ FLAGS = {
     "--prompt-cache": Flag("checkpoints", "N", "checkpoints kept per conversation (default 6)"),
     "--prompt-cache-every": Flag("checkpoint_every", "N", "tokens between checkpoints (default 16384)"),
 }
-_OUR_FAMILIES = (PERSIST, "--conversation-cache")
+_WITH_VALUES = FLAGS | {SPILL_DIR: Flag("directory", "DIR", ""), SPILL_MIB: Flag("disk", "MiB", "")}
+_NOT_FOR_US = [f"--conversation-cache-{name}" for name in ("slots", "park-gain", "rewind-keep", "swap-block-mib")]
+_OUR_FAMILIES = (PERSIST, "--conversation-cache", "--conversation-spill")
 
 Given = list[tuple[str, str]]
 
@@ -52,43 +59,49 @@ def from_namespace(arguments: argparse.Namespace) -> Given:
     return [(name, str(value)) for name, value in values if value is not None and value is not False]
 
 
-def from_list(arguments: Sequence[Any]) -> Given:
-    """Pick our flags out of an engine's arguments, most of which are not ours."""
-    given = []
+def from_list(arguments: Sequence[Any], *, quietly: bool = False) -> Given:
+    """Pick our flags out of an engine's arguments, most of which are not ours. As there, a flag's last use counts."""
+    given: dict[str, str] = {}
     for index, argument in enumerate(arguments):
         if not isinstance(argument, str):
             continue
         name, has_value, value = argument.strip().partition("=")
-        if name == PERSIST:
+        if name in (PERSIST, SPILL_PERSIST):
             if has_value and value.lower() not in ("true", "1", "false", "0"):
-                raise ConfigError(f"{PERSIST} takes no value, but has {value!r}")
-            given += [] if value.lower() in ("false", "0") else [(name, "")]
-        elif name in FLAGS:
+                raise ConfigError(f"{name} takes no value, but has {value!r}")
+            given[name] = ""
+            if value.lower() in ("false", "0"):
+                del given[name]
+        elif name in _WITH_VALUES:
             following = arguments[index + 1] if index + 1 < len(arguments) else None
             if not has_value and (not isinstance(following, str | int | float) or str(following).startswith("--")):
                 raise ConfigError(f"{name} needs a value")
-            given.append((name, value if has_value else str(following)))
-        elif name.startswith("-"):
+            given[name] = value if has_value else str(following)
+        elif name.startswith("-") and name not in _NOT_FOR_US and not quietly:
             _refuse_near_miss(name)
-    return given
+    return list(given.items())
 
 
 def _refuse_near_miss(name: str) -> None:
     plain = "--" + name.lstrip("-").lower().replace("_", "-")
-    if (words := plain.split())[0] in FLAGS and len(words) > 1:
+    if (words := plain.split())[0] in _WITH_VALUES and len(words) > 1:
         raise ConfigError(f"{name!r} must be two strings, or be written with =")
-    cutoff = 0.0 if plain.startswith(_OUR_FAMILIES) else 0.9
-    if close := difflib.get_close_matches(plain[:80], [PERSIST, *FLAGS], 1, cutoff):
+    if close := difflib.get_close_matches(plain[:80], [PERSIST, SPILL_PERSIST, *_WITH_VALUES, *_NOT_FOR_US], 1, 0.91):
         raise ConfigError(f"unknown flag {name}; did you mean {close[0]}?")
+    if plain.startswith(_OUR_FAMILIES):  # A newer engine may have it.
+        log.warning("the engine's flag %s is not known here, and is ignored", name)
 
 
 def _value(name: str, text: str) -> Any:
-    kind, text = FLAGS[name].kind, text if FLAGS[name].kind == "TEXT" else text.strip()
+    kind = _WITH_VALUES[name].kind
+    text = text if kind == "TEXT" else text.strip()
     if kind == "N":
         if not re.fullmatch(r"\d{1,18}", text, re.ASCII):
             raise ConfigError(f"{name} needs a whole number, not {text!r}")
         # An engine's "no checkpoints" still needs the state at the end, or nothing could be restored.
-        return max(1, int(text)) if name == "--prompt-cache" else int(text)
+        if name == "--prompt-cache":
+            return max(1, int(text))
+        return int(text) or None if name == "--kv-resident" else int(text)  # Its 0 means that nothing streams.
     if kind in ("MiB", "GiB"):
         if text.lower() == "auto":
             return "auto"
@@ -102,7 +115,7 @@ def to_settings(given: Given, defaults: Mapping[str, Any]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     sources: dict[str, str] = {}
     for name, text in given:
-        if name != PERSIST:
+        if name in FLAGS:
             setting, value = FLAGS[name].setting, _value(name, text)
             if settings.setdefault(setting, value) != value:
                 raise ConfigError(f"{sources[setting]} conflicts with {name} {text}")
@@ -111,4 +124,22 @@ def to_settings(given: Given, defaults: Mapping[str, Any]) -> dict[str, Any]:
     if not names & {PERSIST, SAVE}:
         settings.pop("directory", None)
     implied = {"directory": DEFAULT_DIRECTORY, "ram": 0} if PERSIST in names else {}
+    if "directory" not in implied | dict(defaults) | settings:
+        implied = _from_spill(dict(given))
     return implied | dict(defaults) | settings
+
+
+def beside(folder: str | os.PathLike[str]) -> str:
+    return os.path.normpath(folder) + ".strata-tiers"
+
+
+def _from_spill(given: Mapping[str, str]) -> dict[str, Any]:
+    quota = _value(SPILL_MIB, given.get(SPILL_MIB, "auto"))
+    if SPILL_DIR not in given or not quota:
+        return {}
+    if SPILL_PERSIST not in given:
+        log.warning("there is no disk tier: ours outlives the engine, so it needs %s or a directory", SPILL_PERSIST)
+        return {}
+    directory = beside(_value(SPILL_DIR, given[SPILL_DIR]))
+    log.warning("the engine manages its %s itself, so the disk tier is in %s", SPILL_DIR, directory)
+    return {"directory": directory, "disk": quota}

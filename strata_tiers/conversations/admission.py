@@ -14,11 +14,14 @@ from .prompt import TOKEN_BYTES, Prompt
 _ROOT_ROW_BYTES = row_bytes_for(0, LONGEST_NAME_BYTES + KEY_BYTES)
 
 
-def admit(context: Context, prompt: Prompt, with_state: bool, side: Rows | None) -> tuple[int, Rows | None]:
+def admit(
+    context: Context, prompt: Prompt, with_state: bool, side: Rows | None, title: bytes
+) -> tuple[int, Rows | None]:
     """The tokens that fit, and the optional rows if they fit too. Those are given up before required ones."""
     manager, geometry, chunk = context.manager, context.geometry, context.geometry.chunk
     pieces = len(geometry.state_patterns) * with_state
     fixed_row_bytes = _ROOT_ROW_BYTES + len(prompt.media_hashes(0, prompt.length)) + pieces * row_bytes_for(1, 0)
+    fixed_row_bytes += len(context.space.description) + len(title)
     reserved: set[Entry] = set()
     for other, match in list(context.reserved):
         shared = prompt.shared_with(other)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
+from ..blocks.descriptions import pack_title
 from ..blocks.entry import Entry
 from ..blocks.keys import Space
 from ..blocks.manager import BlockManager, Get
@@ -18,6 +20,7 @@ from .checkpoints import Forks
 from .geometry import Geometry
 from .index import Index, Match
 from .prompt import Prompt
+from .tracing import Tracer
 
 
 class Chain(NamedTuple):
@@ -38,6 +41,8 @@ class Context:
         self.index = Index(self.geometry)
         # What is about to be restored, and is leased. A park has to fit beside it.
         self.reserved: list[tuple[Prompt, Match]] = []
+        self.counts_restores = True  # Off where an adapter counts its own requests, not all of which restore.
+        self._tracer = Tracer(Path(config.trace)) if config.trace else None
 
     def _space_of(self, identity: Identity) -> Space:
         return Space(identity, self.config.identity_text, self.geometry.describe(), self.manager.block_bytes)
@@ -57,6 +62,13 @@ class Context:
         if with_sides:
             self.index.add_sides(match, get)
         return match
+
+    def title(self, text: str | None) -> bytes:
+        return pack_title(text) * self.config.titles
+
+    def trace(self, prompt: Prompt) -> None:
+        if self._tracer:
+            self._tracer.record(prompt, self.space.root_key(prompt.salt), self.manager.secret)
 
     def arrays(self, views: Mapping[int, View]) -> Arrays:
         return self.manager.arrays(views, self.geometry.stages)

@@ -161,8 +161,9 @@ class LiveSequence:
             self._known = min(self._known, tokens)
 
     def park(
-        self, tokens: Any, state: Named | None = None, *, media: Iterable[Media] | None = None, keep: bool = False
-    ) -> Parked:
+        self, tokens: Any, state: Named | None = None, *, media: Iterable[Media] | None = None, keep: bool = False,
+        title: str | None = None,
+    ) -> Parked:  # fmt: skip
         """Cache the rows of `tokens`, which count from the conversation's start. The sequence stays open."""
         with self._gate, self._lock:
             self._require_open()
@@ -181,7 +182,7 @@ class LiveSequence:
             )  # fmt: skip
             if prompt.length >= self._known:
                 self._prompt, self._known = prompt, prompt.length
-            parking = Parking(self._context, prompt, views, optional, keep)
+            parking = Parking(self._context, prompt, views, optional, keep, title)
             parked = parking.run(self._blocks, base, self._blocks.keep_only_what_is_used)
             self._usage += parked.usage
             return parked

@@ -41,10 +41,12 @@ class Parking:
     """One park, of the engine's arrays or of a live sequence."""
 
     def __init__(
-        self, context: Context, prompt: Prompt, state: Mapping[int, View], optional: Sequence[Column], keep: bool
-    ) -> None:
+        self, context: Context, prompt: Prompt, state: Mapping[int, View], optional: Sequence[Column], keep: bool,
+        title: str | None,
+    ) -> None:  # fmt: skip
         self._context, self._manager, self._geometry = context, context.manager, context.geometry
         self._prompt, self._keep, self._rows = prompt, keep, context.geometry.chunk
+        self._title = context.title(title)
         self._started, self._tally = time.perf_counter(), Tally()
         self._state = context.arrays(state) if state else None
         self._side_rows = self._geometry.side(optional) if optional else None
@@ -54,7 +56,7 @@ class Parking:
         if prompt.length < max(1, context.config.min_tokens):
             return self._result(0, [], [], [])
         with manager.insert(self._tally) as insertion:
-            tokens, self._side_rows = admit(context, prompt, bool(self._state), self._side_rows)
+            tokens, self._side_rows = admit(context, prompt, bool(self._state), self._side_rows, self._title)
             path, sides, likely = manager.lookup(partial(self._find_start, base, tokens), insertion.lease)
             root = context.space.new_root(prompt.salt)
             root = insertion.begin(root, [*path[-1:], *sides], likely) if tokens else root
@@ -124,6 +126,8 @@ class Parking:
                 ends += match.state[-1:]
             tree.touch((*ends, *earlier), partial(self._trail, whole_chunks), stamp)
             tree.mark_parked(ends, stamp)
+            if path and self._title:
+                tree.describe(path[-1], self._title)
             if inserter.branch and inserter.branch.state in CACHED:
                 checkpoints.mark_dead_copy(tree, inserter.branch, prompt)
         return tokens, ends

@@ -103,6 +103,9 @@ class Resumption:
         if self._kv is not None:
             self._clear([(column, column.size(first), column.size(match.tokens)) for column, first in missing.items()])
         context = self._context
+        if context.counts_restores:
+            self._manager.count_request(self._prompt.length, match.tokens, match.reason)
+            context.trace(self._prompt)
         last = match.chunks[-1] if match.chunks else None
         return Restored(
             tokens=match.tokens,

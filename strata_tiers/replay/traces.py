@@ -1,4 +1,4 @@
-"""Request traces: Mooncake's JSON lines, or coding agents' file per conversation, compressed or in an archive."""
+"""Request traces: Mooncake's, Bailian's or our own JSON lines, or WEKA's file for each conversation."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 from ..errors import UsageError
 
 _DECOMPRESS = {b"\x1f\x8b": gzip.decompress, b"\xfd7zXZ": lzma.decompress, b"BZh": bz2.decompress}
-_MOONCAKE_BLOCK_TOKENS, _AGENT_BLOCK_TOKENS = 512, 64
+_MOONCAKE_BLOCK_TOKENS, _BAILIAN_BLOCK_TOKENS, _WEKA_BLOCK_TOKENS = 512, 16, 64
+_ROUNDING_S = 0.01
 
 
 class Request(NamedTuple):
@@ -64,34 +65,61 @@ def _documents(name: str, text: str) -> Iterator[tuple[str, Any]]:
         line += text.count("\n", start, at)
 
 
+def _start_of_subagent(where: str, agent: dict[str, Any]) -> float:
+    """What to add to its requests' times. Older traces count those from its start, and newer ones from the file's."""
+    start = _time(where, agent, "t")
+    if not isinstance(agent["requests"], list):
+        raise UsageError(f"{where}: requests must be a list")
+    first = min((_time(where, request, "t") for request in agent["requests"]), default=start)
+    if first < start - _ROUNDING_S:
+        return start
+    if start > _ROUNDING_S and first > 2 * start:
+        raise UsageError(
+            f"{where}: a subagent starts at {start:g} s and first asks at {first:g} s, which may count from its start "
+            "or from the file's: make its first request's t 0, or equal to its own"
+        )
+    return 0.0
+
+
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, block_tokens: int | None) -> None:
         self.requests: list[Request] = []
         self.block_tokens: set[int] = set()
+        self._given = block_tokens
         self._prefixes: dict[tuple[object, object], int] = {}
+
+    def _block_size(self, where: str, document: dict[str, Any], usual: int) -> int:
+        size = document.get("block_size", self._given or usual)
+        if type(size) is not int or size < 1:
+            raise UsageError(f"{where}: block_size must be a positive integer, not {size!r}")
+        self.block_tokens.add(size)
+        return size
 
     def read(self, where: str, document: Any) -> None:
         if isinstance(document, dict) and "requests" in document:
-            size = document.get("block_size", _AGENT_BLOCK_TOKENS)
-            if not isinstance(size, int) or size < 1:
-                raise UsageError(f"{where}: block_size must be a positive integer, not {size!r}")
-            self.block_tokens.add(size)
-            self._conversation(where, document["requests"], 0.0)
-        else:
-            self.block_tokens.add(_MOONCAKE_BLOCK_TOKENS)
-            self._add(where, document, _time(where, document, "timestamp") / 1000, scope="all")
+            self._block_size(where, document, _WEKA_BLOCK_TOKENS)
+            scope = "all" if document.get("hash_id_scope") == "global" else object()
+            self._conversation(where, document["requests"], 0.0, scope)
+            return
+        at = _time(where, document, "timestamp")
+        is_bailian = "chat_id" in document and "parent_chat_id" in document
+        size = self._block_size(where, document, _BAILIAN_BLOCK_TOKENS if is_bailian else _MOONCAKE_BLOCK_TOKENS)
+        self._add(where, document, at if is_bailian else at / 1000, "all")
+        length, ids = document.get("input_length"), len(self.requests[-1].blocks)
+        if not self._given and isinstance(length, int) and ids and not length // size - 1 <= ids <= length // size + 2:
+            raise UsageError(f"{where}: {ids} ids for {length} tokens are not one for each {size}: give --block-tokens")
 
-    def _conversation(self, where: str, requests: Any, start_s: float) -> None:
+    def _conversation(self, where: str, requests: Any, start_s: float, scope: object) -> None:
         if not isinstance(requests, list):
             raise UsageError(f"{where}: requests must be a list")
         for request in requests:
             at_s = start_s + _time(where, request, "t")
             if "requests" in request:
-                self._conversation(where, request["requests"], at_s)  # A subagent's clock starts with it.
+                self._conversation(where, request["requests"], start_s + _start_of_subagent(where, request), scope)
             else:
-                self._add(where, request, at_s, scope=where)
+                self._add(where, request, at_s, scope)
 
-    def _add(self, where: str, request: dict[str, Any], at_s: float, scope: str) -> None:
+    def _add(self, where: str, request: dict[str, Any], at_s: float, scope: object) -> None:
         ids = request.get("hash_ids")
         if not isinstance(ids, list) or not set(map(type, ids)) <= {int, str}:
             raise UsageError(f"{where}: a request needs hash_ids, a list of ids")
@@ -109,8 +137,9 @@ def _time(where: str, request: Any, key: str) -> float:
     return value
 
 
-def read_trace(path: Path) -> Trace:
-    reader = _Reader()
+def read_trace(path: Path, block_tokens: int | None = None) -> Trace:
+    """`block_tokens` is for a trace that does not say how many an id stands for."""
+    reader = _Reader(block_tokens)
     for file in sorted(filter(_is_trace, path.rglob("*"))) if path.is_dir() else [path]:
         for name, text in _texts(str(file), file.read_bytes()):
             for where, document in _documents(name, text):

@@ -49,7 +49,7 @@ class Journal:
     async def add(self, turn: Turn, slot: int | None, token_s: float) -> None:
         """`token_s` is how long the engine takes to read a token, or 0 if that is not known."""
         reply, outcome, notes = turn.reply, turn.outcome, list(turn.outcome.notes)
-        reused = max(0, reply.reused - outcome.read_ahead)
+        reused = turn.reused
         if reply.prompt is None:
             notes.insert(0, f"status {reply.status}, with no count of tokens" if reply.is_complete else "ended early")
             notes += [f"restored from {outcome.source}"] * bool(outcome.restored)

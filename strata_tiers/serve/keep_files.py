@@ -33,13 +33,16 @@ class FileKeeper(Keeper):
         stored = await asyncio.to_thread(self._stored, turn)
         if (count := max(stored, default=0)) <= held:
             turn.outcome.source = "slot"
-            turn.outcome.notes += [] if turn.continues(slot.turn) else ["no stored conversation has these messages"]
+            if not turn.continues(slot.turn):
+                turn.outcome.notes.append("no stored conversation has these messages")
+                turn.outcome.reason = "miss"
             return
         started, key, before = time.monotonic(), stored[count], self._cache.stats().usage.disk_bytes
         file = self._actions.scratch.new(size := await asyncio.to_thread(self._cache.size, key) or 0)
         try:
             if not size or not await asyncio.to_thread(self._load, key, size, file.path):
                 turn.outcome.notes.append("its file was damaged or evicted")
+                turn.outcome.reason = "damaged"
                 return
             await self._restore_file(turn, slot, file)
         except EngineError as error:
@@ -69,6 +72,7 @@ class FileKeeper(Keeper):
         key, older = turn.salt + turn.chain[-1], set(self._stored(turn).values())
         if key in older:  # The same messages again, with another reply.
             self._cache.drop([key])
-        if self._cache.store({key: mapping.mapped(path)}, [{key: tokens}]) and (older := older - {key}):
+        is_stored = self._cache.store({key: mapping.mapped(path)}, [{key: tokens}], turn.title)
+        if is_stored and (older := older - {key}) and not self._cache.is_over_budget:
             self._cache.wait()
             self._cache.drop(older)

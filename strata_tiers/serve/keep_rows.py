@@ -108,6 +108,7 @@ class RowKeeper(Keeper):
             restored = await asyncio.to_thread(self._store.rebuild, prompt, turn.salt, match, file.path)
             if not restored or restored.tokens < match.tokens:
                 turn.outcome.notes.append("a stored block was damaged, or could not be read")
+                turn.outcome.reason = "damaged"
             if not restored or restored.tokens <= turn.outcome.held:
                 return
             await self._restore_file(turn, slot, file)
@@ -119,6 +120,8 @@ class RowKeeper(Keeper):
 
     def _explain(self, turn: Turn, match: Matched) -> None:
         is_near = match.matched - match.tokens < _GENERATION_PROMPT_TOKENS and match.reason == "no_state"
+        if turn.outcome.reason != "damaged" and not is_near:
+            turn.outcome.reason = match.reason
         if match.reason in _REASONS and not is_near:
             turn.outcome.notes.append(_REASONS[match.reason])
         if not turn.is_whole:
@@ -149,6 +152,9 @@ class RowKeeper(Keeper):
         """Leave exactly these tokens in the slot. Returns how many were there."""
         steps = [_with_other_end(tokens)] * (self._must_rewind and not is_empty) + [tokens]
         return min([(await turn.control.prefill(slot.id, step, **adapters_of(turn)))["cache_n"] for step in steps])
+
+    async def trace(self, turn: Turn) -> None:
+        await asyncio.to_thread(self._store.trace, await self._prompts.of(turn), turn.salt)
 
     # Saving.
 
@@ -220,7 +226,8 @@ class RowKeeper(Keeper):
                     opening = await self._boundary(turn, chats.with_other_opening(turn.chat))
                     limits |= {opening: True} if opening >= _LEAST_FORK_TOKENS else {}
         try:
-            await asyncio.to_thread(self._store.park, file, turn.salt, {min(at, trusted): limits[at] for at in limits})
+            limits = {min(limit, trusted): keep for limit, keep in limits.items()}
+            await asyncio.to_thread(self._store.park, file, turn.salt, limits, turn.title)
         except UnknownLayout as error:
             await self._give_up(error)
 

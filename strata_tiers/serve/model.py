@@ -45,6 +45,7 @@ class Model:
         self.scheduler, self._endings = Scheduler(self.engine.slots), Background()
         self._keepers: list[Keeper] = [FileKeeper(self.engine, findings.files, config.min_tokens)]  # The last is used.
         self._absent_routes: deque[str] = deque(maxlen=_MOST_ABSENT_ROUTES)  # Such as a client's telemetry.
+        self._is_traced = bool(config.trace)
         self._clearing = asyncio.Lock()
         self._last_task, self._token_s = 0, 0.0
         self._idle_timer: asyncio.TimerHandle | None = None
@@ -230,6 +231,10 @@ class Model:
             self._token_s = seconds / read
             await self.engine.notes.put(_READ_TIME, self._token_s)
         await self._journal.add(turn, slot.id if slot else None, self._token_s)
+        if slot and turn.reply.prompt:
+            self._findings.files.count_request(turn.reply.prompt, turn.reused, turn.outcome.reason)
+            if self._is_traced and isinstance(keeper := self._keepers[-1], RowKeeper):
+                await keeper.trace(turn)
 
     # Saving.
 

@@ -14,11 +14,8 @@ class Notes:
         self._cache = cache
 
     async def get(self, key: bytes) -> Any:
-        def load() -> Any:
-            size = self._cache.size(key)
-            return json.loads(buffer) if size and self._cache.load({key: (buffer := bytearray(size))}) else None
-
-        return await asyncio.to_thread(load)
+        data = await asyncio.to_thread(self._cache.get, key)
+        return json.loads(data) if data else None
 
     async def put(self, key: bytes, value: Any) -> None:
         """The first value stays."""

@@ -25,6 +25,7 @@ from ..errors import StrataError
 from ..inventory import Conversation, Snapshot, conversations
 from ..keyed import KeyedCache
 from ..prometheus import CacheCollector
+from ..text import printable
 from .control import Control, EngineError, key_of
 from .forwarding import error_response
 from .journal import Journal
@@ -60,7 +61,7 @@ class Status(Collector):
         for collector in (self, CacheCollector(cache)):  # type: ignore[arg-type]
             self._registry.register(collector)
         pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
-        pages.filters |= {"size": format_size, "ago": _ago, "count": "{:,}".format}
+        pages.filters |= {"printable": printable, "size": format_size, "ago": _ago, "count": "{:,}".format}
         pages.filters["span"] = lambda seconds: humanfriendly.format_timespan(round(seconds, 1), max_units=2)
         self._page = pages.get_template("status.html")
 
@@ -90,13 +91,13 @@ class Status(Collector):
         page = self._page.render(
             journal=self._journal, stats=self._cache.stats(), models=self._models, directory=self._directory,
             requests=[record for record in reversed(self._journal.recent) if is_open or record.owner == control.owner],
-            conversations=stored[:_MOST_CONVERSATIONS], stored=len(stored),
+            conversations=stored[:_MOST_CONVERSATIONS], stored=len(stored), with_titles=is_open,
         )  # fmt: skip
         return HTMLResponse(page, headers=_PAGE_HEADERS)
 
     def _conversations(self) -> list[Conversation]:
         with suppress(StrataError):  # The cache has logged what is wrong with its directory.
-            return list(conversations(Snapshot(self._directory).tree).values())
+            return conversations(Snapshot(self._directory).tree)
         return []
 
     def collect(self) -> Iterator[Metric]:

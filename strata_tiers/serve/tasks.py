@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from ..errors import StrataError
+from ..text import printable
 
 log = logging.getLogger("strata_tiers")
 
@@ -35,7 +36,7 @@ async def unless(gone: asyncio.Event, work: Awaitable[T]) -> T:
 def describe(error: Exception) -> str:
     """One line, with no control character. An error can quote a user's text."""
     text = str(error) if isinstance(error, StrataError | OSError) else f"{type(error).__name__}: {error}"
-    return repr(text[:400])[1:-1] if not text.isprintable() else text[:400]
+    return printable(text[:400])
 
 
 @contextmanager

@@ -56,6 +56,7 @@ class Outcome:
     restored: int = 0  # The least that the engine should now reuse.
     restore_s: float = 0.0
     read_ahead: int = 0  # Tokens that the proxy had the engine read, which its reply counts as reused.
+    reason: str = "end"  # As in `Restored`.
     diverged_at: int | None = None
 
 
@@ -122,8 +123,16 @@ class Turn:
         return self.control.owner
 
     @property
+    def reused(self) -> int:
+        return max(0, self.reply.reused - self.outcome.read_ahead)
+
+    @property
     def may_stray(self) -> bool:
         return self.is_uncached or self.is_unpinned
+
+    @cached_property
+    def title(self) -> str | None:
+        return chats.title_of(self.chat) if self.chat and not self.is_uncached else None
 
     @property
     def roles(self) -> list[str]:

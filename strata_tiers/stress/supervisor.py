@@ -180,6 +180,6 @@ class Run:
             self.failures.append(f"{damaged} entries and {snapshot.broken_rows} catalog rows are damaged")
 
     def _give_back(self) -> None:
-        upkeep.apply(self._path, upkeep.removing([], None, everything=True))
+        upkeep.apply(self._path, upkeep.Removing([], None, everything=True))
         if leaked := [path.name for path in self._path.iterdir() if path.suffix in (".slab", ".holds", ".alive")]:
             self.failures.append(f"files are left after everything was removed: {leaked}")

@@ -10,7 +10,7 @@ import shutil
 import sqlite3
 import struct
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from itertools import chain
@@ -22,7 +22,7 @@ import xxhash
 from ..errors import ConfigError
 from .disk import Disk
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _SCHEMA = (
     "CREATE TABLE meta (name TEXT PRIMARY KEY, value BLOB, seal INTEGER)",
@@ -87,6 +87,7 @@ class Record(NamedTuple):
     cohort: int
     parked_at: int
     used_at: int
+    description: bytes = b""  # Since version 2. A row that has none is also one of version 1.
 
     @property
     def slots(self) -> list[int]:
@@ -94,7 +95,9 @@ class Record(NamedTuple):
 
     @property
     def row_bytes(self) -> int:
-        return ROW_OVERHEAD_BYTES + len(self.token_ids) + len(self.media_hashes) + len(self.places)
+        return (
+            ROW_OVERHEAD_BYTES + len(self.token_ids) + len(self.media_hashes) + len(self.places) + len(self.description)
+        )
 
     def pack(self) -> bytes:
         """SQLite has no checksums, and one flipped bit in a token would match the wrong prompt. So rows are sealed."""
@@ -109,7 +112,7 @@ class Record(NamedTuple):
             self.parked_at,
             self.used_at,
         )
-        body = _NUMBERS.pack(*numbers) + _LENGTHS.pack(*map(len, strings)) + b"".join(strings)
+        body = _NUMBERS.pack(*numbers) + _LENGTHS.pack(*map(len, strings)) + b"".join(strings) + self.description
         return xxhash.xxh3_64_digest(body) + body
 
     @classmethod
@@ -119,7 +122,7 @@ class Record(NamedTuple):
             return None
         sequence, kind, flags, cohort, position, size, parked_at, used_at = _NUMBERS.unpack_from(body)
         strings = _strings_of(body[_NUMBERS.size : _STRINGS_AT])
-        if len(body) != _STRINGS_AT + strings.size:
+        if len(body) < _STRINGS_AT + strings.size:
             return None
         key, parent, token_ids, media_hashes, digest, places = strings.unpack_from(body, _STRINGS_AT)
         return cls(
@@ -137,6 +140,7 @@ class Record(NamedTuple):
             cohort,
             parked_at,
             used_at,
+            body[_STRINGS_AT + strings.size :],
         )
 
 
@@ -291,9 +295,12 @@ class Catalog:
         return set(map(int, numbers.split(b","))) if numbers else set()
 
     def commit(
-        self, disk: Disk, header: Header, delete: Sequence[int], insert: Sequence[Record], policy_state: bytes | None
+        self, disk: Disk, header: Header, delete: Sequence[int], insert: Sequence[Record], meta: Mapping[str, bytes]
     ) -> None:
         with self._transaction(disk):
+            # This is the whole migration from version 1, whose engines would take such a row for a damaged one.
+            if any(row.description for row in insert) and self.meta("version") == b"1":
+                self._put_meta("version", b"2")
             for first in range(0, len(delete), _ROWS_PER_WRITE):
                 some = delete[first : first + _ROWS_PER_WRITE]
                 self._run(f"DELETE FROM entries WHERE sequence IN ({','.join('?' * len(some))})", *some)
@@ -301,8 +308,8 @@ class Catalog:
                 rows = [(row.sequence, row.pack()) for row in insert[first : first + _ROWS_PER_WRITE]]
                 self._run(f"INSERT INTO entries VALUES {','.join(['(?,?)'] * len(rows))}", *chain(*rows))
             self._put_meta("header", json.dumps(vars(header)).encode())
-            if policy_state is not None:
-                self._put_meta("policy", policy_state)
+            for name, value in meta.items():
+                self._put_meta(name, value)
 
     @contextmanager
     def _transaction(self, disk: Disk) -> Iterator[None]:
@@ -324,14 +331,22 @@ def read_header(path: Path) -> Header | None:
         return None
 
 
-def read_snapshot(path: Path) -> tuple[Header, list[Record], int]:
-    """The header, the intact rows and the number of broken ones, without changing a file."""
+class Contents(NamedTuple):
+    header: Header
+    records: list[Record]
+    broken_rows: int
+    version: int
+    counters: bytes | None
 
-    def read(catalog: Catalog) -> tuple[Header, list[Record], int]:
+
+def read_snapshot(path: Path) -> Contents:
+    """It changes no file."""
+
+    def read(catalog: Catalog) -> Contents:
         with closing(catalog):
             catalog.move_to_memory()
             header, (intact, broken) = catalog.header(), catalog.records()
-            return header, intact, len(broken)
+            return Contents(header, intact, len(broken), int(catalog.meta("version") or 0), catalog.meta("counters"))
 
     try:
         return read(Catalog(path, read_only=True))

@@ -73,8 +73,17 @@ def make_private(directory: Path) -> None:
                 directory.chmod(0o700)
     except (PermissionError, FileExistsError, NotADirectoryError, FileNotFoundError) as error:
         raise ConfigError(f"{directory} cannot be the cache directory: {error.strerror}") from error
-    if not os.access(directory, os.W_OK | os.X_OK):
-        raise ConfigError(f"{directory} cannot be the cache directory: it is not writable")
+    check_writable(directory)
+
+
+def check_writable(directory: Path) -> None:
+    """Or, if it is not there, that it can be made."""
+    nearest = next((path for path in (directory, *directory.parents) if os.path.lexists(path)), directory)
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        fault = "is not writable" if nearest.is_dir() else "is not a folder"
+        raise ConfigError(
+            f"{directory} cannot be the cache directory: {'it' if nearest == directory else nearest} {fault}"
+        )
 
 
 def give_to_owner(path: Path) -> None:

@@ -15,6 +15,7 @@ import logging
 import os
 import secrets
 import sqlite3
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -22,6 +23,7 @@ from pathlib import Path
 
 from ..errors import ConfigError, StorageError
 from . import directory as files
+from . import history
 from .catalog import Catalog, Header, Record, is_damage
 from .changes import ChangeLog, Changes
 from .disk import Disk
@@ -45,6 +47,7 @@ class Store:
         self.slabs = Slabs(path, block_bytes, disk_io)
         self.records: dict[bytes, Record] = {}
         self.row_bytes = 0
+        self.counters: Counter[str] = Counter()
         self.lease_file: LeaseFile | None = None
         # Once it is, its block size is fixed, and no fault of the directory may stop an engine.
         self.is_in_use = False
@@ -190,7 +193,7 @@ class Store:
             self.lease_file.others()  # Clears away what dead processes left.
         if (change_count := catalog.change_count()) == self._change_count:
             return
-        header, known = catalog.header(), self.header
+        header, known, self.counters = catalog.header(), self.header, history.unpack(catalog.meta("counters"))
         # Another file can be a copy with the same epoch, and a history of its own.
         if header.epoch != known.epoch or header.sequence < known.sequence or catalog.inode != self._inode:
             if self.is_in_use and header.block_bytes != known.block_bytes:
@@ -252,8 +255,11 @@ class Store:
         *,
         header: Header | None = None,
         policy_state: bytes | None = None,
+        counts: Counter[str] | None = None,
     ) -> None:
-        header = header or self.header
+        """`counts` are added to the directory's counters."""
+        header, counters = header or self.header, self.counters + (counts or Counter())
+        meta = {"policy": policy_state, "counters": history.pack(counters) if counts else None}
         put = [record._replace(sequence=header.sequence + 1 + index) for index, record in enumerate(put)]
         header = replace(header, sequence=header.sequence + len(put), removals=header.removals + bool(remove))
         gone = [*remove, *(record.key for record in put)]
@@ -261,8 +267,10 @@ class Store:
         with self._guarded():
             if self._catalog is None:
                 raise StorageError("the catalog is closed")
-            self._catalog.commit(self.disk, header, rows + self._broken_rows, put, policy_state)
-            self._sqlite_is_stalled = False
+            self._catalog.commit(
+                self.disk, header, rows + self._broken_rows, put, {name: value for name, value in meta.items() if value}
+            )
+            self._sqlite_is_stalled, self.counters = False, counters
             before, marks = self.header, self._marks(put, remove)
             self._broken_rows = self._apply(header, gone, put)
             if header.version != before.version:

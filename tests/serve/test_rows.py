@@ -73,6 +73,22 @@ def test_states_stay_few_however_many_turns_an_agent_takes(serve, run, directory
     assert max(each["states"] for each in run("ls", directory)["conversations"]) <= 5
 
 
+def test_an_operator_sees_titles_counts_and_a_trace(serve, run, directory, tmp_path):
+    proxy, messages, answers = serve(trace=str(tmp_path / "trace")), opening(), []
+    for _ in range(4):
+        answers.append(proxy.saved().chat(messages))
+        messages = went_on(messages, answers[-1])
+    proxy.stop()
+    assert [each["title"] for each in run("ls", directory)["conversations"]] == [messages[1]["content"][:80]]
+    stats = run("stats", directory)
+    assert (stats["requests"], stats["misses"]) == (4, {"miss": 1})
+    assert (stats["reused_tokens"], stats["read_tokens"]) == (
+        sum(a.reused for a in answers),
+        sum(a.read for a in answers),
+    )
+    assert run("replay", tmp_path / "trace", "--capacity-tokens", "1M")["requests"] == 4
+
+
 def test_a_turn_writes_only_its_new_rows(serve):
     proxy, messages = serve(), opening(length=3000)
     answer = proxy.chat(messages)

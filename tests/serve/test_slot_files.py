@@ -52,7 +52,7 @@ def write_fixture(directory, files):
 
 @pytest.mark.parametrize("stored", ["now", "by the first release that had it"])
 def test_files_are_rebuilt_byte_for_byte(files, directory, tmp_path, stored):
-    write_fixture(directory, files) if stored == "now" else unpack("1-serve", directory)
+    write_fixture(directory, files) if stored == "now" else unpack("2-serve", directory)
     cache = open_cache(directory)
     for path in files.values():
         store, file = row_store(cache, path)

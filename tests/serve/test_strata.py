@@ -85,10 +85,13 @@ def test_with_saving_off_it_says_what_to_set(strata, attach):
 
 def test_it_takes_stratas_config(strata, started, tmp_path, run, directory):
     engine, arguments = strata(), ["--model", "m.gguf", "--kv-persist", "--kv-persist-dir", str(directory)]
-    (config := tmp_path / "strata.json").write_text(json.dumps({"args": arguments, "engine_close_s": 30}), "utf-16")
-    options = ["--config", config, "--upstream", f"{engine.url}/v1/", "--slot-dir", engine.slots, "--json"]
+    (config := tmp_path / "strata.json").write_text(
+        json.dumps({"args": arguments, "slot_save_path": str(engine.slots)}), "utf-16"
+    )
+    options = ["--config", config, "--upstream", f"{engine.url}/v1/", "--json"]
     started.append(proxy := Proxy(options, tmp_path))
     proxy.is_ready = lambda: " ready\n" in proxy.output("err")
     proxy.start().chat(opening())
     assert proxy.stop() == 0 and json.loads(proxy.output())["requests"] == 1
-    assert len(run("ls", directory)["conversations"]) == 1
+    assert not directory.exists(), "that folder is the engine's"
+    assert [each["title"] for each in run("ls", "--config", config)["conversations"]] == [opening()[1]["content"][:80]]

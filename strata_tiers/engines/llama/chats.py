@@ -146,6 +146,13 @@ def media_of(chat: Json) -> list[Json]:
     return [part for part in parts if part.get("type") in ("image_url", "input_audio", "input_video")]
 
 
+def title_of(chat: Json) -> str:
+    """Its first user message. Agents put their own notes before the user's words, in tags."""
+    content = next((message.get("content") for message in chat["messages"] if message["role"] == "user"), None) or ""
+    texts = [content] if isinstance(content, str) else [str(part.get("text", "")) for part in content]
+    return " ".join(sorted(texts, key=lambda text: text.lstrip().startswith("<")))
+
+
 # What a conversation may become. A prompt's common prefix with each shows where a state will be needed.
 
 

@@ -23,7 +23,10 @@ class RowStore:
     def match(self, prompt: Tokens, salt: bytes) -> Matched:
         return self._cache.match(prompt.ids.view(np.uint32), media=prompt.media, salt=salt)
 
-    def park(self, file: SlotFile, salt: bytes, limits: Mapping[int, bool]) -> None:
+    def trace(self, prompt: Tokens, salt: bytes) -> None:
+        self._cache._trace(prompt.ids.view(np.uint32), prompt.media, salt)
+
+    def park(self, file: SlotFile, salt: bytes, limits: Mapping[int, bool], title: str | None = None) -> None:
         """Park the longest prefix within each limit.
 
         A limit's value says whether to keep its state from thinning. That lasts until a later one is kept, except for
@@ -35,7 +38,9 @@ class RowStore:
             if (snapshot := self.codec.snapshot(file, limit)) and len(snapshot.tokens) >= least:
                 tokens, kv, state = snapshot
                 ids = tokens.ids.view(np.uint32)
-                base = self._cache.park(ids, kv, state or None, media=tokens.media, salt=salt, base=base, keep=keep)
+                base = self._cache.park(
+                    ids, kv, state or None, media=tokens.media, salt=salt, base=base, keep=keep, title=title
+                )
                 if keep:
                     self._cache._unkeep_earlier(base)
 

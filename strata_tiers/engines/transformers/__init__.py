@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import re
 from collections.abc import Iterable, Mapping
@@ -25,6 +26,7 @@ from .probe import Probe
 from .request import sort_call
 from .rope import stable_length
 from .streaming import StreamingCache
+from .titles import Titles
 from .turn import Engine, Turn
 
 __all__ = ["CachedModel", "StreamingCache", "Turn"]
@@ -56,6 +58,7 @@ class CachedModel:
         guard = Guard(model, inner, identity, trust_hooks=bool(identity or getattr(config, "identity_text", "")))
         self._engine = Engine(inner, self._codec, guard, self._probe.own_keywords, stable_length(inner))
         self._opening = checkpoints.generation_prompt(tokenizer)
+        self._titles = Titles(tokenizer if getattr(config, "titles", False) else None)
         self._tried_hooks: set[Observed] = set()
         self._said: set[str] = set()
         self.cache = TieredCache(config, guard.version.identity, self._codec.layout, _machine=_machine)
@@ -69,7 +72,7 @@ class CachedModel:
 
     def generate(
         self, *arguments: Any, salt: Salt = None, system_tokens: int = 0, boundaries: Iterable[int] = (),
-        stream: bool = False, **keywords: Any,
+        stream: bool = False, title: str | None = None, **keywords: Any,
     ) -> Any:  # fmt: skip
         """`model.generate`, between a restore and a park. What cannot be cached is run without the cache."""
         try:
@@ -80,7 +83,7 @@ class CachedModel:
                 self._said.add(kind)
                 log.warning("generating without the cache: %s", error)
             return self._generate(*arguments, **keywords)
-        turn, output = self._begin(prompt, version, salt, system_tokens, boundaries, stream), None
+        turn, output = self._begin(prompt, version, salt, system_tokens, boundaries, stream, title), None
         overrides: dict[str, Any] = {} if config.use_cache else {"use_cache": True}
         overrides |= {"cache_implementation": None} if config.cache_implementation else {}
         try:
@@ -97,14 +100,16 @@ class CachedModel:
         system_tokens: int = 0,
         boundaries: Iterable[int] = (),
         stream: bool = False,
+        title: str | None = None,
     ) -> Turn:
         """Begin a turn: restore what the cache has of the prompt, and read on to its last checkpoint.
 
         The state after `system_tokens` is kept for good, and one is taken at each of `boundaries`.
         With `stream`, attention KV stays in the tiers and VRAM holds only a window of it.
+        `title` is for `strata-tiers ls`. By default it is the first user message, if there is a tokenizer.
         """
         prompt, version = self._admit(inputs, self._engine.model.generation_config)
-        turn = self._begin(prompt, version, salt, system_tokens, boundaries, stream)
+        turn = self._begin(prompt, version, salt, system_tokens, boundaries, stream, title)
         turn._watch.check_model = True
         return turn
 
@@ -127,13 +132,15 @@ class CachedModel:
         return prompt, version
 
     def _begin(
-        self, prompt: Inputs, version: Version, salt: Salt, system_tokens: int, boundaries: Iterable[int], stream: bool
-    ) -> Turn:
+        self, prompt: Inputs, version: Version, salt: Salt, system_tokens: int, boundaries: Iterable[int], stream: bool,
+        title: str | None,
+    ) -> Turn:  # fmt: skip
         if version.identity not in self._caches:
             self._caches[version.identity] = self.cache._under(version.identity)
         cache = self._caches[version.identity]
         with torch.no_grad(), ExitStack() as on_failure:
             turn = on_failure.enter_context(Turn(self._engine, version, cache, prompt, salt, stream))
+            turn._title = functools.cache(lambda: self._titles.of(prompt.tokens) if title is None else title)
             stops = []
             if self._codec.layout.per_state:
                 wanted = [system_tokens, *boundaries]

@@ -49,6 +49,7 @@ class Turn:
     ) -> None:
         self._engine, self._cache, self._codec, self._prompt, self._salt = engine, cache, engine.codec, prompt, salt
         self._close: Callable[[], None] = lambda: None
+        self._title: Callable[[], str | None] = lambda: None  # Finding it may wait until after the first token.
         codec, room = self._codec, 0 if stream else prompt.length
         layers = codec.blank_layers(room)
         if stream:
@@ -99,9 +100,11 @@ class Turn:
             return None
         self._finite_tokens = len(tokens)
         if isinstance(self._kv, StreamingCache):
-            return self._kv._sequence.park(tokens, state, media=media, keep=keep)
+            return self._kv._sequence.park(tokens, state, media=media, keep=keep, title=self._title())
         rows = codec.rows(layers, len(tokens))
-        self._base = self._cache.park(tokens, rows, state, media=media, salt=self._salt, base=self._base, keep=keep)
+        self._base = self._cache.park(
+            tokens, rows, state, media=media, salt=self._salt, base=self._base, keep=keep, title=self._title()
+        )
         return self._base
 
     def _require_same_model(self) -> None:

@@ -1,0 +1,149 @@
+"""The commands that show what a cache directory holds, and what it has saved."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from datetime import datetime
+from pathlib import Path
+
+import click
+import humanfriendly
+
+from ..blocks.entry import KEPT
+from ..blocks.keys import model_of
+from ..config.sizes import format_size
+from ..inventory import Snapshot, conversations, differences, entries_of, find, identity_of, is_state, sharing
+from ..tiers import history
+from ..tiers.directory import bytes_used
+from .common import Report, directory_option, print_table, reporting, some_of
+
+_TITLE_COLUMNS, _SHOWN_FACTS, _SHOWN_DAYS = 48, 3, 7
+
+
+def _variant(identity: str, facts: Mapping[str, str]) -> str:
+    """A digest says less than a value, so those come last."""
+    names = sorted(facts, key=lambda name: (facts[name].startswith("#"), name in ("layout", "rows")))[:_SHOWN_FACTS]
+    plain = [name for name in names if not facts[name].startswith("#")] or names
+    return ", ".join([identity, *(f"{name.rpartition('.')[2]}={facts[name]}" for name in plain)])
+
+
+def _when(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M}"
+
+
+def _with_age(seconds: float) -> str:
+    return f"{_when(seconds)}, {humanfriendly.format_timespan(max(0, round(time.time() - seconds)), max_units=1)} ago"
+
+
+@click.command()
+@reporting
+@directory_option
+def ls(directory: Path) -> Report:
+    """List the conversations, the most recently used first."""
+    listed = conversations(tree := Snapshot(directory).tree)
+    facts, variants = differences(tree, listed), Counter(model for model, _ in {(c.model, c.identity) for c in listed})
+    rows: list[Sequence[object]] = [("ID", "TOKENS", "STATES", "SIZE", "LAST USED", "MODEL", "TITLE")]
+    for each in listed:
+        model = each.model + f" ({_variant(each.identity, facts[each.identity])})" * (variants[each.model] > 1)
+        title = each.title if len(each.title) <= _TITLE_COLUMNS else each.title[: _TITLE_COLUMNS - 3] + "..."
+        rows.append((each.id, each.tokens, each.states, format_size(each.bytes), _when(each.used_at), model, title))
+    print_table(rows)
+    return {"conversations": [each.report() for each in listed]}
+
+
+@click.command()
+@reporting
+@directory_option
+def show(directory: Path, ids: Sequence[str]) -> Report:
+    """Show a conversation's checkpoints, what it shares, and its age."""
+    if len(ids) != 1:
+        raise click.UsageError("Give one id from `ls`.")
+    listed = conversations(tree := Snapshot(directory).tree)
+    one = find(listed, ids[0])
+    entries, shared, facts = entries_of(one.ends), sharing(one, listed), differences(tree, listed)[one.identity]
+    own = entries - entries_of(end for other in listed if other is not one for end in other.ends)
+    states = sorted((each.position, bool(each.flags & KEPT)) for each in entries_of(one.ends[:1]) if is_state(each))
+    own_bytes, parked_at = sum(each.size for each in own), max(each.parked_at for each in one.ends[0].subtree()) / 1e9
+    rows = {
+        "id": one.id,
+        "title": one.title or "none",
+        "model": f"{one.model} ({_variant(one.identity, facts)})",
+        "tokens": f"{one.tokens:,}",
+        "size": f"{format_size(one.bytes)}, of which {format_size(own_bytes)} is its own",
+        "checkpoints": "; ".join(f"{at:,}" + " (kept)" * kept for at, kept in states) or "none",
+        "dead branches": one.branches,
+        "shares": f"its first {shared.tokens:,} tokens, with {some_of(shared.others)}" if shared.tokens else "nothing",
+        "last parked": _with_age(parked_at),
+        "last used": _with_age(one.used_at),
+    }
+    print_table(list(rows.items()))
+    checkpoints = [{"tokens": at, "kept": kept} for at, kept in states]
+    more = {"own_bytes": own_bytes, "checkpoints": checkpoints, "shared": asdict(shared), "parked_at": parked_at}
+    return one.report() | more | {"differences": facts}
+
+
+def _history(counters: Counter[str], block_bytes: int) -> Report:
+    report: Report = {
+        "requests": counters[history.REQUESTS],
+        "reused_tokens": counters[history.REUSED],
+        "read_tokens": counters[history.READ],
+        "misses": history.family(counters, history.MISS),
+        "evicted_bytes": counters[history.EVICTED] * block_bytes,
+        "parks_over_budget": counters[history.OVER_BUDGET],
+        "written_bytes_by_day": history.family(counters, history.WRITTEN),
+    }
+    share = report["reused_tokens"] / max(1, report["reused_tokens"] + report["read_tokens"])
+    rows = [
+        ("requests", f"{report['requests']:,}"),
+        ("tokens reused", f"{report['reused_tokens']:,} ({share:.1%})"),
+        ("tokens read", f"{report['read_tokens']:,}"),
+        ("misses", ", ".join(f"{count:,} {reason}" for reason, count in report["misses"].items()) or "none"),
+        ("evicted", format_size(report["evicted_bytes"])),
+        *[("parks past daily_writes", f"{report['parks_over_budget']:,}")] * bool(report["parks_over_budget"]),
+    ]
+    days = list(report["written_bytes_by_day"].items())[-_SHOWN_DAYS:]
+    print_table([*rows, *((f"written {day}", format_size(size)) for day, size in days)])
+    return report
+
+
+@click.command()
+@reporting
+@directory_option
+def stats(directory: Path) -> Report:
+    """Show a directory's use of its quota, each model's share, and what the cache has saved so far."""
+    snapshot = Snapshot(directory)
+    tree, header, listed = snapshot.tree, snapshot.header, conversations(snapshot.tree)
+    models, sizes, facts = Counter[str](), Counter[tuple[str, str]](), differences(tree, listed)
+    for root in tree.roots:
+        models[model_of(root)] += (size := sum(entry.size for entry in root.subtree()))
+        sizes[model_of(root), identity_of(root)] += size
+    report: Report = {
+        "format_version": snapshot.version,
+        "conversations": len(listed),
+        "entries": sum(bool(entry.size) for entry in tree.entries.values()),
+        "block_bytes": header.block_bytes,
+        "quota_bytes": header.quota_bytes,
+        "directory_bytes": bytes_used(directory),
+        "used_bytes": tree.blocks * header.block_bytes,
+        "payload_bytes": models.total(),
+    }
+    rows = [
+        (name.removesuffix("_bytes").replace("_", " "), format_size(value) if name.endswith("_bytes") else value)
+        for name, value in report.items()
+    ]
+    identities = [
+        {"id": key, "model": model, "bytes": size, "differences": facts[key]}
+        for (model, key), size in sizes.most_common()
+        if key in facts
+    ]
+    rows += [
+        (f"- {model} ({_variant(key, facts[key])})", format_size(size))
+        for (model, key), size in sizes.most_common()
+        if key in facts
+    ]
+    print_table(rows)
+    print()
+    return report | {"models": dict(models), "identities": identities} | _history(snapshot.counters, header.block_bytes)
