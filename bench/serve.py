@@ -64,10 +64,10 @@ def running(server: servers.Server) -> Iterator[Any]:
         server.stop()
 
 
-def ask(server: servers.Server, messages: Messages) -> tuple[float, Messages]:
+def ask(server: servers.Server, messages: Messages, most_tokens: int = 12) -> tuple[float, Messages]:
     """The seconds to the first token, and the conversation with its reply."""
     started, first, reply = time.perf_counter(), 0.0, ""
-    body = {"messages": messages, "stream": True, "temperature": 0, "max_tokens": 12}
+    body = {"messages": messages, "stream": True, "temperature": 0, "max_tokens": most_tokens}
     for line in server.request("/v1/chat/completions", body):
         if line.startswith(b"data: {") and (word := json.loads(line[6:])["choices"][0]["delta"].get("content")):
             first, reply = first or time.perf_counter(), reply + word
@@ -79,13 +79,14 @@ def with_question(messages: Messages, text: str = "") -> Messages:
 
 
 class Rig:
-    def __init__(self, scratch: Path) -> None:
+    def __init__(self, scratch: Path, flags: Sequence[str]) -> None:
+        self._flags = flags
         self.scratch, self.model = scratch, convert_smollm2(scratch / "smollm2.gguf")
         self.in_ram = Path(tempfile.mkdtemp(dir="/dev/shm"))
 
     def flags(self, context: int = 10240) -> Sequence[object]:
         threads = psutil.cpu_count()
-        return ["-m", self.model, "-c", context, "-np", 1, "-cram", 0, "-t", threads, "-tb", threads]
+        return ["-m", self.model, "-c", context, "-np", 1, "-cram", 0, "-t", threads, "-tb", threads, *self._flags]
 
     def engine(self, context: int = 10240) -> servers.Server:
         return servers.engine([*self.flags(context), "--slot-save-path", f"{self.in_ram}/"], self.scratch)
@@ -148,8 +149,10 @@ def in_the_slot(bench: Bench, rig: Rig, messages: Messages) -> None:
     with running(rig.engine()) as engine, running(rig.proxy("--idle", 3600)) as proxy:
         restore_ready_file(engine)
         question = with_question(messages)
-        seconds = bench.side_by_side({"ours": lambda: ask(proxy, question)[0], "own": lambda: ask(engine, question)[0]})
-    added, detail = seconds["ours"] - seconds["own"], f"of {np.median(seconds['own']) * 1e3:.0f} ms"
+        trials = {"ours": lambda: ask(proxy, question, 1)[0], "own": lambda: ask(engine, question, 1)[0]}
+        rounds = [bench.side_by_side(trials) for _ in range(5)]  # A few milliseconds take many to see.
+    ours, own = (np.array([np.median(each[name]) for each in rounds]) for name in trials)
+    added, detail = ours - own, f"of {np.median(own) * 1e3:.0f} ms"
     bench.report("added to the first token when the slot has it (ms)", added * 1e3, "<= 15", detail)
 
 
@@ -197,7 +200,7 @@ def memory(bench: Bench, rig: Rig) -> None:
 def serve(bench: Bench, scratch: Path) -> None:
     if not servers.LLAMA_SERVER:
         raise SystemExit("This needs llama-server on PATH.")
-    rig = Rig(scratch)
+    rig = Rig(scratch, ["-fa", bench.options.flash_attention])
     try:
         messages = wear(bench, rig)
         after_a_restart(bench, rig, messages)
@@ -208,4 +211,4 @@ def serve(bench: Bench, scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    Bench(__doc__).run(serve)
+    Bench(__doc__, lambda parser: parser.add_argument("--flash-attention", default="auto")).run(serve)

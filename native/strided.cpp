@@ -31,7 +31,32 @@ void copy_run(char* to, const char* from, int64_t size) {
     if (size) memcpy(to, from, size);
 }
 
+// Whole rows of a transposed array. Row by row, each item would be in another cache line and another page.
+template <class Item>
+void copy_by_columns(const View& view, int64_t first_row, char* flat, int64_t rows, bool gather) {
+    const int64_t columns = view.extents[1], item = sizeof(Item), row_bytes = columns * item;
+    for (int64_t column = 0; column < columns; column++) {
+        char* strided = reinterpret_cast<char*>(view.address + column * view.strides[1] + first_row * item);
+        char* packed = flat + column * item;
+        for (int64_t row = 0; row < rows; row++, packed += row_bytes, strided += item)
+            gather ? memcpy(packed, strided, item) : memcpy(strided, packed, item);
+    }
+}
+
+bool copy_transposed(const View& view, int64_t start, char* flat, int64_t size, bool gather) {
+    if (view.dims != 2 || view.strides[0] != view.run_bytes) return false;
+    const int64_t row_bytes = view.extents[1] * view.run_bytes;
+    if ((view.run_bytes != 2 && view.run_bytes != 4) || start % row_bytes || size % row_bytes) return false;
+    auto copy = view.run_bytes == 2 ? copy_by_columns<uint16_t> : copy_by_columns<uint32_t>;
+    copy(view, start / row_bytes, flat, size / row_bytes, gather);
+    return true;
+}
+
 void copy_range(const View& view, int64_t start, char* flat, int64_t size, bool gather, Hasher* hasher) {
+    if (copy_transposed(view, start, flat, size, gather)) {
+        if (hasher) hasher->add(flat, size);
+        return;
+    }
     int64_t index[MAX_DIMS] = {};
     int64_t run = view.address, skip = start % view.run_bytes, rest = start / view.run_bytes;
     for (int dim = view.dims - 1; dim >= 0; dim--) {

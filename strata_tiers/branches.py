@@ -7,6 +7,7 @@ chat under the same system prompt has the same shape, so only their content tell
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 from .blocks.entry import Entry
 from .blocks.keys import CHUNK, OPAQUE
@@ -29,10 +30,14 @@ def attachments_of(link: Entry) -> list[Entry]:
     return [each for child in link.children if not is_link(child) for each in child.subtree()]
 
 
+def _forks(link: Entry) -> bool:
+    return len(list(islice(filter(is_link, link.children), 2))) > 1
+
+
 def title_of(end: Entry) -> bytes:
     """The latest on the part of its path that no other shares."""
     link = end
-    while not link.description and (parent := link.parent) and parent.parent and len(links_of(parent)) == 1:
+    while not link.description and (parent := link.parent) and parent.parent and not _forks(parent):
         link = parent
     return link.description
 

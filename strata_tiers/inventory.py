@@ -58,12 +58,16 @@ class Conversation:
         return {name: value for name, value in vars(self).items() if name != "ends"}
 
 
-def entries_of(ends: Iterable[Entry]) -> set[Entry]:
-    """All that some ends need, and all that hangs on that."""
+def _links_to(ends: Iterable[Entry]) -> set[Entry]:
     links: set[Entry] = set()
     for end in ends:
         links.update(list(takewhile(lambda link: link not in links, end.lineage())))
-    return links | {each for link in links for each in attachments_of(link)}
+    return links
+
+
+def entries_of(ends: Iterable[Entry]) -> set[Entry]:
+    """All that some ends need, and all that hangs on that."""
+    return {each for link in _links_to(ends) for each in (link, *attachments_of(link))}
 
 
 def is_state(entry: Entry) -> bool:
@@ -74,11 +78,10 @@ def conversations(tree: PrefixTree) -> list[Conversation]:
     """The most recently used first."""
     found = []
     for root in tree.roots:
-        above = _totals(root)
+        weights = {link: _weight(link) for link in filter(is_link, root.subtree())} | {root: (0, 0)}
         for end, dead in group(root).items():
             if end.position:  # An adapter's note has no tokens.
-                own = entries_of([end, *dead]) if dead else ()
-                size, states = (sum(each.size for each in own), sum(map(is_state, own))) if dead else above[end]
+                size, states = map(sum, zip(*map(weights.__getitem__, _links_to([end, *dead])), strict=True))
                 used_at = max(each.used_at for one in (end, *dead) for each in (one, *attachments_of(one))) / 1e9
                 title = unpack_title(next(filter(None, map(title_of, (end, *dead))), b""))
                 facts = id_of(end), model_of(root), end.position, states, size, used_at, title, identity_of(root)
@@ -86,14 +89,10 @@ def conversations(tree: PrefixTree) -> list[Conversation]:
     return sorted(found, key=lambda each: -each.used_at)
 
 
-def _totals(root: Entry) -> dict[Entry, tuple[int, int]]:
-    """The bytes and the states from a root to each link."""
-    totals = {root: (0, 0)}
-    for link in filter(is_link, root.subtree()):
-        assert link.parent
-        (size, states), hanging = totals[link.parent], attachments_of(link)
-        totals[link] = size + link.size + sum(each.size for each in hanging), states + sum(map(is_state, hanging))
-    return totals
+def _weight(link: Entry) -> tuple[int, int]:
+    """Its bytes and its states."""
+    hanging = attachments_of(link)
+    return link.size + sum(each.size for each in hanging), sum(map(is_state, hanging))
 
 
 def find(listed: Sequence[Conversation], wanted: str) -> Conversation:

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import xxhash
 
+from strata_tiers import Layout
 from strata_tiers.tiers.disk import Disk, SlabFile
 from strata_tiers.tiers.ram import RamArena, memory_at
 from strata_tiers.transfer import jobs
@@ -182,3 +183,13 @@ def test_the_core_imports_nothing_heavy_and_says_when_it_is_portable():
     )
     assert result.returncode == 0, result.stderr
     assert "using the portable path" in result.stderr
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32"])
+@pytest.mark.parametrize("width", [16, 75, 3000])
+def test_a_transposed_array_has_the_same_bytes_and_digests(start, dtype, width):
+    rows = np.random.default_rng(0).integers(0, 250, (200, width)).astype(dtype)
+    cache, out = start(Layout({"v": ((width,), dtype)}), ram="8MiB", disk="16MiB").cache, np.zeros_like(rows, order="F")
+    assert cache.park(tokens(200), {"v": np.asfortranarray(rows)}).tokens == 200
+    assert cache.park(tokens(200), {"v": rows}).usage.written_bytes == 0
+    assert cache.restore(tokens(201), {"v": out}).tokens == 200 and np.array_equal(out, rows)

@@ -110,7 +110,7 @@ async def run(options: Options) -> dict[str, float]:
             control, models, Status(control, models, journal, cache, Path(config.directory or ""), options.host)
         )
         settings = uvicorn.Config(
-            proxy, interface="asgi3", lifespan="off", log_config=None, log_level="critical", access_log=False,
+            proxy, interface="asgi3", lifespan="off", log_config=None, log_level="error", access_log=False,
             server_header=False, date_header=False, proxy_headers=False, timeout_graceful_shutdown=1,
         )  # fmt: skip
         serving = asyncio.create_task((server := _Server(settings)).serve([listener]))

@@ -12,16 +12,13 @@ import numpy as np
 
 from .slot_file import Array, Piece, size_of
 
-# One call maps every page, in a fraction of the time that a fault for each takes.
-_MAP = {"flags": mmap.MAP_SHARED | mmap.MAP_POPULATE} if sys.platform == "linux" else {}
-
 
 def mapped(path: Path) -> Array:
     """It is unmapped with its last view."""
     if not os.access(path, os.W_OK):  # An engine in a container writes as another user.
         return np.memmap(path, np.uint8, "c")
     with path.open("r+b") as file:
-        return np.frombuffer(mmap.mmap(file.fileno(), 0, **_MAP), np.uint8)
+        return np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
 
 
 def create(path: Path, pieces: Sequence[Piece]) -> Array:

@@ -9,8 +9,9 @@ from typing import Any
 import jinja2
 import numpy as np
 
-_QUESTION, _CLOSING_TOKENS = "\x01", 3
-_CHATS = (["user"], ["system", "user"], ["user", "assistant", "user"])
+_QUESTION = "\x01"
+# Each has the roles of a chat, and the place of the question in it.
+_CHATS = [("user", 0), ("system user", 1), ("user assistant user", 0), ("user assistant user", 2)]
 _FIRST_LOOK_TOKENS = 1024
 
 
@@ -25,8 +26,9 @@ class Titles:
     def _find_markers(self, processor: Any) -> None:
         """They are what a question has around it in every chat that the template takes."""
         before, after = [], []
-        for roles in _CHATS:
-            texts = ["x"] * (len(roles) - 1) + [_QUESTION]
+        for names, place in _CHATS:
+            roles = names.split()
+            texts = [_QUESTION if index == place else "x" for index in range(len(roles))]
             contents = texts if self._tokenizer is processor else [[{"type": "text", "text": text}] for text in texts]
             messages = [{"role": role, "content": content} for role, content in zip(roles, contents, strict=True)]
             with suppress(jinja2.TemplateError, TypeError, ValueError):
@@ -35,10 +37,7 @@ class Titles:
                 )
                 before.append(head[::-1])
                 after.append(tail)
-        self._opening = commonprefix(before)[::-1].lstrip()
-        # An earlier turn's reply opens otherwise, so only the first closing tokens are sure to be there.
-        closing = self._tokenizer.encode(commonprefix(after).lstrip(), add_special_tokens=False)[:_CLOSING_TOKENS]
-        self._closing = self._tokenizer.decode(closing).rstrip()
+        self._opening, self._closing = commonprefix(before)[::-1].lstrip(), commonprefix(after).strip()
 
     def of(self, tokens: Any) -> str | None:
         if not self._opening or not self._closing:
