@@ -17,7 +17,8 @@ SMALL = 70 * BLOCK  # Room for 47 blocks.
 
 
 def real_bytes(directory):
-    sizes = [(path.stat().st_size, getattr(path.stat(), "st_blocks", 0) * 512) for path in directory.iterdir()]
+    files = [path.stat() for path in directory.iterdir() if path.suffix != ".lock"]  # On Windows those come and go.
+    sizes = [(file.st_size, getattr(file, "st_blocks", 0) * 512) for file in files]
     return sum(map(max, sizes))
 
 

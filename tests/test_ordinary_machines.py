@@ -112,7 +112,8 @@ def test_with_few_python_threads_it_opens_or_says_why(start, monkeypatch, copier
     try:
         engine = start(machine=Machine(copier=copier), warm=True)
     except ConfigError as error:
-        assert "cannot start a thread" in str(error) and (not spare or copier is PortableCopier)
+        is_portable = copier is PortableCopier or isinstance(load_core(), str)
+        assert "cannot start a thread" in str(error) and (not spare or is_portable)
     else:
         engine.park(tokens(400, 1)).wait()
         assert engine.reach(tokens(400)) == 400

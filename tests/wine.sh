@@ -13,7 +13,7 @@ if [ ! -e "$root/ready" ]; then
     touch "$root/ready"
 fi
 tests=(arguments checkpoints cli config cost damage drop eviction format interrupts keyed lifecycle live
-    only_evidence_destroys ordinary_machines park_restore power_loss processes random_operations slots stalls)
+    only_evidence_destroys operating ordinary_machines park_restore power_loss processes random_operations slots stalls)
 # Wine's Python cannot start without pipes or a console for its standard streams.
 : | STRATA_TEST_SEEDS=1 STRATA_TEST_CORRUPTIONS=30 wine "$root/python/python.exe" -m pytest -q -p no:cacheprovider \
     $(printf 'tests/test_%s.py ' "${tests[@]}") "${@:2}" 2>&1 | cat
