@@ -17,8 +17,9 @@ from .blocks.keys import STATE, model_of
 from .blocks.policy import Lru
 from .blocks.scrubbing import read_through
 from .blocks.tree import PrefixTree
-from .branches import attachments_of, group, is_link, shared_tokens, title_of
+from .branches import attachments_of, group, is_link, links_of, shared_tokens, title_of
 from .config import Config
+from .conversations.prompt import equal_tokens
 from .errors import ConfigError, StorageError, UsageError
 from .tiers import history
 from .tiers.catalog import read_snapshot
@@ -72,6 +73,17 @@ def entries_of(ends: Iterable[Entry]) -> set[Entry]:
 
 def is_state(entry: Entry) -> bool:
     return entry.kind == STATE and not entry.flags & PARTIAL
+
+
+def states_of(end: Entry) -> list[Entry]:
+    """Those from which a conversation can resume. One at a shared prefix's end may hang on another branch's chunk."""
+    states = []
+    for link in filter(is_link, end.lineage()):
+        assert link.parent
+        for other in links_of(link.parent):
+            reach = link.parent.position + equal_tokens(link.token_ids, 0, other.token_ids)
+            states += [each for each in attachments_of(other) if is_state(each) and each.position <= reach]
+    return states
 
 
 def conversations(tree: PrefixTree) -> list[Conversation]:

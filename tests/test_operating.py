@@ -93,7 +93,8 @@ def test_show_gives_checkpoints_sharing_and_age(start, run, directory):
             engine.park(SYSTEM + tokens(50, seed))
     one, other = (each["id"] for each in run("ls", directory)["conversations"])
     shown = run("show", directory, one[:5])
-    assert shown["checkpoints"] == [{"tokens": 200, "kept": True}, {"tokens": 250, "kept": False}]
+    expected = [{"tokens": 200, "kept": True}, {"tokens": 250, "kept": False}]
+    assert shown["checkpoints"] == run("show", directory, other)["checkpoints"] == expected
     assert (shown["shared"]["tokens"], shown["shared"]["others"]) == (200, [other])
     assert round((time.time() - shown["parked_at"]) / 86_400, 1) == 2
 

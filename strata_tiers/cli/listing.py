@@ -15,7 +15,7 @@ import humanfriendly
 from ..blocks.entry import KEPT
 from ..blocks.keys import model_of
 from ..config.sizes import format_size
-from ..inventory import Snapshot, conversations, differences, entries_of, find, identity_of, is_state, sharing
+from ..inventory import Snapshot, conversations, differences, entries_of, find, identity_of, sharing, states_of
 from ..tiers import history
 from ..tiers.directory import bytes_used
 from .common import Report, directory_option, print_table, reporting, some_of
@@ -65,7 +65,7 @@ def show(directory: Path, ids: Sequence[str]) -> Report:
     one = find(listed, ids[0])
     entries, shared, facts = entries_of(one.ends), sharing(one, listed), differences(tree, listed)[one.identity]
     own = entries - entries_of(end for other in listed if other is not one for end in other.ends)
-    states = sorted((each.position, bool(each.flags & KEPT)) for each in entries_of(one.ends[:1]) if is_state(each))
+    states = sorted({(each.position, bool(each.flags & KEPT)) for each in states_of(one.ends[0])})
     own_bytes, parked_at = sum(each.size for each in own), max(each.parked_at for each in one.ends[0].subtree()) / 1e9
     rows = {
         "id": one.id,
