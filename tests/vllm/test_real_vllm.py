@@ -46,7 +46,7 @@ def test_a_kill_a_flipped_bit_and_a_small_quota(directory):
     damaged, _ = answer_then_die(MODEL, directory, [prompt, other], disk=quota)
     assert (damaged["cached"], damaged["logprobs"]) == (256, partial["logprobs"])
     assert bytes_used(directory) <= quota
-    assert sorted(each.tokens for each in conversations(Snapshot(directory).tree).values()) == [256, 640]
+    assert sorted(each.tokens for each in conversations(Snapshot(directory).tree)) == [256, 640]
 
 
 def test_a_hybrid_survives_a_kill_and_its_fine_tune_misses(tmp_path, directory):
