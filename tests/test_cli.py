@@ -69,9 +69,10 @@ def test_a_wrong_directory_is_one_error_object_and_is_not_created(run, tmp_path,
 
 
 def test_doctor(run, tmp_path):
-    (tmp_path / "config.toml").write_text('ram = "1GiB"\ndisk_io = "mapped"')
+    (tmp_path / "config.toml").write_text('ram = "1GiB"\ndisk_io = "mapped"\ntrace = "t.jsonl"')
     report = run("doctor", tmp_path / "kv", "--config", tmp_path / "config.toml")
     assert (report["ram"]["bytes"], report["disk_io"]["mode"]) == (1 << 30, "mapped")
+    assert report["config"]["trace"] == "t.jsonl"
     assert 0 < report["disk"]["bytes"] <= 30 << 30
     assert all(run("doctor")[name]["why"] for name in ("vram", "ram", "disk", "disk_io", "native"))
 

@@ -100,5 +100,5 @@ def doctor(directory: Path | None, cache_dir: Path | None, config_path: Path | N
         else {"mode": "portable", "why": f"no native core: {core}"},
     }
     print_table([(name, each.get("mode") or format_size(each["bytes"]), each["why"]) for name, each in report.items()])
-    settings = dataclasses.asdict(config) | {"directory": config.directory and str(config.directory)}
+    settings = {name: str(value) if isinstance(value, Path) else value for name, value in vars(config).items()}
     return report | {"config": settings}

@@ -61,10 +61,8 @@ class RowKeeper(Keeper):
         # A match ends before the last token. That of a prompt which is not whole is an image's.
         padded = prompt if turn.is_whole else Tokens.joined([prompt, Tokens.of([0])])
         match = await asyncio.to_thread(self._store.match, padded, turn.salt)
-        if (
-            match.tokens - outcome.held > _LEAST_GAIN_TOKENS + match.tokens // RESTORE_SPEEDUP
-            and not turn.gone.is_set()
-        ):
+        pays = match.tokens - outcome.held > _LEAST_GAIN_TOKENS + match.tokens // RESTORE_SPEEDUP
+        if pays and not turn.gone.is_set():
             await self._restore(slot, turn, prompt, match)
         if has_all and self._must_rewind and not outcome.restored:
             await self._read_ahead(slot, turn, _with_other_end(prompt))
@@ -83,12 +81,10 @@ class RowKeeper(Keeper):
         if self._codec.has_state and last.follows_a_tool and not turn.follows_a_tool:
             return None  # The template may now drop the thinking of the whole tool loop.
         roles, known = turn.roles[len(last.chain) :], len(last.chain)
+        if "assistant" in roles[1:] or (self._must_rewind and not roles):  # The slot may have all of a repeated prompt.
+            return None
         new_bytes = turn.ends[-1] - turn.ends[known - 1 + (roles[:1] == ["assistant"])]
-        return (
-            new_bytes
-            if new_bytes < min(_SMALL_TURN_BYTES, turn.ends[-1] // 2) and "assistant" not in roles[1:]
-            else None
-        )
+        return new_bytes if new_bytes < min(_SMALL_TURN_BYTES, turn.ends[-1] // 2) else None
 
     async def _compare(self, content: Content | None, prompt: Tokens) -> tuple[int, bool]:
         """How much of the prompt the engine can take from the slot, and whether the slot may have all of it."""
@@ -219,17 +215,27 @@ class RowKeeper(Keeper):
         agreed = file.tokens.common(prompt)
         trusted = len(file.tokens) if turn.is_whole and agreed == len(prompt) else agreed
         if limits is None:
-            limits = {trusted: False}
-            if self._codec.has_state and file.checkpoints:
-                limits |= await self._resumption_points(turn)
-                if turn.chat and not self.has_opening(turn):
-                    opening = await self._boundary(turn, chats.with_other_opening(turn.chat))
-                    limits |= {opening: True} if opening >= _LEAST_FORK_TOKENS else {}
+            limits = await self._limits(turn, file, trusted) if self._codec.has_state else {trusted: False}
         try:
             limits = {min(limit, trusted): keep for limit, keep in limits.items()}
             await asyncio.to_thread(self._store.park, file, turn.salt, limits, turn.title)
         except UnknownLayout as error:
             await self._give_up(error)
+
+    async def _limits(self, turn: Turn, file: SlotFile, end: int) -> Limits:
+        length, points = len(await self._prompts.of(turn)), await self._resumption_points(turn)
+        # If the template rewrites this reply, its state would never hit, and would hide the one before from thinning.
+        # So would that of a reply which a rewind is about to take out of the slot.
+        is_rewritten = not turn.has_tools and max(points) < length
+        is_rewound = self._must_rewind and length - _GENERATION_PROMPT_TOKENS <= max(points) and length < end
+        is_dead = turn.chat and length <= end and (is_rewritten or is_rewound)
+        limits = {} if is_dead else {end: False}
+        if file.checkpoints:
+            limits |= points
+            if turn.chat and not self.has_opening(turn):
+                opening = await self._boundary(turn, chats.with_other_opening(turn.chat))
+                limits |= {opening: True} if opening >= _LEAST_FORK_TOKENS else {}
+        return limits
 
 
 def _with_other_end(tokens: Tokens) -> Tokens:

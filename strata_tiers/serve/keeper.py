@@ -51,7 +51,7 @@ class Keeper(abc.ABC):
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._actions = engine, engine.actions
-        self.parks = Background()
+        self.saves, self.parks = Background(), Background()
         self.cached_openings: deque[bytes] = deque(maxlen=_MOST_OPENINGS)  # The first messages of recent chats.
 
     @abc.abstractmethod
@@ -74,15 +74,14 @@ class Keeper(abc.ABC):
             self.cached_openings.append(turn.salt + b"".join(turn.chain[:1]))
 
     async def _parks_of(self, turn: Turn) -> None:
-        """Wait for those that this turn may hit."""
+        """Wait for the saves and the parks that this turn may hit."""
         least = turn.opening if self.has_opening(turn) else 1
-        related = [
-            task
-            for task, other in self.parks.subjects.items()
-            if turn.continues(other) or turn.shared_with(other) >= least
-        ]
-        if related:
-            await unless(turn.gone, asyncio.wait(related))
+        for pending in (self.saves, self.parks):
+            subjects = pending.subjects.items()
+            if related := [
+                task for task, other in subjects if turn.continues(other) or turn.shared_with(other) >= least
+            ]:
+                await unless(turn.gone, asyncio.wait(related))
 
     async def _save_file(self, turn: Turn, slot: Slot, expected_bytes: int) -> ScratchFile | None:
         await self.parks.finish(_MOST_PARKS - 1)

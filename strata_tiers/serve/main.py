@@ -106,9 +106,8 @@ async def run(options: Options) -> dict[str, float]:
         stack.callback(cache.close)
         control = Control(await stack.enter_async_context(new_session()), url)
         models = Models(cache, config, scratch, journal, supervisor, options.idle_s)
-        proxy = Proxy(
-            control, models, Status(control, models, journal, cache, Path(config.directory or ""), options.host)
-        )
+        status = Status(control, models, journal, cache, Path(config.directory or ""), options.host)
+        proxy = Proxy(control, models, status)
         settings = uvicorn.Config(
             proxy, interface="asgi3", lifespan="off", log_config=None, log_level="error", access_log=False,
             server_header=False, date_header=False, proxy_headers=False, timeout_graceful_shutdown=1,
@@ -133,10 +132,8 @@ async def run(options: Options) -> dict[str, float]:
         await serving
         with suppress(asyncio.CancelledError):
             await engine
-    log.info(
-        "stopped: %s of %s prompt tokens were reused",
-        *map("{:,}".format, (journal.reused_tokens, journal.reused_tokens + journal.read_tokens)),
-    )
+    reused, total = journal.reused_tokens, journal.reused_tokens + journal.read_tokens
+    log.info("%s", f"stopped: {reused:,} of {total:,} prompt tokens were reused")
     return {
         "requests": journal.requests.total(), "reused_tokens": journal.reused_tokens,
         "read_tokens": journal.read_tokens, "saved_s": journal.saved_s, "unsaved_bytes": closed.unsaved_bytes,

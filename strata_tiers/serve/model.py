@@ -24,7 +24,7 @@ from .keep_rows import RESTORE_SPEEDUP, RowKeeper
 from .keeper import Keeper, adapters_of
 from .probing import WHOLE_FILES, Findings
 from .scheduler import Content, Scheduler, Slot
-from .tasks import Background, describe, logged
+from .tasks import Background, describe
 from .turn import APIS, Turn
 
 log = logging.getLogger("strata_tiers")
@@ -241,8 +241,8 @@ class Model:
     async def _save(self, slot: Slot, should_stop: Callable[[], object] = lambda: False) -> None:
         if slot.content and slot.content.is_dirty:
             slot.content.is_dirty = False  # A save that fails is tried again after the next turn.
-            with logged(f"cannot save slot {slot.id}"):
-                await self._keepers[-1].save(slot, should_stop)
+            keeper = self._keepers[-1]
+            await keeper.saves.start(f"cannot save slot {slot.id}", keeper.save(slot, should_stop), slot.turn)
 
     def _save_when_idle(self) -> None:
         def start() -> None:

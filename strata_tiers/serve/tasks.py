@@ -55,13 +55,14 @@ class Background:
     def __init__(self) -> None:
         self.subjects: dict[asyncio.Task[None], Any] = {}
 
-    def start(self, what: str, work: Coroutine[Any, Any, None], subject: Any = None) -> None:
+    def start(self, what: str, work: Coroutine[Any, Any, None], subject: Any = None) -> asyncio.Task[None]:
         async def run() -> None:
             with logged(what):
                 await work
 
         self.subjects[task := asyncio.create_task(run())] = subject
         task.add_done_callback(self.subjects.pop)
+        return task
 
     async def finish(self, most_left: int = 0) -> None:
         while len(self.subjects) > most_left:

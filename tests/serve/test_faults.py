@@ -125,7 +125,8 @@ def test_a_reply_in_one_slot_holds_up_no_other_and_is_not_held_up_by_a_save(serv
 def test_wrong_flags_of_a_running_engine_are_named(engine, attach, proxy, tmp_path):
     upstream = engine("dense", "-cram 100")
     assert "add --cache-ram 0" in attach(upstream).output()
-    elsewhere = proxy(["--upstream", upstream.url, "--slot-dir", tmp_path])
+    (folder := tmp_path / "another").mkdir()
+    elsewhere = proxy(["--upstream", upstream.url, "--slot-dir", folder])
     assert elsewhere.chat(opening()).text and "--slot-dir" in elsewhere.lines(1)[0]
     assert "remove --no-slots" in attach(engine("dense", "--no-slots")).output()
     upstream.kill()
@@ -140,6 +141,7 @@ def test_wrong_flags_of_a_running_engine_are_named(engine, attach, proxy, tmp_pa
         (["--upstream", "127.0.0.1:1"], "both --upstream and --slot-dir"),
         (["--upstream", "ftp://x", "--slot-dir", "."], "not an address"),
         (["--upstream", "127.0.0.1:1", "--slot-dir", "nowhere"], "not a folder"),
+        (["--upstream", "127.0.0.1:1", "--slot-dir", "/"], "which the engine manages"),
         (["--disk", "lots", "--", "llama-server"], "lots"),
     ],
 )

@@ -44,7 +44,8 @@ def echoed(proxy, tmp_path):
     loop.run_until_complete((runner := web.AppRunner(application)).setup())
     loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", port).start())
     threading.Thread(target=loop.run_forever, daemon=True).start()
-    yield proxy(["--upstream", f"127.0.0.1:{port}", "--slot-dir", tmp_path])
+    (slots := tmp_path / "slots").mkdir()
+    yield proxy(["--upstream", f"127.0.0.1:{port}", "--slot-dir", slots])
     asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
     loop.call_soon_threadsafe(loop.stop)
 

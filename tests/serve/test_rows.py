@@ -63,14 +63,17 @@ def test_a_template_that_drops_thinking_hits_in_a_tool_loop_and_after_it(serve, 
     assert_same(answer, plain.chat(messages, tools=TOOLS))
 
 
-def test_states_stay_few_however_many_turns_an_agent_takes(serve, run, directory):
-    proxy, messages = serve("hybrid", checkpoints=3), opening()
-    for number in range(8):
-        proxy.chat(messages, tools=TOOLS)
-        answer = proxy.saved().chat(messages := [*messages, *tool_step(number)], tools=TOOLS)
-        messages = went_on(messages, answer)
+@pytest.mark.parametrize(
+    "is_agent", [False, True], ids=["a chat that drops thinking", "an agent that keeps its replies"]
+)
+def test_states_stay_few_however_many_turns_there_are(serve, run, directory, tmp_path, is_agent):
+    template = TEMPLATE.replace("loop.index0 > latest.user", "true") if is_agent else TEMPLATE
+    (path := tmp_path / "template.jinja").write_text(template)
+    proxy, messages = serve("hybrid", ["--chat-template-file", path], checkpoints=3), opening()
+    for _ in range(10):
+        messages = went_on(messages, proxy.saved().chat(messages, **{"tools": TOOLS} if is_agent else {}), 150)
     proxy.stop()
-    assert max(each["states"] for each in run("ls", directory)["conversations"]) <= 5
+    assert sum(each["states"] for each in run("ls", directory)["conversations"]) <= 5
 
 
 def test_an_operator_sees_titles_counts_and_a_trace(serve, run, directory, tmp_path):
@@ -116,6 +119,14 @@ def test_plain_prompts_hit_and_one_that_equals_the_slot_does_not_abort_the_engin
     proxy.call("/completion", {"prompt": list(held.encode()), "n_predict": 0})
     assert proxy.saved() and complete(list(held.encode()))["content"]
     assert "starting it again" not in proxy.output()
+
+
+def test_a_restored_hybrid_answers_the_same_chat_again_and_again(serve):
+    (proxy := serve("hybrid", idle=3600)).chat(opening(), max_tokens=1)
+    proxy.stop()
+    proxy.start()
+    assert len({proxy.chat(opening(), max_tokens=1).text for _ in range(3)}) == 1
+    assert "starting it again" not in proxy.output() and all(" = 0 reused" not in line for line in proxy.lines(3))
 
 
 @pytest.mark.parametrize("dropped", [4, 6])
