@@ -15,7 +15,7 @@ from .conversations import checkpoints
 from .conversations.arguments import Named, require_rows, row_arrays, state_views, views_of
 from .conversations.context import Chain, Context
 from .conversations.geometry import Geometry
-from .conversations.index import path_to
+from .conversations.index import Match, path_to
 from .conversations.live import LiveSequence
 from .conversations.parking import Parking
 from .conversations.prompt import Prompt, checked_media
@@ -71,25 +71,28 @@ class TieredCache:
         other._context = self._context.under(identity)
         return other
 
-    def match(self, prompt: Any, *, media: Iterable[Media] | None = None, salt: Salt = None) -> Matched:
-        """Say what `restore` would give now. It moves no bytes, and does not count as a use."""
+    @contextmanager
+    def _matched(self, prompt: Any, media: Iterable[Media] | None, salt: Salt) -> Iterator[tuple[Prompt, Match]]:
+        """The match stays leased meanwhile."""
         with self._gate, self._manager.lease() as lease:
             checked = Prompt(prompt, media, salt)
-            match = self._manager.lookup(partial(self._context.find, checked, checked.length - 1, True), lease)
-        missing = {column.name: first for column, first in match.missing(self._geometry.optional).items()}
+            yield checked, self._manager.lookup(partial(self._context.find, checked, checked.length - 1, True), lease)
+
+    def match(self, prompt: Any, *, media: Iterable[Media] | None = None, salt: Salt = None) -> Matched:
+        """Say what `restore` would give now. It moves no bytes, and does not count as a use."""
+        with self._matched(prompt, media, salt) as (_, match):
+            missing = {column.name: first for column, first in match.missing(self._geometry.optional).items()}
         return Matched(tokens=match.tokens, matched=match.matched, reason=match.reason, missing=missing)
 
     @contextmanager
     def _reserving(self, prompt: Any, media: Iterable[Media] | None, salt: Salt) -> Iterator[None]:
         """Keep a prompt's match from being evicted by the parks that come before its restore."""
-        with self._gate, self._manager.lease() as lease:
-            checked, reserved = Prompt(prompt, media, salt), self._context.reserved
-            match = self._manager.lookup(partial(self._context.find, checked, checked.length - 1, True), lease)
-            reserved.append(reservation := (checked, match))
+        with self._matched(prompt, media, salt) as reservation:
+            self._context.reserved.append(reservation)
             try:
                 yield
             finally:
-                reserved.remove(reservation)
+                self._context.reserved.remove(reservation)
 
     def restore(
         self,

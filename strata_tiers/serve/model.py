@@ -213,11 +213,8 @@ class Model:
         if context and total and total >= context:
             turn.outcome.notes.append("it filled the context, which may have been shifted, so it is not saved")
             return
-        ends = (
-            [*(end for end in ends if end < (reply.prompt or 0)), reply.prompt][-_RECENT_PROMPTS:]
-            if reply.prompt
-            else []
-        )
+        prompt = reply.prompt
+        ends = [*(end for end in ends if end < prompt), prompt][-_RECENT_PROMPTS:] if prompt else []
         slot.content = Content(turn, total or 0, is_dirty=True, is_answered=bool(reply.total), prompt_ends=ends)
         was_crowded = self.engine.shares_context and self._tokens_beside(slot) + slot.content.length >= context
         if was_crowded or (turn.is_unpinned and not reply.reused):  # The engine may have emptied or used another slot.

@@ -5,7 +5,6 @@ import os
 import random
 import re
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
@@ -15,6 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+from strata_tiers.serve.process import free_port
 
 from .waiting import eventually
 
@@ -26,11 +27,6 @@ _http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 def text(length, seed=0):
     rng = random.Random(seed)
     return "".join(" " if index % 7 == 5 else chr(rng.randint(97, 122)) for index in range(length - 1)) + "."
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 class Server:
