@@ -4,6 +4,7 @@ STRATA_TEST_CUDA=standin runs them on the stand-in, and STRATA_TEST_CUDA=real on
 """
 
 import dataclasses
+import mmap
 import os
 
 import pytest
@@ -19,9 +20,18 @@ STANDIN = cuda.install() if MODE == "standin" else None
 
 
 @pytest.fixture(autouse=True, params=["lazy", "random"] if STANDIN else ["real"])
-def schedule(request):
+def schedule(request, monkeypatch):
+    """The stand-in runs each test twice. The second time, it also looks for races between a launch's threads, and
+    gives pinned RAM another address on each device, as Windows does."""
     if STANDIN:
-        STANDIN.standin_schedule(cuda.LAZY if request.param == "lazy" else cuda.RANDOM, len(request.node.name))
+        is_second = request.param == "random"
+        STANDIN.standin_schedule(cuda.RANDOM if is_second else cuda.LAZY, len(request.node.name))
+        STANDIN.standin_check_races(is_second)
+        STANDIN.standin_be_like_windows(is_second)
+        STANDIN.standin_refuse_pinning_after(-1)
+        STANDIN.standin_pin_at_most(cuda.NO_LIMIT)
+        if is_second:
+            monkeypatch.setattr(mmap, "MAP_PRIVATE", mmap.MAP_SHARED)  # Only shared pages can have two addresses.
     return request.param
 
 

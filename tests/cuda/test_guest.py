@@ -18,20 +18,16 @@ from tests.support.engine import BLOCK, CHUNK, tokens
 
 @contextmanager
 def capturing():
-    """On a GPU, ending a capture raises if any thread has ruined it. The stand-in counts every call."""
+    """Ending a capture raises if any thread has ruined it. The stand-in also shows that no CUDA call was made."""
+    gc.collect()
     with cupy.cuda.Stream(non_blocking=True) as stream:
-        if not STANDIN:
-            stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
+        stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
+        try:
+            before = STANDIN and STANDIN.standin_count(b"calls")
             yield
+            assert not STANDIN or STANDIN.standin_count(b"calls") == before
+        finally:
             stream.end_capture()
-            return
-        gc.collect()
-        handle = np.ctypeslib.as_ctypes(np.array(stream.ptr, np.uintp))
-        STANDIN.standin_capture(handle, True)
-        before = STANDIN.standin_count(b"calls")
-        yield
-        assert STANDIN.standin_count(b"calls") == before
-        STANDIN.standin_capture(handle, False)
 
 
 @pytest.mark.parametrize("used", [False, True], ids=["first_use", "later"])

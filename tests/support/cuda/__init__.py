@@ -13,17 +13,18 @@ from strata_tiers.transfer.native import NATIVE_DIRECTORY
 HERE = Path(__file__).parent
 BUILD = HERE.parents[2] / "build" / "cuda-standin"
 LAZY, RANDOM = 0, 1
-# The kernel flavour of the address sanitizer has no runtime: it calls the checks in twins.cpp.
+NO_LIMIT = 2**64 - 1  # For standin_pin_at_most.
+# The kernel flavour of the address sanitizer has no runtime: it calls the checks in accesses.cpp.
 CHECKED = (
     "-fsanitize=alignment,kernel-address", "-fno-sanitize-recover=alignment", "-fno-strict-aliasing", "-Wl,-Bsymbolic",
     "--param=asan-instrumentation-with-call-threshold=0", "--param=asan-stack=0", "--param=asan-globals=0",
 )  # fmt: skip
 
 
-def _compiled(source, *flags):
-    included = [HERE / "twin_abi.h", *sorted(NATIVE_DIRECTORY.glob("*.cu")), *sorted(NATIVE_DIRECTORY.glob("*.h"))]
-    inputs = b"".join(path.read_bytes() for path in (Path(__file__), source, *included))
-    library = BUILD / f"{source.stem}-{hashlib.sha256(inputs).hexdigest()[:12]}.so"
+def _compiled(source, *flags, suffix=".so"):
+    sources = [*HERE.glob("*.h"), *HERE.glob("*.cpp"), *NATIVE_DIRECTORY.glob("*.cu"), *NATIVE_DIRECTORY.glob("*.h")]
+    inputs = b"".join(path.read_bytes() for path in (Path(__file__), *sorted(sources)))
+    library = BUILD / f"{source.stem}-{hashlib.sha256(inputs).hexdigest()[:12]}{suffix}"
     if not library.exists():
         BUILD.mkdir(parents=True, exist_ok=True)
         scratch = library.with_suffix(f".{os.getpid()}")
@@ -38,7 +39,9 @@ def install():
     os.environ["CUPY_CACHE_IN_MEMORY"] = "1"
     # With this soname, cupy's own dlopen of the driver finds the stand-in.
     runtime = ctypes.CDLL(str(_compiled(HERE / "runtime.cpp", "-Wl,-soname,libcuda.so.1", "-Wl,-Bsymbolic")))
-    twins = _compiled(HERE / "twins.cpp", f"-I{NATIVE_DIRECTORY}", *CHECKED)
+    accesses = _compiled(HERE / "accesses.cpp", "-c", suffix=".o")  # Apart, so that the checks are not checked.
+    twins = _compiled(HERE / "twins.cpp", f"-I{NATIVE_DIRECTORY}", *CHECKED, accesses)
+    runtime.standin_pin_at_most.argtypes = [ctypes.c_size_t]
     runtime.standin_count.restype = runtime.standin_registered_bytes.restype = ctypes.c_size_t
     assert runtime.standin_load_twins(bytes(twins)) == 0
 

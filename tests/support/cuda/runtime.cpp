@@ -6,6 +6,7 @@
 #include <dlfcn.h>
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
@@ -14,7 +15,9 @@
 #include <map>
 #include <mutex>
 #include <random>
+#include <set>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "twin_abi.h"
@@ -26,7 +29,9 @@ using Handle = uintptr_t;
 
 enum Error {
     OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_DEVICE = 101, INVALID_IMAGE = 200, INVALID_HANDLE = 400,
-    NOT_FOUND = 500, NOT_READY = 600, ALREADY_REGISTERED = 712, NOT_REGISTERED = 713, UNSUPPORTED = 801,
+    ILLEGAL_STATE = 401, NOT_FOUND = 500, NOT_READY = 600, ALREADY_REGISTERED = 712, NOT_REGISTERED = 713,
+    UNSUPPORTED = 801, CAPTURE_UNSUPPORTED = 900, CAPTURE_INVALIDATED, CAPTURE_MERGE, CAPTURE_UNMATCHED,
+    CAPTURE_UNJOINED, CAPTURE_ISOLATION, CAPTURE_IMPLICIT, CAPTURED_EVENT, CAPTURE_WRONG_THREAD,
 };
 enum Schedule { LAZY, RANDOM };
 enum Memory { PAGEABLE, PINNED, DEVICE, OVERRUN };
@@ -34,6 +39,8 @@ constexpr int DEVICES = 2, NON_BLOCKING = 1, COPY_DEFAULT = 4;
 constexpr size_t DEVICE_BYTES = size_t(24) << 30, PAGE = 4096;
 
 struct Stream;
+struct Capture;
+using Nodes = std::set<size_t>;  // Of a graph, by their numbers.
 
 // The moment at which a stream has run its first `count` operations.
 struct Moment {
@@ -52,15 +59,22 @@ struct Stream {
     int device;
     unsigned flags = 0;
     size_t done = 0;
-    bool capturing = false;
+    Capture* capture = nullptr;
+    Nodes captured;  // What its next work follows, while it captures.
     std::deque<Operation> queue;
     Moment end() { return {this, done + queue.size()}; }
 };
 
 bool Moment::passed() const { return !stream || stream->done >= count; }
 
-struct Event { int device; Moment moment; };
-struct Region { size_t size; Memory kind; int device; bool owned; };
+struct Event { int device; Moment moment; Capture* capture; Nodes captured; };
+struct Region {
+    size_t size;
+    Memory kind;
+    int device;
+    bool owned;  // By the stand-in. Otherwise it is the program's own memory, which it has registered.
+    Address seen_at[DEVICES] = {};  // Where each device's kernels see registered memory.
+};
 
 struct World {
     std::recursive_mutex mutex;
@@ -72,7 +86,9 @@ struct World {
     Schedule schedule = LAZY;
     Handle next_handle = 16;
     size_t used[DEVICES] = {}, clock = 0;
-    int registrations_left = -1;
+    int registrations_left = -1, running_device = 0;
+    size_t most_pinned_bytes = SIZE_MAX;
+    bool is_like_windows = false, checks_races = false;
     std::map<std::string, size_t> counts;  // Of each call, by its name, and of a few other things.
     void* twins = nullptr;
 }& world = *new World;  // Never destroyed: cupy calls in while the process exits.
@@ -144,6 +160,7 @@ void run_until(Moment moment) {
                 set_access(open_device, PROT_NONE);
                 set_access(open_device = chosen->device, PROT_READ | PROT_WRITE);
             }
+            world.running_device = chosen->device;
             work();
         }
         chosen->queue.pop_front();
@@ -169,8 +186,33 @@ int enqueue(Stream* stream, std::function<void()> work, std::vector<Moment> afte
     return OK;
 }
 
+#include "capture.h"
+
+size_t pinned_bytes(bool only_registered) {
+    size_t total = 0;
+    for (auto& [start, region] : world.regions)
+        if (region.kind == PINNED && !(only_registered && region.owned)) total += region.size;
+    return total;
+}
+
+void count_bus_bytes(size_t size) {
+    world.counts["bus bytes"] += size;
+    world.counts["bus bytes " + std::to_string(world.running_device)] += size;
+}
+
+// What the running kernel may use. Under Windows it sees registered memory only at its device's own address for it.
+bool find_memory(Address address, Reachable* found) {
+    for (auto& [start, region] : world.regions) {
+        const Address seen_at = region.owned ? start : region.seen_at[world.running_device];
+        if (address - seen_at < region.size) return *found = {seen_at, seen_at + region.size, region.kind == PINNED}, true;
+    }
+    return false;
+}
+
 int allocate(Address* result, size_t size, Memory kind) {
+    if (int error = refuse_unsafe_call()) return error;
     if (!size) return *result = 0, OK;
+    if (kind == PINNED && pinned_bytes(false) + size > world.most_pinned_bytes) return fail(OUT_OF_MEMORY);
     size_t length = whole_pages(size);  // A guard page follows.
     char* start = (char*)mmap(nullptr, length + PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (start == MAP_FAILED) return fail(OUT_OF_MEMORY);
@@ -186,11 +228,14 @@ int allocate(Address* result, size_t size, Memory kind) {
 
 // Nothing is run first. A real driver happens to wait here, but does not promise it for every call.
 int release(Address address, Memory kind, bool owned) {
+    if (int error = refuse_unsafe_call()) return error;
     auto found = world.regions.find(address);
     if (found == world.regions.end() || found->second.kind != kind || found->second.owned != owned)
         return owned ? (address ? fail(INVALID_VALUE) : OK) : fail(NOT_REGISTERED);
     if (kind == DEVICE) world.used[found->second.device] -= found->second.size;
     if (owned) munmap((void*)address, whole_pages(found->second.size) + PAGE);
+    for (Address seen_at : found->second.seen_at)
+        if (seen_at && seen_at != address) munmap((void*)seen_at, found->second.size);
     world.regions.erase(found);
     return OK;
 }
@@ -201,6 +246,7 @@ int release(Address address, Memory kind, bool owned) {
 #define ONLY_LOCKED std::lock_guard lock(world.mutex)
 #define LOCKED ONLY_LOCKED; count_call(__func__)
 #define WITH_STREAM(handle) Stream* stream = stream_of(handle); if (!stream) return fail(INVALID_HANDLE)
+#define UNSAFE_IN_A_CAPTURE if (int error = refuse_unsafe_call()) return error
 #define WITH_EVENT(handle) if (!world.events.count(handle)) return fail(INVALID_HANDLE); Event& event = world.events[handle]
 
 // Controls for the tests.
@@ -212,23 +258,16 @@ API void standin_schedule(int schedule, int seed) {
     world.random.seed(seed);
 }
 API void standin_refuse_pinning_after(int count) { world.registrations_left = count; }
-API int standin_load_twins(const char* path) {
-    if (!(world.twins = dlopen(path, RTLD_NOW))) return 1;
-    *(Bounds*)dlsym(world.twins, "twin_bounds") = [](Address address, Address* start, Address* end) {
-        if (region_of(address, 1).kind == PAGEABLE) return false;
-        auto& [first, region] = *--world.regions.upper_bound(address);
-        return *start = first, *end = first + region.size, true;
-    };
-    return 0;
-}
-API size_t standin_count(const char* name) { ONLY_LOCKED; return world.counts[name]; }
-API size_t standin_registered_bytes() {
+API void standin_pin_at_most(size_t more_bytes) {
     ONLY_LOCKED;
-    size_t total = 0;
-    for (auto& [start, region] : world.regions) total += region.owned ? 0 : region.size;
-    return total;
+    world.most_pinned_bytes = more_bytes == SIZE_MAX ? SIZE_MAX : pinned_bytes(false) + more_bytes;
 }
-API void standin_capture(Handle handle, int on) { ONLY_LOCKED; stream_of(handle)->capturing = on; }
+// Memory that is registered from now on gets another address on each device. It must be a shared mapping.
+API void standin_be_like_windows(int on) { world.is_like_windows = on; }
+API void standin_check_races(int on) { world.checks_races = on; }
+API int standin_load_twins(const char* path) { return !(world.twins = dlopen(path, RTLD_NOW)); }
+API size_t standin_count(const char* name) { ONLY_LOCKED; return world.counts[name]; }
+API size_t standin_registered_bytes() { ONLY_LOCKED; return pinned_bytes(true); }
 API int standin_peek_error() { return last_error; }
 API int standin_unsupported() { return UNSUPPORTED; }
 
@@ -238,7 +277,12 @@ API const char* cudaGetErrorName(int error) {
     static const std::map<int, const char*> names{
         {INVALID_VALUE, "cudaErrorInvalidValue"}, {OUT_OF_MEMORY, "cudaErrorMemoryAllocation"},
         {INVALID_DEVICE, "cudaErrorInvalidDevice"}, {INVALID_HANDLE, "cudaErrorInvalidResourceHandle"},
-        {NOT_FOUND, "no CPU twin"}, {UNSUPPORTED, "not in the stand-in"},
+        {NOT_FOUND, "no CPU twin"}, {UNSUPPORTED, "not in the stand-in"}, {ILLEGAL_STATE, "cudaErrorIllegalState"},
+        {CAPTURE_UNSUPPORTED, "cudaErrorStreamCaptureUnsupported"}, {CAPTURE_MERGE, "cudaErrorStreamCaptureMerge"},
+        {CAPTURE_INVALIDATED, "cudaErrorStreamCaptureInvalidated"}, {CAPTURED_EVENT, "cudaErrorCapturedEvent"},
+        {CAPTURE_UNMATCHED, "cudaErrorStreamCaptureUnmatched"}, {CAPTURE_UNJOINED, "cudaErrorStreamCaptureUnjoined"},
+        {CAPTURE_ISOLATION, "cudaErrorStreamCaptureIsolation"}, {CAPTURE_IMPLICIT, "cudaErrorStreamCaptureImplicit"},
+        {CAPTURE_WRONG_THREAD, "cudaErrorStreamCaptureWrongThread"},
     };
     return names.count(error) ? names.at(error) : "cudaErrorUnknown";
 }
@@ -261,7 +305,13 @@ API int cudaDeviceGetAttribute(int* value, int attribute, int) {
 }
 API int cudaGetDeviceProperties(char* name, int) { return strcpy(name, "CUDA stand-in"), OK; }
 API int cudaGetDeviceProperties_v2(char* name, int device) { return cudaGetDeviceProperties(name, device); }
-API int cudaDeviceSynchronize() { LOCKED; run_everything(); return OK; }
+API int cudaDeviceSynchronize() {
+    LOCKED;
+    for (Stream* stream : world.streams)
+        if (stream->capture && stream->device == current_device()) return ruin(stream->capture, CAPTURE_UNSUPPORTED);
+    run_everything();
+    return OK;
+}
 
 // Memory.
 
@@ -279,11 +329,18 @@ API int cudaHostAlloc(Address* result, size_t size, unsigned) { LOCKED; return a
 API int cudaFreeHost(Address address) { LOCKED; return release(address, PINNED, true); }
 API int cudaHostRegister(Address address, size_t size, unsigned) {
     LOCKED;
+    UNSAFE_IN_A_CAPTURE;
     if (!address || !size) return fail(INVALID_VALUE);
+    if (pinned_bytes(false) + size > world.most_pinned_bytes) return fail(OUT_OF_MEMORY);
     if (world.registrations_left >= 0 && !world.registrations_left--) return fail(OUT_OF_MEMORY);
     for (auto& [start, region] : world.regions)
         if (address < start + region.size && start < address + size) return fail(ALREADY_REGISTERED);
-    world.regions[address] = {size, PINNED, current_device(), false};
+    Region& region = world.regions[address] = {size, PINNED, current_device(), false};
+    for (Address& seen_at : region.seen_at) {
+        // An old size of 0 maps the same pages a second time.
+        seen_at = world.is_like_windows ? Address(mremap((void*)address, 0, size, MREMAP_MAYMOVE)) : address;
+        if (seen_at == Address(MAP_FAILED)) abort();
+    }
     return OK;
 }
 API int cudaHostUnregister(Address address) { LOCKED; return release(address, PINNED, false); }
@@ -293,6 +350,8 @@ API int cudaPointerGetAttributes(PointerAttributes* result, Address address) {
     LOCKED;
     Region region = region_of(address, 1);
     *result = {region.kind, region.kind ? region.device : -2, region.kind ? address : 0, region.kind == DEVICE ? 0 : address};
+    if (region.kind == PINNED && !region.owned)
+        result->device_pointer = region.seen_at[current_device()] + (address - (--world.regions.upper_bound(address))->first);
     return OK;
 }
 
@@ -305,12 +364,14 @@ API int cudaMemcpyAsync(Address to, Address from, size_t size, int direction, Ha
         return fail(INVALID_VALUE);
     std::string staged = source == PAGEABLE ? std::string((char*)from, size) : "";  // Read before the call returns.
     world.counts["pageable copies"] += source == PAGEABLE || target == PAGEABLE;
-    enqueue(stream, [=] {
+    if (stream->capture && (source == PAGEABLE || target == PAGEABLE)) return ruin(stream->capture, CAPTURE_UNSUPPORTED);
+    const int error = submit(stream, [=] {
+        if ((source == DEVICE) != (target == DEVICE)) count_bus_bytes(size);
         if (region_of(to, size).kind != target || (source != PAGEABLE && region_of(from, size).kind != source)) abort();
         memcpy((void*)to, source == PAGEABLE ? staged.data() : (char*)from, size);
     });
     if (target == PAGEABLE || (target != DEVICE && source != DEVICE)) run_until(stream->end());
-    return OK;
+    return error;
 }
 API int cudaMemcpy2DAsync(Address to, size_t to_pitch, Address from, size_t from_pitch, size_t width, size_t height,
                           int direction, Handle handle) {
@@ -332,7 +393,7 @@ API int cudaMemsetAsync(Address address, int value, size_t size, Handle handle) 
     LOCKED;
     WITH_STREAM(handle);
     if (region_of(address, size).kind != DEVICE) return fail(INVALID_VALUE);
-    return enqueue(stream, [=] { memset((void*)address, value, size); });
+    return submit(stream, [=] { memset((void*)address, value, size); });
 }
 
 // Streams and events.
@@ -356,12 +417,14 @@ API int cudaStreamIsCapturing(Handle handle, int* capturing) {
     LOCKED;
     world.counts["calls"]--;  // It makes a context like any other, but is harmless during a capture.
     WITH_STREAM(handle);
-    return *capturing = stream->capturing, OK;
+    return *capturing = !stream->capture ? 0 : stream->capture->is_ruined ? 2 : 1, OK;
 }
 API int cudaStreamSynchronize(Handle handle) {
     LOCKED;
     WITH_STREAM(handle);
-    enqueue(stream, nullptr);
+    if (stream->capture) return ruin(stream->capture, CAPTURE_UNSUPPORTED);
+    UNSAFE_IN_A_CAPTURE;
+    if (int error = submit(stream, nullptr)) return error;
     run_until(stream->end());
     return OK;
 }
@@ -369,7 +432,8 @@ API int cudaStreamWaitEvent(Handle handle, Handle event_handle, unsigned) {
     LOCKED;
     WITH_STREAM(handle);
     WITH_EVENT(event_handle);
-    return enqueue(stream, nullptr, {event.moment});
+    if (int error = refuse_default_stream(stream)) return error;
+    return stream->capture || event.capture ? wait_in_capture(stream, event) : enqueue(stream, nullptr, {event.moment});
 }
 API int cudaEventCreateWithFlags(Handle* handle, unsigned) {
     LOCKED;
@@ -382,13 +446,42 @@ API int cudaEventRecord(Handle event_handle, Handle handle) {
     WITH_STREAM(handle);
     WITH_EVENT(event_handle);
     if (event.device != stream->device) return fail(INVALID_HANDLE);
-    enqueue(stream, nullptr);
+    event = {event.device, {}, stream->capture, stream->captured};
+    if (stream->capture) return OK;
+    if (int error = submit(stream, nullptr)) return error;
     event.moment = stream->end();
     return OK;
 }
 // Asking runs nothing, so code that only polls never sees its work done.
-API int cudaEventQuery(Handle handle) { LOCKED; WITH_EVENT(handle); return event.moment.passed() ? OK : NOT_READY; }
-API int cudaEventSynchronize(Handle handle) { LOCKED; WITH_EVENT(handle); run_until(event.moment); return OK; }
+API int cudaEventQuery(Handle handle) {
+    LOCKED;
+    WITH_EVENT(handle);
+    if (event.capture) return ruin(event.capture, CAPTURED_EVENT);
+    UNSAFE_IN_A_CAPTURE;
+    return event.moment.passed() ? OK : NOT_READY;
+}
+API int cudaEventSynchronize(Handle handle) {
+    LOCKED;
+    WITH_EVENT(handle);
+    if (event.capture) return ruin(event.capture, CAPTURED_EVENT);
+    UNSAFE_IN_A_CAPTURE;
+    run_until(event.moment);
+    return OK;
+}
+
+// Graphs.
+
+API int cudaStreamBeginCapture(Handle handle, int mode) { LOCKED; WITH_STREAM(handle); return begin_capture(stream, mode); }
+API int cudaStreamEndCapture(Handle handle, Graph** graph) { LOCKED; WITH_STREAM(handle); return end_capture(stream, graph); }
+API int cudaGraphInstantiate(Graph** executable, Graph* graph) { LOCKED; return *executable = new Graph(*graph), OK; }
+API int cudaGraphInstantiateWithFlags(Graph** executable, Graph* graph) { return cudaGraphInstantiate(executable, graph); }
+API int cudaGraphDestroy(Graph* graph) { delete graph; return OK; }
+API int cudaGraphExecDestroy(Graph* executable) { return cudaGraphDestroy(executable); }
+API int cudaGraphLaunch(Graph* executable, Handle handle) {
+    LOCKED;
+    WITH_STREAM(handle);
+    return submit(stream, [graph = *executable] { replay(graph); });
+}
 
 // The driver takes NVRTC's real cubin, and runs the kernel's twin.
 
@@ -410,9 +503,9 @@ API int cuLaunchKernel(Twin* twin, unsigned grid_x, unsigned grid_y, unsigned gr
         return INVALID_VALUE;
     std::vector<std::string> arguments;
     for (int i = 0; i < twin->argument_count; i++) arguments.emplace_back(parameters[i], twin->argument_sizes[i]);
-    return enqueue(stream, [=]() mutable {
+    return submit(stream, [=]() mutable {
         std::vector<void*> pointers;
         for (auto& argument : arguments) pointers.push_back(argument.data());
-        twin->run(grid_x, grid_y, block_x, pointers.data());
+        count_bus_bytes(twin->run({grid_x, grid_y, block_x, pointers.data(), find_memory, world.checks_races}));
     });
 }

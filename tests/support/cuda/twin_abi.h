@@ -3,11 +3,24 @@
 #include <cstddef>
 #include <cstdint>
 
-// Finds the allocation or registration that an address is in. Returns false for pageable memory.
-using Bounds = bool (*)(uintptr_t address, uintptr_t* start, uintptr_t* end);
+// An allocation, or a range of pinned RAM, that the running kernel may use.
+struct Reachable {
+    uintptr_t start, end;
+    bool is_across_the_bus;
+};
+
+// Finds the memory that an address is in. Returns false if the running kernel could not use that address.
+using FindMemory = bool (*)(uintptr_t address, Reachable* found);
+
+struct Launch {
+    unsigned grid_x, grid_y, block_x;
+    void** arguments;
+    FindMemory find_memory;
+    bool checks_races;
+};
 
 struct Twin {
     int argument_count;
     const size_t* argument_sizes;
-    void (*run)(unsigned grid_x, unsigned grid_y, unsigned block_x, void** arguments);
+    size_t (*run)(const Launch& launch);  // Returns the bytes that the kernel loaded from RAM or stored there.
 };
