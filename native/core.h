@@ -7,7 +7,8 @@
 
 constexpr int64_t PAGE_BYTES = 4096;
 
-enum Op : int64_t { GATHER, SCATTER, DIGEST, DIGEST_MORE, TOUCH, READ, WRITE };
+// Only the core itself makes COPY_RUNS jobs. Their `pieces` are Runs.
+enum Op : int64_t { GATHER, SCATTER, DIGEST, DIGEST_MORE, TOUCH, READ, WRITE, COPY_RUNS };
 
 // Positive statuses are errno values.
 enum Status : int64_t { DONE = 0, NOT_RUN = -1, MISMATCH = -2, SHORT = -3, IN_FLIGHT = -4 };
@@ -24,6 +25,11 @@ struct Job {
     int64_t hook;  // A Hook, or 0.
     int64_t status;
     unsigned char digest[16];
+};
+
+// Contiguous bytes to copy within host memory.
+struct Run {
+    int64_t to, from, size;
 };
 
 // XXH3-128 of more than 240 bytes, which may come in any number of runs.
@@ -44,6 +50,7 @@ private:
 uint32_t crc32c(uint32_t seed, const char* data, size_t size);
 // With a hasher, what is gathered is hashed too, in the same pass.
 void copy_pieces(const Job& job, const View* views, Hasher* hasher = nullptr);
+void copy_runs(const Run* runs, int64_t count);
 // `count` jobs are one entry's blocks. The first gets the digest.
 void digest_blocks(Job* jobs, int64_t count, const View* views);
 void touch(const Job& job);

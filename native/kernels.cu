@@ -22,7 +22,11 @@ struct Rows {
     int64_t table, entry_blocks, block_bytes, offset, row_bytes, entry_rows;
     int64_t ring, ring_rows, resident_from, resident_to, keep_from;
     int64_t ahead, ahead_from, ahead_to;
+    int64_t from_byte, to_byte, bounce, receipt;
 };
+
+// In a block table, this marks a block that is in RAM but not pinned. The host passes its rows through `bounce`.
+constexpr int64_t PAGEABLE = 1;
 
 // The address of a view's byte, counted in C order.
 __device__ inline int64_t address_in(const View& view, uint64_t at) {
@@ -99,12 +103,13 @@ extern "C" __global__ void move_blocks(const Window* window, int64_t most_pieces
     }
 }
 
-// The address of a row's byte in pinned RAM, or 0 if its block is not there.
-__device__ inline int64_t address_in_ram(const Rows& rows, unsigned row, int64_t within) {
+// Where a kernel finds a row's byte in RAM, or 0 if its block is on disk. `at` is that byte's place in the array.
+__device__ inline int64_t address_in_ram(const Rows& rows, unsigned row, int64_t within, int64_t at) {
     const unsigned entry = row / unsigned(rows.entry_rows);
     const uint64_t offset = rows.offset + (row - entry * rows.entry_rows) * rows.row_bytes + within;
     const uint64_t block = offset / uint64_t(rows.block_bytes);
     const int64_t address = ((const int64_t*)rows.table)[entry * rows.entry_blocks + block];
+    if (address == PAGEABLE) return rows.bounce + (at - rows.from_byte);
     return address ? address + int64_t(offset - block * rows.block_bytes) : 0;
 }
 
@@ -113,7 +118,13 @@ __device__ inline int64_t address_in_ram(const Rows& rows, unsigned row, int64_t
 extern "C" __global__ void move_rows(const Rows* parts, int64_t numbers, int64_t number_bytes, int64_t number_stride,
                                      int64_t append) {
     const Rows rows = parts[blockIdx.y];
-    const auto route_of = [&](int64_t at) {
+    const int64_t thread = int64_t(blockIdx.x) * blockDim.x + threadIdx.x, threads = int64_t(gridDim.x) * blockDim.x;
+    if (rows.receipt && thread == threads - 1) {  // The last thread is the least likely to have rows to move.
+        int64_t& rows_written = *(int64_t*)rows.receipt;
+        if (rows_written == rows.first) rows_written = rows.filled;
+    }
+    const auto route_of = [&](int64_t in_window) {
+        const int64_t at = rows.from_byte + in_window;
         const int64_t index = uint64_t(at) / uint64_t(rows.row_bytes), within = at - index * rows.row_bytes;
         const int64_t array = address_in(rows.view, at), number = numbers + index * number_stride;
         const int64_t row = !numbers ? rows.first + index : number_bytes == 4 ? *(const int*)number : *(const int64_t*)number;
@@ -122,14 +133,15 @@ extern "C" __global__ void move_rows(const Rows* parts, int64_t numbers, int64_t
         const bool resident = row >= rows.resident_from && row < rows.resident_to;
         const int64_t in_ring = resident || row >= rows.keep_from
             ? rows.ring + unsigned(row) % unsigned(rows.ring_rows) * rows.row_bytes + within : 0;
-        if (append) return Route{array, address_in_ram(rows, row, within), in_ring};
+        if (append) return Route{array, address_in_ram(rows, row, within, at), in_ring};
         if (resident) return Route{in_ring, array, 0};
         if (row >= rows.ahead_from && row < rows.ahead_to)
             return Route{rows.ahead + (row - rows.ahead_from) * rows.row_bytes + within, array, in_ring};
-        const int64_t in_ram = address_in_ram(rows, row, within);
-        return in_ram ? Route{in_ram, array, in_ring} : Route{};  // The host sees to a block that is not there.
+        const int64_t in_ram = address_in_ram(rows, row, within, at);
+        return in_ram ? Route{in_ram, array, in_ring} : Route{};  // The host sees to a block that is on disk.
     };
-    const int64_t alignment = alignment_of(rows.view) | rows.offset | rows.row_bytes | rows.ring | rows.ahead;
-    copy_bytes(route_of, rows.count * rows.row_bytes, alignment, int64_t(blockIdx.x) * blockDim.x + threadIdx.x,
-               int64_t(gridDim.x) * blockDim.x);
+    const int64_t all_bytes = rows.count * rows.row_bytes, end = rows.to_byte < all_bytes ? rows.to_byte : all_bytes;
+    const int64_t alignment =
+        alignment_of(rows.view) | rows.offset | rows.row_bytes | rows.ring | rows.ahead | rows.from_byte | rows.bounce;
+    copy_bytes(route_of, end - rows.from_byte, alignment, thread, threads);
 }

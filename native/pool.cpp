@@ -11,6 +11,7 @@
 #include <mutex>
 #include <system_error>
 #include <thread>
+#include <vector>
 
 #include "core.h"
 
@@ -19,6 +20,8 @@ namespace {
 constexpr int MAX_THREADS = 96;
 // A read through the page cache is copied once more. With more at once, its pages have left the CPU's cache by then.
 constexpr int MAX_BUFFERED_READS = 10;
+// A few threads use all of the memory's bandwidth, and a smaller share is copied sooner than a thread wakes.
+constexpr int64_t MAX_COPY_SHARES = 8, MIN_COPY_SHARE_BYTES = 256 << 10;
 
 // An entry's blocks are hashed in order, so one worker takes them together.
 int64_t jobs_together(const Job* first, const Job* end) {
@@ -28,7 +31,26 @@ int64_t jobs_together(const Job* first, const Job* end) {
 void run_in_memory(Job* jobs, int64_t count, const View* views) {
     if (jobs->op == DIGEST) digest_blocks(jobs, count, views);
     else if (jobs->op == TOUCH) touch(*jobs);
+    else if (jobs->op == COPY_RUNS) copy_runs(reinterpret_cast<const Run*>(jobs->pieces), jobs->piece_count);
     else copy_pieces(*jobs, views);
+}
+
+// Divides runs into jobs of about the same number of bytes.
+std::vector<Job> share_out(const Run* runs, int64_t count) {
+    int64_t total_bytes = 0;
+    for (int64_t i = 0; i < count; i++) total_bytes += runs[i].size;
+    const int64_t share_bytes = std::max(MIN_COPY_SHARE_BYTES, total_bytes / MAX_COPY_SHARES);
+    std::vector<Job> jobs;
+    for (int64_t i = 0; i < count; i++) {
+        if (jobs.empty() || jobs.back().size >= share_bytes) {
+            jobs.emplace_back();
+            jobs.back().op = COPY_RUNS;
+            jobs.back().pieces = reinterpret_cast<int64_t>(runs + i);
+        }
+        jobs.back().piece_count++;
+        jobs.back().size += runs[i].size;
+    }
+    return jobs;
 }
 
 struct Batch {
@@ -84,15 +106,19 @@ struct Pool : std::enable_shared_from_this<Pool> {
                 work.wait(lock);
                 continue;
             }
-            Batch& batch = *queue->front();
-            Job& job = batch.jobs[batch.started];
-            const int64_t count = jobs_together(&job, batch.jobs + batch.count);
-            batch.started += count;
-            if (batch.started == batch.count) queue->pop_front();
-            if (next_queue()) work.notify_one();
-            run(batch, job, count, lock);
-            if ((batch.finished += count) == batch.count || batch.abandoned) batch.changed.notify_all();
+            run_next(*queue->front(), *queue, lock);
         }
+    }
+
+    // Runs the next job of a batch that is in this queue.
+    void run_next(Batch& batch, std::deque<Batch*>& queue, std::unique_lock<std::mutex>& lock) {
+        Job& job = batch.jobs[batch.started];
+        const int64_t count = jobs_together(&job, batch.jobs + batch.count);
+        batch.started += count;
+        if (batch.started == batch.count) queue.erase(std::find(queue.begin(), queue.end(), &batch));
+        if (next_queue()) work.notify_one();
+        run(batch, job, count, lock);
+        if ((batch.finished += count) == batch.count || batch.abandoned) batch.changed.notify_all();
     }
 
     void run(Batch& batch, Job& job, int64_t count, std::unique_lock<std::mutex>& lock) {
@@ -125,7 +151,7 @@ using Handle = std::shared_ptr<Pool>;
 #define API extern "C" __attribute__((visibility("default")))
 
 // A checkout can hold a build of older source, which would misread the tables.
-API int64_t table_words() { return (sizeof(Job) + sizeof(View) + sizeof(Piece)) / sizeof(int64_t); }
+API int64_t table_words() { return (sizeof(Job) + sizeof(View) + sizeof(Piece) + sizeof(Run)) / sizeof(int64_t); }
 
 // Makes do with fewer threads. Returns null if there can be none.
 API Handle* pool_open(int threads, int background_limit) {
@@ -177,6 +203,17 @@ API int64_t batch_finish(Handle* handle, Batch* batch, double timeout_s) {
     int64_t stuck = batch->in_disk;
     if (!stuck) delete batch;
     return stuck;
+}
+
+// Returns once all is copied. The caller works too, so the copy ends even if every worker is waiting for the disk.
+API void pool_copy_runs(Handle* handle, const Run* runs, int64_t count) {
+    Pool& pool = **handle;
+    std::vector<Job> jobs = share_out(runs, count);
+    Batch batch{jobs.data(), int64_t(jobs.size()), nullptr, false};
+    std::unique_lock lock(pool.mutex);
+    if (batch.count) pool.foreground.push_front(&batch);
+    while (batch.started < batch.count) pool.run_next(batch, pool.foreground, lock);
+    batch.changed.wait(lock, [&] { return batch.finished == batch.count; });
 }
 
 // For copies so small that waking a worker would cost more.

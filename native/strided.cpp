@@ -95,3 +95,17 @@ void copy_pieces(const Job& job, const View* views, Hasher* hasher) {
     _mm_sfence();
 #endif
 }
+
+void copy_runs(const Run* runs, int64_t count) {
+    // A sparse read's rows are short and far apart, so the CPU cannot guess where the next one is.
+    constexpr int64_t RUNS_AHEAD = 4, PREFETCH_BYTES = 1024, LINE_BYTES = 64;
+    for (int64_t i = 0; i < count; i++) {
+        const Run& later = runs[std::min(i + RUNS_AHEAD, count - 1)];
+        for (int64_t at = 0; at < std::min(later.size, PREFETCH_BYTES); at += LINE_BYTES)
+            __builtin_prefetch(reinterpret_cast<const char*>(later.from + at));
+        copy_run(reinterpret_cast<char*>(runs[i].to), reinterpret_cast<const char*>(runs[i].from), runs[i].size);
+    }
+#if defined(__x86_64__)
+    _mm_sfence();
+#endif
+}

@@ -3,6 +3,7 @@
 from .cache import TieredCache
 from .config import Config
 from .conversations.live import LiveSequence
+from .conversations.plan import StepPlan
 from .errors import ConfigError, StorageError, StrataError, UsageError
 from .identity import Identity, Media
 from .layout import Layout, Part
@@ -25,6 +26,7 @@ __all__ = [
     "Slot",
     "Slots",
     "Stats",
+    "StepPlan",
     "StorageError",
     "StrataError",
     "TierStats",

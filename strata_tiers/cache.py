@@ -35,9 +35,9 @@ from .transfer.window import AHEAD_SHARE, window_bytes
 Salt = str | bytes | None
 
 
-def _arena_bytes(layout: Layout, tokens: int, block_bytes: int) -> int:
-    """The VRAM for a live sequence's window of this many tokens, and for fetching ahead."""
-    sizes = [(part.row_bytes, part.every) for part in layout.per_token.values()]
+def _arena_bytes(layout: Layout, tokens: int, block_bytes: int, device: int) -> int:
+    """The VRAM for a live sequence's window of this many tokens on one device, and for fetching ahead."""
+    sizes = [(part.row_bytes, part.every) for part in layout.per_token.values() if part.stage in (None, device)]
     blocks = math.ceil(window_bytes(sizes, tokens) / block_bytes)
     return math.ceil((blocks + 2) * AHEAD_SHARE / (AHEAD_SHARE - 1)) * block_bytes
 
@@ -62,7 +62,7 @@ class TieredCache:
             config,
             machine,
             entry_blocks=lambda block_bytes: Geometry(layout, block_bytes).largest_entry_blocks,
-            vram_bytes=None if window is None else lambda size: _arena_bytes(layout, window, size),
+            vram_bytes=None if window is None else partial(_arena_bytes, layout, window),
         )
         self._context = Context(self._manager, config, identity, layout)
         self._geometry, self._gate = self._context.geometry, self._manager.gate
@@ -116,12 +116,14 @@ class TieredCache:
         *,
         media: Iterable[Media] | None = None,
         salt: Salt = None,
+        by_layer: bool = False,
     ) -> Restored:
-        """Fill the first rows of `kv`, and `state`, from the longest stored prefix that is shorter than the prompt."""
-        with self._gate:
-            checked = Prompt(prompt, media, salt)
-            rows = row_arrays(self._geometry, kv, writing=True, complete=True)
-            return restore(self._context, checked, rows, state_views(self._geometry, state, writing=True))
+        """Fill the first rows of `kv`, and `state`, from the longest stored prefix that is shorter than the prompt.
+
+        With `by_layer`, the parts may reach a card one after another, in the layout's order, while the engine works.
+        It must then call the result's `wait_for` before it touches a part's array.
+        """
+        return restore(self._context, Prompt(prompt, media, salt), kv, state, by_layer=by_layer)
 
     def park(
         self,

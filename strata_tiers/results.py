@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Literal
 
@@ -47,6 +47,14 @@ class Restored:
     missing: Mapping[str, int]
     usage: Usage
     _chain: object = field(repr=False, compare=False)
+    _wait_for: Callable[[Sequence[str]], None] = field(repr=False, compare=False)
+
+    def wait_for(self, *parts: str) -> None:
+        """After `restore(by_layer=True)`, make the current stream wait for these parts, or with no names for all.
+
+        The host does not wait. After any other restore there is nothing to wait for.
+        """
+        self._wait_for(parts)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,7 +15,7 @@ from strata_tiers import Layout
 from strata_tiers.tiers.disk import Disk, SlabFile
 from strata_tiers.tiers.ram import RamArena, memory_at
 from strata_tiers.transfer import jobs
-from strata_tiers.transfer.jobs import Job, Pattern, Piece
+from strata_tiers.transfer.jobs import Job, Pattern, Piece, runs_of
 from strata_tiers.transfer.machine import Machine
 from strata_tiers.transfer.native import NATIVE_DIRECTORY, NativeCopier, load_core
 from strata_tiers.transfer.portable import PortableCopier
@@ -193,3 +193,16 @@ def test_a_transposed_array_has_the_same_bytes_and_digests(start, dtype, width):
     assert cache.park(tokens(200), {"v": np.asfortranarray(rows)}).tokens == 200
     assert cache.park(tokens(200), {"v": rows}).usage.written_bytes == 0
     assert cache.restore(tokens(201), {"v": out}).tokens == 200 and np.array_equal(out, rows)
+
+
+@pytest.mark.parametrize("count", [0, 1, 3000])
+def test_runs_are_copied_as_numpy_would(copier, count):
+    rng = np.random.default_rng(count)
+    sizes = rng.choice([1, 15, 256, 512, 777, 9000, 40_000], count)
+    source, target = rng.integers(0, 256, 1 << 20, np.uint8), np.zeros(int(sizes.sum()) + 3 * count, np.uint8)
+    starts, places = rng.integers(0, len(source) - 40_000, count), np.cumsum(sizes + 3) - sizes
+    expected = target.copy()
+    for place, start, size in zip(places, starts, sizes, strict=True):
+        expected[place : place + size] = source[start : start + size]
+    copier.copy_runs(runs_of(target.ctypes.data + places, source.ctypes.data + starts, sizes))
+    assert np.array_equal(target, expected)

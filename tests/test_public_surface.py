@@ -16,7 +16,7 @@ from strata_tiers.cli import commands
 from strata_tiers.engines import transformers as adapter
 from strata_tiers.engines.vllm import startup
 
-MADE_BY_THE_CACHE = {"LiveSequence", "Parked", "Restored", "StreamingCache", "Turn"}
+MADE_BY_THE_CACHE = {"LiveSequence", "Parked", "Restored", "StepPlan", "StreamingCache", "Turn"}
 
 
 def arguments(name, function):

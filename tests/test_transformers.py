@@ -1,3 +1,5 @@
+import copy
+import dataclasses
 import subprocess
 import sys
 
@@ -209,3 +211,52 @@ def test_mistakes_are_named():
             model.lm_head.weight += 1
         with pytest.raises(UsageError, match="changed"):
             cached.restore(ids(5))
+
+
+def with_rows_that_come_when_waited_for(cache, monkeypatch):
+    """Plays a card's restore by layer: a part has garbage until `wait_for` names it. Returns the names, in order."""
+    restore, waited = cache.restore, []
+
+    def restore_by_layer(prompt, kv, *arguments, by_layer, **keywords):
+        restored = restore(prompt, kv, *arguments, **keywords)
+        on_their_way = {name: rows.clone() for name, rows in kv.items()}
+        for rows in kv.values():
+            rows.fill_(77)
+
+        def wait_for(names):
+            waited.extend(names)
+            for name in names:
+                kv[name].copy_(on_their_way[name])
+
+        return dataclasses.replace(restored, _wait_for=wait_for)
+
+    monkeypatch.setattr(cache, "restore", restore_by_layer)
+    return waited
+
+
+@pytest.mark.parametrize("kind", models.TINY)
+def test_each_layer_waits_for_its_own_rows_before_it_uses_them(kind, monkeypatch):
+    model = tiny(kind)
+    with CachedModel(model, Config(**SMALL)) as cached:
+        turn = cached.restore(ids(260))
+        turn.park(first := generate(model, **turn.inputs))
+        second = continued({}, first, ids(9, 1))
+        expected = never_stopped(cached, second, first.cache)
+        waited = with_rows_that_come_when_waited_for(cached.cache, monkeypatch)
+        turn = cached.restore(second)
+        turn.park(output := generate(model, **turn.inputs))
+    assert same_logits(output.logits, expected)
+    assert waited == [name for name in cached._codec.layout.per_token if name != "filler"]
+    assert [type(layer) for layer in output.cache.layers] == [type(layer) for layer in first.cache.layers]
+
+
+def test_later_layers_are_not_waited_for_until_they_are_touched_or_copied(monkeypatch):
+    model = tiny("llama")
+    with CachedModel(model, Config(**SMALL)) as cached:
+        turn = cached.restore(ids(260))
+        turn.park(first := generate(model, **turn.inputs))
+        waited = with_rows_that_come_when_waited_for(cached.cache, monkeypatch)
+        with cached.restore(first.sequences) as turn:
+            assert "1.keys" not in waited
+            copied = copy.deepcopy(turn.inputs["cache"])
+    assert torch.equal(copied.layers[1].keys, first.cache.layers[1].keys)

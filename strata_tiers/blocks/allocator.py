@@ -30,7 +30,10 @@ class Allocator:
     @property
     def window_blocks(self) -> int:
         pool = self._pool
-        room = (pool.blocks - pool.live_blocks) // (WINDOWS_IN_FLIGHT + 1) if self._flusher else pool.ring_blocks // 2
+        if self._flusher:
+            room = (pool.blocks - pool.live_blocks) // (WINDOWS_IN_FLIGHT + 1)
+        else:  # Cached entries cannot leave RAM for a window. So it has what is free, less half a ring for the next.
+            room = max(pool.ring_blocks // 2, len(pool.free) - pool.ring_blocks // 2)
         return max(1, min(self.most_window_blocks, room))
 
     def with_ram(self, attempt: Callable[[], T | None], *, wait: bool = True) -> T | None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from ..transfer.device import Event, wait_for
 from ..transfer.devices import NO_ARRAYS, Arrays
+from ..transfer.digests import CardArrays, digests_of
 from ..transfer.jobs import (
     DIGEST,
     DIGEST_BYTES,
@@ -25,17 +26,20 @@ from .moves import Move, Tally, blocks_of, lane_bytes
 
 
 def digest_on_device(moves: Sequence[Move], arrays: Arrays) -> bool:
-    """Give entries their digests before any byte moves, if one device has all their bytes. Some may be left out."""
-    if arrays.host or len(arrays.lanes) != 1 or not moves:
+    """Give entries their digests before any byte moves, if the cards have all their bytes. Some may be left out."""
+    lanes = sorted(arrays.lanes, key=lambda lane: lane.link.index)
+    has_one_stream_on_each_card = len({lane.link for lane in lanes}) == len(lanes)
+    if not lanes or not has_one_stream_on_each_card or not moves:
         return False
-    lane, block_bytes = arrays.lanes[0], moves[0].entry.block_bytes
+    block_bytes = moves[0].entry.block_bytes
     moves = [move for move in moves if move.patterns]  # A tail that is too short for any row has no block.
     whole: dict[Pattern, Pattern] = {}
     for _, patterns, _ in moves:
         if patterns[0] not in whole:
             whole[patterns[0]] = joined(patterns, block_bytes)
     entries = [(0, whole[patterns[0]], origin) for _, patterns, origin in moves]
-    for move, digest in zip(moves, lane.link.digests.of(lane.views, entries, lane.stream), strict=True):
+    cards = [CardArrays(lane.link.hasher, lane.views, lane.stream) for lane in lanes]
+    for move, digest in zip(moves, digests_of(cards, entries), strict=True):
         move.entry.digest = digest
     return True
 
@@ -71,21 +75,19 @@ class _HostWork:
 
 
 class Demotion:
-    """Starts to fill the entries. With `to_keep`, they get their digests, and what passes through VRAM stays there."""
+    """Starts to fill the entries. Those that have no digest yet get one, and what passes through VRAM stays there."""
 
-    def __init__(
-        self, copier: Copier, moves: Sequence[Move], arrays: Arrays, tally: Tally, *, to_keep: bool = True
-    ) -> None:
+    def __init__(self, copier: Copier, moves: Sequence[Move], arrays: Arrays, tally: Tally) -> None:
         self._copier, self._fences = copier, list[Event]()
         self._host: _HostWork | None = None
-        self._unhashed = [move.entry for move in moves if not move.entry.digest] if to_keep and arrays.lanes else []
+        self._unhashed = [move.entry for move in moves if not move.entry.digest] if arrays.lanes else []
         try:
             for lane in arrays.lanes:
-                if blocks := blocks_of(moves, lane, cache=to_keep):
+                if blocks := blocks_of(moves, lane):
                     self._fences += lane.link.move(lane, blocks, gather=True)
                     tally["pcie_bytes"] += lane_bytes(blocks, lane)
             if arrays.host:
-                self._host = _HostWork(copier, moves, arrays, digest=to_keep and not arrays.lanes)
+                self._host = _HostWork(copier, moves, arrays, digest=not arrays.lanes)
         except BaseException:
             wait_for(self._fences)  # The caller is about to free the blocks that these copies fill.
             raise

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
+from itertools import chain
 
 from ..transfer.devices import Arrays
 from ..transfer.jobs import Copier
@@ -55,6 +56,10 @@ class Insertion:
 
     def _renew_lease(self) -> None:
         self.lease.move_to([*self._ends, *self._likely])
+
+    def _give_up_likely(self) -> None:
+        self._likely = ()
+        self._renew_lease()
 
     def run(self, produce: Callable[[Skip], Windows], name: Callable[[Entry], None], place: Place) -> None:
         """Have each entry named, and then placed, up to the first that cannot be."""
@@ -110,8 +115,7 @@ class Insertion:
                 pool.unpin([twin])
             return twin
         if self._likely:
-            self._likely = ()
-            self._renew_lease()
+            self._give_up_likely()
         if not self._sync and not self._allocator.has_room(blocks := 0 if entry in pool.live else entry.blocks):
             self._renew_lease()  # Keeps what is placed so far from being evicted.
             with tree.shielding([parent]):
@@ -141,15 +145,30 @@ class Insertion:
         except OSError as error:
             self._shared.refuse("disk", "unreadable", f"cannot check blocks on disk: {error}")
 
+    def _evict_ahead(self, under_way: Sequence[Entry], rest: Sequence[Entry]) -> None:
+        """Without a disk, a full RAM tier has only its small ring free, and such short windows leave the bus idle.
+
+        Adding new entries will evict as many blocks anyway, so this does that a window sooner. It leaves out the last
+        entry, for which a longer stored chunk may yet stand in.
+        """
+        if upcoming := rest[:-1][: self._allocator.most_window_blocks // (rest[0].blocks or 1)]:
+            with self._shared.mutex:
+                self._give_up_likely()
+                self._allocator.make_room(sum([entry.blocks for entry in (*under_way, *upcoming)]))
+
     def gather(self, moves: Sequence[Move], arrays: Arrays, skip: Skip) -> Windows:
         """Fill these moves' entries from the engine's arrays. One window is copied while the one before is placed."""
         allocator, entries = self._allocator, [move.entry for move in moves]
         done = skip(entries) if digest_on_device(moves, arrays) else 0
+        # A key covers all the entries before it. So after one that was looked for and not found, all are new.
+        rest_is_new = done < len(entries) and bool(entries[done].digest)
         pinned: deque[list[Entry]] = deque()
         copying: deque[Demotion] = deque()
         try:
             while True:
                 while done < len(moves) and len(pinned) < 2:
+                    if rest_is_new and not self._sync:
+                        self._evict_ahead([*chain(*pinned)], entries[done:])
                     upcoming = entries[done : done + allocator.window_blocks]
                     if not (count := allocator.allocate(upcoming, wait=not pinned)):
                         break

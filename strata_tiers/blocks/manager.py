@@ -21,6 +21,7 @@ from ..results import Closed, Stats, Usage
 from ..tiers import history
 from ..tiers.remote.bucket import Bucket
 from ..transfer.address_table import AddressTable, LivePart
+from ..transfer.arrival import Arrival
 from ..transfer.devices import Arrays, Devices
 from ..transfer.jobs import Pattern
 from ..transfer.machine import Machine
@@ -72,9 +73,12 @@ class BlockManager:
         config: Config,
         machine: Machine,
         entry_blocks: Callable[[int], int] = lambda block_bytes: 1,
-        vram_bytes: Callable[[int], int] | None = None,
+        vram_bytes: Callable[[int, int], int] | None = None,
     ) -> None:
-        """Given the directory's block size, `entry_blocks` is the largest entry, and `vram_bytes` what "auto" means."""
+        """Given the directory's block size, `entry_blocks` is the largest entry.
+
+        Given that size and a device's number, `vram_bytes` is what "auto" means on that device.
+        """
         self._config, timeout_s = config, config.io_timeout_s
         with deferred, ExitStack() as on_failure:
             if bucket := Bucket(config.remote, config.remote_timeout_s) if config.remote else None:
@@ -106,8 +110,14 @@ class BlockManager:
             on_failure.pop_all()
             self._allocator = Allocator(shared, self._flusher, timeout_s)
             self._promoter = Promoter(shared, self._allocator, self._sync, copier, timeout_s)
-            vram = vram_bytes(size) if vram_bytes and config.vram == "auto" else config.vram
-            self._devices = Devices(pool.arena, copier, vram, on_host=machine.host_vram)
+
+            def arena_bytes(device: int) -> int | None:
+                if config.vram != "auto":
+                    return int(config.vram)
+                return vram_bytes(size, device) if vram_bytes else None
+
+            pinned_bytes = None if config.pinned_ram is None else int(config.pinned_ram)
+            self._devices = Devices(pool.arena, copier, arena_bytes, pinned_bytes, on_host=machine.host_vram)
             self._gate, self._transaction = Gate(shared, self._devices), Transaction(shared, self._flusher)
             self._remote = Remote(shared, sync, copier, self._gate, config, bucket) if bucket else None
             self._sequences: set[PinnedBlocks] = set()
@@ -122,6 +132,11 @@ class BlockManager:
     @property
     def block_bytes(self) -> int:
         return self._block_bytes
+
+    @property
+    def window_blocks(self) -> int:
+        """The most blocks that move as one unit of work."""
+        return self._allocator.most_window_blocks
 
     @property
     def gate(self) -> Gate:
@@ -191,6 +206,9 @@ class BlockManager:
 
     def load(self, moves: Iterable[Move], how: Load) -> Loaded:
         return self._promoter.load(moves, how)
+
+    def load_by_layer(self, moves: Sequence[Move], how: Load, arrival: Arrival) -> bool:
+        return self._promoter.load_by_layer(moves, how, arrival)
 
     def load_zeros(self, pattern: Pattern, arrays: Arrays) -> None:
         with self._allocator.scratch(self._block_bytes) as zeros:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import repeat
 from typing import NamedTuple
 
 from ..transfer.jobs import Pattern
@@ -19,6 +20,11 @@ class Move(NamedTuple):
     entry: Entry
     patterns: Sequence[Pattern] = ()
     origin: int = 0
+
+
+def moves_with_one_pattern(entries: Iterable[Entry], patterns: Sequence[Pattern], origins: Iterable[int]) -> list[Move]:
+    """The same as calling `Move` for each entry, in half the time. A long restore makes thousands of them."""
+    return list(map(tuple.__new__, repeat(Move), zip(entries, repeat(patterns), origins, strict=False)))
 
 
 def bytes_of(moves: Sequence[Move]) -> int:

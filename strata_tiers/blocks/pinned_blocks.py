@@ -93,6 +93,8 @@ class PinnedBlocks:
         return bool(entry.record or (self._shared.store and entry.state in CACHED))
 
     def _oldest_that_can_yield(self) -> Entry | None:
+        if self.streamer.stepping:  # The engine may be about to replay a graph that uses every block.
+            return None
         with self._shared.mutex:
             return next(filter(self._can_yield, self.entries), None)
 

@@ -8,7 +8,10 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
+import numpy as np
+
 from ..tiers.catalog import Record
+from ..transfer.arrival import Arrival
 from ..transfer.device import Event
 from ..transfer.devices import NO_ARRAYS, Arrays
 from ..transfer.jobs import IN_FLIGHT, NO_PIECES, SCATTER, Batch, Copier, Job, explain
@@ -69,12 +72,12 @@ class Promoter:
         Windows of blocks overlap: while one is uploaded or accounted for, the next ones are being read.
         """
         result, tally = Loaded(), Tally() if call.tally is None else call.tally
-        if not call.background:
-            self._allocator.reap_uploads()
         waiting = self._serve_from_vram(list(moves), call, tally, result)
         with self._shared.mutex:  # What is in RAM goes first, before reading the rest can push it out.
-            pending = deque([move for move in waiting if move.entry.ram is not None])
-            pending += [move for move in waiting if move.entry.ram is None]
+            on_disk = [move for move in waiting if move.entry.ram is None]
+            pending = [move for move in waiting if move.entry.ram is not None] + on_disk
+        if on_disk and not call.background:
+            self._allocator.reap_uploads()  # The reads need RAM, which earlier uploads may be done with.
         windows: deque[_Window] = deque()
         try:
             while pending or windows:
@@ -92,7 +95,45 @@ class Promoter:
         finally:
             while windows:
                 self._complete(windows.popleft(), Load(into=call.into), Tally(), Loaded())
+        if not call.background:
+            self._allocator.reap_uploads()  # Only now, while the bus is busy.
         return result
+
+    def load_by_layer(self, moves: Sequence[Move], call: Load, arrival: Arrival) -> bool:
+        """Start to send whole chunks to the cards, one part after another. Returns False if `load` must move them.
+
+        Only chunks that are in RAM go this way. Those were parked there, or were checked when they were read.
+        """
+        shared, tally = self._shared, Tally()
+        with shared.mutex:
+            if None in [move.entry.ram for move in moves]:
+                return False
+            self._pool.pin(entries := [move.entry for move in moves])
+        try:
+            moves = self._serve_from_vram(list(moves), call, tally, Loaded())
+            is_sent = not moves or self._send_by_layer(moves, call.arrays, arrival)
+            if not moves or not is_sent:  # Then the arrival must let go of the arrays.
+                arrival.synchronize()
+        finally:
+            self._allocator.unpin(entries, after=[arrival])
+        self._allocator.reap_uploads()
+        if is_sent and call.tally is not None:
+            size = bytes_of(moves)
+            call.tally.update(tally, ram_bytes=size, pcie_bytes=size)
+            with shared.mutex:
+                shared.counts["ram_hits"] += sum([move.entry.blocks for move in moves])
+        return is_sent
+
+    @staticmethod
+    def _send_by_layer(moves: Sequence[Move], arrays: Arrays, arrival: Arrival) -> bool:
+        first_part = arrival.parts[0]
+        numbers = [move.origin // (first_part.entry_rows * first_part.every) for move in moves]
+        blocks = np.zeros((max(numbers) + 1, first_part.table.entry_blocks), np.int64)
+        blocks[numbers] = np.array([move.entry.ram for move in moves])
+        for lane in arrays.lanes:
+            if any(part.view in lane.views for part in arrival.parts) and not arrival.send(lane, blocks.ravel()):
+                return False
+        return True
 
     @staticmethod
     def _serve_from_vram(moves: list[Move], call: Load, tally: Tally, result: Loaded) -> list[Move]:
@@ -115,7 +156,7 @@ class Promoter:
         result.done += served
         return [move for move in moves if move.entry in missed]
 
-    def _submit(self, pending: deque[Move], call: Load, result: Loaded, *, wait: bool) -> _Window | None:
+    def _submit(self, pending: list[Move], call: Load, result: Loaded, *, wait: bool) -> _Window | None:
         if not (claimed := self._allocator.with_ram(lambda: self._claim(pending, call), wait=wait)):
             return None
         jobs = [
@@ -129,25 +170,26 @@ class Promoter:
         batch = self._copier.submit(jobs, call.arrays.host, background=call.background) if jobs else None
         return _Window(claimed.in_ram, reads, batch)
 
-    def _claim(self, pending: deque[Move], call: Load) -> _Window | None:
+    def _claim(self, pending: list[Move], call: Load) -> _Window | None:
         """Take a window's worth of moves: pin those in RAM at its head, and find RAM for those that follow."""
-        in_ram, reads = [], []
-        room = self._allocator.most_window_blocks if call.into else self._allocator.window_blocks
-        for move in islice(pending, room):
+        count, reads = 0, []
+        needs_no_ram = call.into or not self._sync  # Without a disk, every entry is in RAM already.
+        room = self._allocator.most_window_blocks if needs_no_ram else self._allocator.window_blocks
+        for move in pending[:room]:
             if room <= 0 or move.entry.ram is None or call.into:
                 break
-            in_ram.append(move)
+            count += 1
             room -= move.entry.blocks
-        self._pool.pin([pending.popleft().entry for _ in in_ram])
+        in_ram = pending[:count]
+        del pending[:count]
+        self._pool.pin([move.entry for move in in_ram])
         while pending and room > 0 and ((entry := pending[0].entry).ram is None or call.into):
             buffer = Entry(entry.size, entry.block_bytes)
             if call.into:
                 buffer.ram, buffer.borrowed, buffer.pins = call.into[entry], True, 1
             elif not self._pool.allocate(buffer, evict=not call.background):
                 break
-            reads.append(
-                _Read(pending.popleft(), buffer, entry.record if entry.state is SAVED or entry.leases else None)
-            )
+            reads.append(_Read(pending.pop(0), buffer, entry.record if entry.state is SAVED or entry.leases else None))
             room -= entry.blocks
         return _Window(in_ram, reads, None) if in_ram or reads else None
 

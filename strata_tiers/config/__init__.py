@@ -22,7 +22,10 @@ _CHOICES = {
     "eviction": ("lru", "adaptive"),
 }
 _LEAST_COUNTS = {"checkpoints": 1, "checkpoint_every": 0, "min_tokens": 0, "resident_tokens": 0, "remote_min_tokens": 0}
-_OPTIONAL = ("directory", "trace", "resident_tokens", "engine_close_s", "daily_writes", "remote", "remote_bandwidth")
+_OPTIONAL = (
+    "directory", "trace", "resident_tokens", "pinned_ram", "engine_close_s", "daily_writes", "remote",
+    "remote_bandwidth",
+)  # fmt: skip
 _MOST_SECONDS = 1e6
 
 
@@ -38,6 +41,7 @@ class Config:
     block: int | str = 2 << 20
     disk_io: str = "auto"
     ram_min_free: int | str = 2560 << 20
+    pinned_ram: int | str | None = None
     resident_tokens: int | None = None
     checkpoints: int = 6
     checkpoint_every: int = 16384
@@ -94,7 +98,7 @@ def _checked(name: str, value: Any) -> Any:
         return Path(os.path.expanduser(value))
     if name in ("vram", "ram", "disk") and isinstance(value, str) and value.strip().lower() == "auto":
         return "auto"
-    if name in ("vram", "ram", "disk", "ram_min_free", "daily_writes"):
+    if name in ("vram", "ram", "disk", "ram_min_free", "pinned_ram", "daily_writes"):
         return parse_size(value, name)
     if name == "block":
         size = parse_size(value, name)

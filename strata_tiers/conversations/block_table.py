@@ -20,8 +20,8 @@ class BlockTable:
         self.stale_from: int | None = None  # The first entry in which `addresses` is out of date.
         self.parts = {
             column: LivePart(
-                column.view, self.addresses, offset, column.row_bytes, rows.tokens // column.part.every,
-                column.part.every, column.part.stage, column.part.optional,
+                column.name, column.view, self.addresses, offset, column.row_bytes,
+                rows.tokens // column.part.every, column.part.every, column.part.stage, column.part.optional,
             )
             for column, offset in rows.offsets(rows.tokens)
         }  # fmt: skip
@@ -54,6 +54,9 @@ class BlockTable:
     def reaches(self) -> list[int]:
         """For each part, the most tokens for which its rows are enough."""
         return [part.filled * part.every + part.every - 1 for part in self.parts.values()]
+
+    def entries_for(self, tokens: int) -> int:
+        return -(-tokens // self.rows.tokens)
 
     def has(self, tokens: int) -> bool:
         return tokens <= min(self.reaches())

@@ -64,6 +64,10 @@ class Context:
             self.index.add_sides(match, get)
         return match
 
+    def find_rows(self, prompt: Prompt, get: Get) -> Match:
+        """The stored rows of the prompt, whether or not a state goes with them."""
+        return self.index.match(self.root(prompt, get), prompt, prompt.length, need_state=False)
+
     def title(self, text: str | None) -> bytes:
         return pack_title(text) * self.config.titles
 

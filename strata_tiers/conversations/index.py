@@ -143,13 +143,13 @@ class Index:
             levels.append(level)
             if has_media:
                 media_hashes = prompt.media_hashes(offset // TOKEN_BYTES, offset // TOKEN_BYTES + self._tokens)
-            parents, level = level, []
+            parents, level, end = level, [], (offset + whole_bytes) // TOKEN_BYTES
             for parent in parents:
                 for child in parent.children if len(parent.children) <= FEW else self.children(parent, prompt):
-                    token_ids = child.token_ids  # Only chunks have any.
                     if (
-                        len(token_ids) == whole_bytes
-                        and ids.startswith(token_ids, offset)
+                        child.kind == CHUNK
+                        and child.position == end
+                        and ids.startswith(child.token_ids, offset)
                         and child.media_hashes == media_hashes
                     ):
                         level.append(child)

@@ -27,6 +27,7 @@ from .context import Chain, Context
 from .geometry import Column
 from .live_blocks import LiveBlocks
 from .parking import Parking
+from .plan import StepPlan
 from .prompt import Prompt
 from .restoring import Resumption
 
@@ -69,9 +70,11 @@ class LiveSequence:
         self.restored = resumption.result(match, resumption.missing(match))
         self._usage = self.restored.usage
 
-    def _require_open(self) -> None:
+    def _begin_call(self) -> None:
         if not self._pinned.is_open:
             raise UsageError("this live sequence is closed")
+        if self._streamer.stepping:
+            self._streamer.end_steps()
 
     @property
     def tokens(self) -> int:
@@ -86,7 +89,7 @@ class LiveSequence:
     def append(self, kv: Named) -> None:
         """Add all rows of each given array to the end of its part. Parts may come one at a time."""
         with self._gate, self._lock:
-            self._require_open()
+            self._begin_call()
             described = row_arrays(self._geometry, kv, writing=False, complete=False)
             arrays, counts = self._context.arrays(views_of(described)), {}
             longer: dict[BlockTable, int] = {}
@@ -111,7 +114,7 @@ class LiveSequence:
         gives zeros, and numbers on the device stay there, so the host does not wait.
         """
         with self._gate, self._lock:
-            self._require_open()
+            self._begin_call()
             described = row_arrays(self._geometry, kv, writing=True, complete=False)
             arrays = self._context.arrays(views_of(described))
             self._blocks.update_addresses()
@@ -151,10 +154,21 @@ class LiveSequence:
         elif not self._streamer.read_unseen(parts, numbers, arrays):
             self._streamer.read_numbers(parts, selection.on_host(rows, check=False), arrays)
 
+    def plan(self, max_tokens: int) -> StepPlan:
+        """Begin to plan the appends and reads of a decoding step, for a CUDA graph.
+
+        RAM is set aside at once for a sequence of `max_tokens`, so that no step has to find any.
+        """
+        with self._gate, self._lock:
+            self._begin_call()
+            if not is_count(max_tokens) or not self.tokens <= max_tokens <= limits.MAX_TOKENS:
+                raise UsageError(f"max_tokens must be from {self.tokens} to {limits.MAX_TOKENS}, not {max_tokens!r}")
+            return StepPlan(self, self._context, self._blocks, int(max_tokens))
+
     def truncate(self, tokens: int) -> None:
         """Forget the rows past `tokens`, such as those of rejected draft tokens. What was parked stays parked."""
         with self._gate, self._lock:
-            self._require_open()
+            self._begin_call()
             if not is_count(tokens) or tokens > max(self._main.reaches()):
                 raise UsageError(f"cannot truncate a sequence of {self.tokens} tokens to {tokens!r}")
             self._blocks.truncate(tokens)
@@ -166,7 +180,7 @@ class LiveSequence:
     ) -> Parked:  # fmt: skip
         """Cache the rows of `tokens`, which count from the conversation's start. The sequence stays open."""
         with self._gate, self._lock:
-            self._require_open()
+            self._begin_call()
             prompt = Prompt(tokens, media, self._prompt.salt)
             views = state_views(self._geometry, state, writing=False)
             if not self._main.has(prompt.length):

@@ -27,6 +27,7 @@ class LiveBlocks:
             {table.addresses: table.entries for table in self.tables},
             self._left_ram,
         )
+        self._reservations: dict[object, int] = {}  # For each open plan, the tokens that it needs entries for.
 
     def _left_ram(self, entry: Entry) -> None:
         for table in self.tables:
@@ -45,7 +46,7 @@ class LiveBlocks:
             table.cached = len(entries)
             if rest := covered % table.rows.tokens:
                 self._copy_on_write(table, len(entries) - 1, rest, zeroed=covered < match.tokens)
-            never_parked = self.grow({table: -(-match.tokens // table.rows.tokens)})  # Only optional rows can be.
+            never_parked = self.grow({table: table.entries_for(match.tokens)})  # Only optional rows can be.
             for entry in never_parked:
                 entry.clear()
             for part in table.parts.values():
@@ -66,15 +67,36 @@ class LiveBlocks:
             table.replace_from(len(table.entries), [entry])
         return entries
 
+    def _reserved_entries(self, table: BlockTable) -> int:
+        return min(len(table.entries), table.entries_for(max(self._reservations.values(), default=0)))
+
+    def reserve(self, plan: object, tokens: int) -> None:
+        """Have entries for this many tokens until `release`, so that the plan's steps need allocate none."""
+        self.grow({table: table.entries_for(tokens) for table in self.tables})
+        self._reservations[plan] = tokens
+        self.update_addresses()
+
+    def release(self, plan: object) -> None:
+        """Give back the entries that were reserved for a plan, and have no rows."""
+        del self._reservations[plan]
+        for table in self.tables:
+            used = max([-(-part.filled // part.entry_rows) for part in table.parts.values()])
+            kept = max(used, table.cached, self._reserved_entries(table))
+            self.pinned.unpin(table.entries[kept:])
+            table.replace_from(kept, ())
+
     def truncate(self, tokens: int) -> None:
         lost_cached = False
         for table in self.tables:
             whole, rest = divmod(tokens, table.rows.tokens)
             lost_cached |= whole < table.cached
+            kept = table.entries_for(tokens)
+            if kept >= table.cached:  # The later entries are private, so a plan can write to them again.
+                kept = max(kept, self._reserved_entries(table))
             if rest and whole < table.cached:
                 self._copy_on_write(table, whole, rest)
-            self.pinned.unpin(table.entries[whole + bool(rest) :])
-            table.replace_from(whole + bool(rest), ())
+            self.pinned.unpin(table.entries[kept:])
+            table.replace_from(kept, ())
             table.cached = min(table.cached, whole)
             table.cut(tokens)
             self.pinned.streamer.cut()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import struct
 import sys
@@ -119,6 +120,12 @@ class Prompt:
         self._images = [
             _IMAGE.pack(item.start, item.length, hashlib.sha256(item.digest).digest()) for item in self.media
         ]
+
+    def head(self, tokens: int) -> Prompt:
+        """Its first tokens, for a lookup. An image that begins among them may go on past their end."""
+        head = copy.copy(self)
+        head.ids, head.length = self.token_ids(0, tokens), tokens
+        return head
 
     def token_ids(self, start: int, end: int) -> bytes:
         return self.ids[start * TOKEN_BYTES : end * TOKEN_BYTES]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -12,12 +11,14 @@ from ..blocks.disk_jobs import Outcome
 from ..blocks.entry import Entry
 from ..blocks.keys import CHUNK, SIDE, STATE
 from ..blocks.manager import Lease
-from ..blocks.moves import Move, Tally
+from ..blocks.moves import Move, Tally, moves_with_one_pattern
 from ..blocks.promotion import Load
 from ..results import Reason, Restored
+from ..transfer.arrival import Arrival
 from ..transfer.jobs import Pattern, Piece
 from ..transfer.views import Described, View
-from .arguments import require_rows, views_of
+from .arguments import Named, require_rows, row_arrays, state_views, views_of
+from .by_layer import arrival_for, waiter_for
 from .context import Chain, Context
 from .geometry import Column, Rows
 from .index import Match, states_along
@@ -25,26 +26,30 @@ from .prompt import Prompt
 from .remote.fetching import Fetch
 
 _MOST_TIMEOUTS = 2
+_HEAD_WINDOWS = 2  # These keep a fast bus busy for 2 ms, which is about what a long lookup takes.
 
 
 def row_moves(entries: Sequence[Entry], rows: Rows, tokens: int, first: int = 0) -> list[Move]:
-    whole, step = rows.patterns(rows.tokens, rows.tokens), rows.tokens
-    return [
-        Move(entry, whole, origin)
-        if origin + step == entry.position <= tokens
-        else Move(entry, rows.patterns(entry.position - origin, min(entry.position, tokens) - origin), origin)
-        for entry, origin in zip(entries, itertools.count(first * step, step), strict=False)
-    ]
+    """Moves for a chain of entries, from number `first` on. Only the last can be short, or be wanted only in part."""
+    step = rows.tokens
+    origins = range(first * step, (first + len(entries)) * step, step)
+    moves = moves_with_one_pattern(entries, rows.patterns(step, step), origins)
+    if moves:
+        last, _, origin = moves[-1]
+        moves[-1] = Move(last, rows.patterns(last.position - origin, min(last.position, tokens) - origin), origin)
+    return moves
 
 
 class Resumption:
     """One restore, or the opening of one live sequence, which has no `kv` and keeps the entries in RAM instead."""
 
     def __init__(
-        self, context: Context, prompt: Prompt, kv: Mapping[Column, Described] | None, state: Mapping[int, View]
-    ) -> None:
+        self, context: Context, prompt: Prompt, kv: Mapping[Column, Described] | None, state: Mapping[int, View],
+        arrival: Arrival | None = None,
+    ) -> None:  # fmt: skip
+        """With an `arrival`, whole chunks go to the arrays one part after another, if they are all in pinned RAM."""
         self._context, self._manager, self._geometry = context, context.manager, context.geometry
-        self._prompt, self._kv, self._state = prompt, kv, state
+        self._prompt, self._kv, self._state, self._arrival = prompt, kv, state, arrival
         self._started = time.perf_counter()
         self._arrays = context.arrays({**views_of(kv or {}), **state})
         self.tally: Tally = Counter()
@@ -57,6 +62,8 @@ class Resumption:
         longest = -1
         remote = self._manager.remote
         fetch = remote and Fetch(self._context, remote, self._prompt, with_sides)
+        if self._kv and self._arrays.lanes and not self._arrival:
+            self._send_head(self._kv, lease)
         while True:
             match = self._manager.lookup(partial(self._context.find, self._prompt, limit, with_sides), lease)
             if fetch and longest < 0:
@@ -65,11 +72,16 @@ class Resumption:
             if self._kv is not None:
                 require_rows(self._kv, match.tokens)
             moves = self._still_needed(self._moves(match))
+            by_layer = self._chunks_to_send_by_layer(moves, match.tokens) if self._arrival else []
+            moves = moves[len(by_layer) :]
             state_touched |= bool(match.state)
             loaded = self._manager.load(moves, Load(self._arrays, self.tally, while_pinned))
             self._filled += loaded.done
             if not loaded.failed:  # What is here is in place. The bucket may have more, or what was damaged here.
-                if not (fetch and not timeouts and fetch.bring(match.tokens, lease, self.tally, self._arrived)):
+                if fetch and not timeouts and fetch.bring(match.tokens, lease, self.tally, self._arrived):
+                    continue
+                # These go last, because nothing can be taken back or overwritten once they are on their way.
+                if self._send_by_layer(by_layer):
                     break
                 continue
             late = [move for move, outcome in loaded.failed if outcome is Outcome.UNAVAILABLE]
@@ -85,10 +97,44 @@ class Resumption:
         if state_touched and not match.state:
             self._clear([(column, 0, column.row_bytes) for column in self._geometry.per_state.values()])
         with self._manager.transaction() as tree:
-            tree.touch([*match.ends, *states_along(match.chunks, match.tokens)])
+            earlier_states = states_along(match.chunks, match.tokens) if self._state else []
+            tree.touch([*match.ends, *earlier_states])
         if self._state:
             self._context.forks.note(match.tokens, match.matched, self._prompt.length)
         return match
+
+    def _send_head(self, kv: Mapping[Column, Described], lease: Lease) -> None:
+        """Start the bus on the first chunks of a long prompt, while the host looks up the rest.
+
+        The whole match nearly always begins with these chunks. If it does not, `run` loads the right ones.
+        """
+        rows = self._geometry.chunk
+        tokens = _HEAD_WINDOWS * self._manager.window_blocks // rows.blocks * rows.tokens
+        is_long = 0 < 2 * tokens < self._prompt.length
+        if not is_long or min([found.shape[0] * column.part.every for column, found in kv.items()]) < tokens:
+            return
+        match = self._manager.lookup(partial(self._context.find_rows, self._prompt.head(tokens)), lease)
+        moves = row_moves(match.chunks[: match.tokens // rows.tokens], rows, match.tokens)
+        if moves and None not in [move.entry.ram for move in moves]:  # Reading the disk would make the host wait.
+            self._filled += self._manager.load(moves, Load(self._arrays, self.tally)).done
+
+    def _chunks_to_send_by_layer(self, moves: list[Move], tokens: int) -> list[Move]:
+        """The whole chunks with which the moves begin, unless one must come from disk."""
+        step = self._geometry.chunk.tokens
+        chunks = [move for move in moves if move.entry.kind == CHUNK and move.origin + step <= tokens]
+        return [] if None in [move.entry.ram for move in chunks] else chunks
+
+    def _send_by_layer(self, chunks: list[Move]) -> bool:
+        """If they cannot go that way after all, they are loaded as usual. Returns False if that fails."""
+        how = Load(self._arrays, self.tally)
+        if chunks and self._arrival and self._manager.load_by_layer(chunks, how, self._arrival):
+            return True
+        self._arrival = None
+        if not chunks:
+            return True
+        loaded = self._manager.load(chunks, how)
+        self._filled += loaded.done
+        return not loaded.failed
 
     def _still_needed(self, moves: list[Move]) -> list[Move]:
         if not self._filled:
@@ -139,6 +185,7 @@ class Resumption:
                 self.tally, tokens_restored=match.tokens, restore_s=time.perf_counter() - self._started
             ),
             _chain=Chain(self._prompt, match.tokens, context.space.digest, last, match.sides),
+            _wait_for=waiter_for(context, self._arrival),
         )
 
     def _clear(self, ranges: Sequence[tuple[Column, int, int]]) -> None:
@@ -153,8 +200,18 @@ class Resumption:
             self._manager.load_zeros(Pattern(pieces), self._arrays)
 
 
-def restore(context: Context, prompt: Prompt, kv: Mapping[Column, Described], state: Mapping[int, View]) -> Restored:
-    resumption = Resumption(context, prompt, kv, state)
-    with context.manager.lease() as lease:
-        match = resumption.run(lease)
-    return resumption.result(match, resumption.missing(match))
+def restore(context: Context, prompt: Prompt, kv: Named, state: Named | None, *, by_layer: bool) -> Restored:
+    arrival = None
+    try:
+        with context.manager.gate:
+            rows = row_arrays(context.geometry, kv, writing=True, complete=True)
+            views = state_views(context.geometry, state, writing=True)
+            arrival = arrival_for(context.geometry, kv, rows) if by_layer else None
+            resumption = Resumption(context, prompt, rows, views, arrival)
+            with context.manager.lease() as lease:
+                match = resumption.run(lease)
+            return resumption.result(match, resumption.missing(match))
+    except BaseException:  # Ctrl-C too, which the gate raises last. The caller gets no result that it could wait for.
+        if arrival:
+            arrival.synchronize()
+        raise

@@ -46,9 +46,9 @@ class _Rig:
 
 
 @contextmanager
-def _rig(vram_blocks: int, ram_blocks: int = 64, resident_tokens: int | None = None) -> Iterator[_Rig]:
+def _rig(vram_blocks: int, ram_blocks: int = 64, **settings: Any) -> Iterator[_Rig]:
     arrays = CudaArrays(_LAYOUT)
-    config = Config(block=_BLOCK, vram=vram_blocks * _BLOCK, ram=ram_blocks * _BLOCK, resident_tokens=resident_tokens)
+    config = Config(block=_BLOCK, vram=vram_blocks * _BLOCK, ram=ram_blocks * _BLOCK, **settings)
     with arrays.streams(), TieredCache(config, Identity("ordering"), _LAYOUT) as cache:
         yield _Rig(cache, arrays)
 
@@ -180,6 +180,63 @@ def rows_are_rewritten_while_a_read_is_queued(delay: Delay) -> None:
         rig.expect(out, rows)
 
 
+def rows_pass_through_the_pinned_ring(delay: Delay) -> None:
+    """As under WSL2. The conversation is longer than both halves of the ring, so each is used several times."""
+    with _rig(0, 192, pinned_ram=0) as rig, rig.cache.open([]) as sequence:
+        tokens, rows = rig.conversation(0, 50)
+        kv, out = rig.arrays.put(rows), rig.blank(len(tokens))
+        delay()
+        sequence.append(kv)
+        rig.cache.park(other := [1, *tokens[1:]], kv)
+        rig.expect_parked(other, rows)
+        delay()
+        sequence.read(out)
+        rig.expect(out, rows)
+
+
+def layers_arrive_beside_the_engines_work(delay: Delay) -> None:
+    for way in ("waited for", "parked unawaited", "RAM reused"):
+        with _rig(0, ram_blocks=8 if way == "RAM reused" else 64) as rig:
+            (tokens, rows), (other, old_rows) = rig.conversation(0, 6), rig.conversation(1, 6)
+            rig.cache.park(tokens, rows)
+            kv, seen = rig.blank(len(tokens)), rig.blank(len(tokens))
+            old_kv = rig.arrays.put(old_rows)
+            delay()
+            _copy(kv, old_kv)
+            _copy(seen, kv)
+            restored = rig.cache.restore([*tokens, 0], kv, by_layer=True)
+            if way == "parked unawaited":
+                rig.cache.park(other, kv)
+                rig.expect_parked(other, rows)
+            elif way == "RAM reused":
+                rig.cache.park(*rig.conversation(2, 7))
+            restored.wait_for()
+            rig.expect(kv, rows)
+            rig.expect(seen, old_rows)
+
+
+def a_graph_replays_between_plain_calls(delay: Delay) -> None:
+    with _rig(48, resident_tokens=_CHUNK) as rig, rig.cache.open([]) as sequence:
+        tokens, rows = rig.conversation(0, 4)
+        kv, out = rig.arrays.put(rows), rig.blank(len(tokens))
+        with sequence.plan(len(tokens)) as plan:
+            append, read = plan.append({name: array[-1:] for name, array in kv.items()}), plan.read(out)
+            stream = _current_stream()
+            stream.begin_capture()
+            append()
+            read()
+            graph = stream.end_capture()
+            delay()
+            sequence.append({name: array[:-1] for name, array in kv.items()})
+            with rig.arrays.streams():
+                plan.advance(len(tokens))
+                delay()
+                graph.launch()
+                sequence.park(tokens)
+                rig.expect_parked(tokens, rows)
+                rig.expect(out, rows)
+
+
 def _current_stream() -> Any:
     import cupy
 
@@ -209,4 +266,7 @@ SCENARIOS = (
     closing_with_copies_queued,
     a_live_sequence_reads_what_it_just_wrote,
     rows_are_rewritten_while_a_read_is_queued,
+    rows_pass_through_the_pinned_ring,
+    layers_arrive_beside_the_engines_work,
+    a_graph_replays_between_plain_calls,
 )

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from ..errors import ConfigError
 from ..tiers import capacity
@@ -19,7 +19,7 @@ from .link import Lane, Link
 from .views import View, Views
 
 if TYPE_CHECKING:
-    from .cuda import Pinning
+    from .cuda import CudaDevice, Pinning
 
 
 class Arrays(NamedTuple):
@@ -35,9 +35,15 @@ NO_ARRAYS = Arrays(NO_VIEWS, ())
 
 
 class Devices:
-    def __init__(self, ram: RamArena, copier: Copier, vram: int | str, *, on_host: bool) -> None:
-        """Each gets an arena of `vram` bytes. None is opened, and cupy is not imported, until an array is on it."""
-        self._ram, self._copier, self._vram, self._on_host = ram, copier, vram, on_host
+    """None is opened, and cupy is not imported, until an array is on it."""
+
+    def __init__(
+        self, ram: RamArena, copier: Copier, vram_bytes: Callable[[int], int | None], pinned_bytes: int | None, *,
+        on_host: bool,
+    ) -> None:  # fmt: skip
+        """`vram_bytes` gives the size of a device's arena by its number, or None for a share of its free memory."""
+        self._ram, self._copier, self._on_host = ram, copier, on_host
+        self._vram_bytes, self._pinned_bytes = vram_bytes, pinned_bytes
         self.links: dict[int, Link] = {}
         self.refusals: Counter[str] = Counter()
         self._pinning: Pinning | None = None
@@ -55,7 +61,10 @@ class Devices:
                 host[index] = view
                 continue
             if (device, view.stream) not in lanes:
-                lanes[device, view.stream] = Lane(self._link(device), view.stream, Views())
+                link = self._link(device)
+                lanes[device, view.stream] = Lane(link, view.stream, Views())
+                if link.arriving:
+                    link.follow_arrivals(view.stream)
             lanes[device, view.stream].views[index] = view
         return Arrays(host, list(lanes.values()))
 
@@ -65,15 +74,19 @@ class Devices:
                 if index not in self.links:
                     device, size = self._open(index)
                     on_failure.callback(_close, device)
-                    link = Link(index, device, size // self._ram.block_bytes, self._ram.block_bytes)
+                    link = Link(index, device, self._copier, size // self._ram.block_bytes, self._ram.block_bytes)
                     on_failure.pop_all()
-                    self.refusals["digests"] += not link.digests.trusted
+                    if not link.hasher.trusted:
+                        self.refusals["digests"] += 1
+                    if self._pinning:
+                        self._pinning.add_device(cast("CudaDevice", device))
                     self.links[index] = link
         return self.links[index]
 
     def _open(self, index: int) -> tuple[Device, int]:
+        size = self._vram_bytes(index)
         if self._on_host:
-            return HostDevice(), 0 if isinstance(self._vram, str) else self._vram
+            return HostDevice(), size or 0
         refuse_capture()
         try:
             from . import cuda
@@ -82,8 +95,12 @@ class Devices:
                 f"CUDA arrays need cupy: install the cu12 or cu13 extra of strata-tiers ({error})"
             ) from error
         refusals = self.refusals
-        self._pinning = self._pinning or cuda.Pinning(self._ram, self._copier, lambda: refusals.update(["pinning"]))
-        size = capacity.auto_vram_bytes(cuda.free_bytes(index)) if isinstance(self._vram, str) else self._vram
+        if not self._pinning:
+            self._pinning = cuda.Pinning(
+                self._ram, self._copier, self._pinned_bytes, lambda: refusals.update(["pinning"])
+            )
+        if size is None:
+            size = capacity.auto_vram_bytes(cuda.free_bytes(index))
         return cuda.CudaDevice(index, self._pinning), size
 
     def close(self) -> None:

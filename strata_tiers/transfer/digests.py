@@ -1,16 +1,18 @@
-"""Entries' digests, taken on a device from the engine's arrays, so that what is stored need not cross the bus."""
+"""Entries' digests, taken on the cards from the engine's arrays, so that what is stored need not cross the bus."""
 
 from __future__ import annotations
 
 import logging
 import threading
 from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
 from ..tiers.ram import memory_at
-from .device import Device, Placed
+from .device import HANDOVER_BYTES, Device, DigestShare, Event, Placed, wait_for
 from .jobs import DIGEST_BYTES, SHORT_INPUT_BYTES, Pattern, Piece
 from .views import View, Views
 
@@ -18,82 +20,110 @@ log = logging.getLogger("strata_tiers")
 
 MOST_SCRATCH_BYTES = 16 << 20
 _SCRATCH_PER_KIB = 64
-_MOST_ENTRIES = 4096  # In one launch.
+_MOST_ENTRIES = 1024  # Between two waits of the host.
 _TRIAL_SIZES = (SHORT_INPUT_BYTES + 1, 1024, 1025, 40_000)
 
 
-class _Buffer:
-    """Memory that grows on demand, and keeps nothing when it does."""
+class Hasher:
+    """The memory that one card needs for digests. `trusted` says whether its digests equal the host's."""
 
-    def __init__(self, device: Device, *, pinned: bool) -> None:
-        self._device, self._pinned = device, pinned
-        self._address = self._size = 0
-
-    def of_size(self, size: int) -> int:
-        if size > self._size:
-            outgrown, capacity = self._address, 1 << (size - 1).bit_length()
-            self._address, self._size = self._device.allocate(capacity, pinned=self._pinned), capacity
-            if outgrown:
-                self._device.free(outgrown)
-        return self._address
-
-
-class Digests:
     def __init__(self, device: Device) -> None:
-        self._device, self._lock = device, threading.Lock()
-        self._sums = _Buffer(device, pinned=False)
+        self.device, self.lock = device, threading.RLock()
+        self._scratch = self._scratch_bytes = 0
         with device:  # Now, while CUDA still pins.
-            self._results = device.allocate(_MOST_ENTRIES * DIGEST_BYTES, pinned=True)
+            self.results = device.allocate(_MOST_ENTRIES * DIGEST_BYTES, pinned=True)
+            self.handovers = device.allocate(2 * _MOST_ENTRIES * HANDOVER_BYTES, pinned=True)
         self.trusted = self._passes_trial()
 
+    def scratch(self, size: int) -> int:
+        """Memory on the card, which grows on demand and keeps nothing when it does."""
+        if size > self._scratch_bytes:
+            outgrown, capacity = self._scratch, 1 << (size - 1).bit_length()
+            with self.device:
+                self._scratch, self._scratch_bytes = self.device.allocate(capacity), capacity
+                if outgrown:
+                    self.device.free(outgrown)
+        return self._scratch
+
     def _passes_trial(self) -> bool:
-        """A wrong digest could make different rows look stored already, so the kernels must first equal the host."""
+        """A wrong digest could make different rows look stored already, so the kernels must first equal the host.
+
+        Each entry of the trial has two pieces, and the second is misaligned. The card also plays two that take turns.
+        """
         rows, width, stride = 400, 104, 128
-        with self._device:
-            address = self._device.allocate(rows * stride, pinned=True)
+        with self.device:
+            address = self.device.allocate(rows * stride, pinned=True)
         memory = memory_at(address, rows * stride)
         memory[:] = np.random.default_rng(0).integers(0, 256, len(memory), np.uint8)
         flat = memory.reshape(rows, stride)[:, :width].tobytes()
-        # Two pieces each, of which the second is misaligned.
-        patterns = [
-            Pattern([Piece(0, 0, size // 2, 0), Piece(0, size // 2, -(-size // 2), 3)]) for size in _TRIAL_SIZES
-        ]
-        expected = [xxhash.xxh3_128_digest(flat[: size // 2] + flat[3 : 3 - (-size // 2)]) for size in _TRIAL_SIZES]
-        views = Views({0: View(address, width, (rows,), (stride,))})
-        if self._take(views, [(0, pattern, 0) for pattern in patterns], self._device.upload_stream) == expected:
+        entries, expected = [], []
+        for size in _TRIAL_SIZES:
+            half, rest = size // 2, size - size // 2
+            entries.append((0, Pattern([Piece(0, 0, half, 0), Piece(1, half, rest, 3)]), 0))
+            expected.append(xxhash.xxh3_128_digest(flat[:half] + flat[3 : 3 + rest]))
+        view, stream = View(address, width, (rows,), (stride,)), self.device.upload_stream
+        alone = [CardArrays(self, Views({0: view, 1: view}), stream)]
+        in_turns = [CardArrays(self, Views({number: view}), stream) for number in (0, 1)]
+        if _take(alone, entries) == expected and _take(in_turns, entries) == expected:
             return True
         log.warning("the GPU's digests differ from the host's, so parks are hashed on the host, which is slower")
         return False
 
-    def of(self, views: Views, entries: Sequence[Placed], stream: int) -> list[bytes]:
-        """Each entry's digest, or b"" for one that is left to the host. Its pattern must cover all of it, in order."""
-        longest = MOST_SCRATCH_BYTES // _SCRATCH_PER_KIB * 1024 if self.trusted else 0
-        fit = [SHORT_INPUT_BYTES < pattern.size <= longest for _, pattern, _ in entries]
-        if not (own := [entry for entry, fits in zip(entries, fit, strict=True) if fits]):
-            return [b""] * len(entries)
-        found = [
-            digest
-            for first in range(0, len(own), _MOST_ENTRIES)
-            for digest in self._take(views, own[first : first + _MOST_ENTRIES], stream)
-        ]
-        places = np.cumsum(fit).tolist()
-        return [found[place - 1] if fits else b"" for place, fits in zip(places, fit, strict=True)]
 
-    def _take(self, views: Views, entries: Sequence[Placed], stream: int) -> list[bytes]:
-        device = self._device
-        each = -(-max([pattern.size for _, pattern, _ in entries]) // 1024) * _SCRATCH_PER_KIB
-        step = min(MOST_SCRATCH_BYTES // each, len(entries))
-        with self._lock:
-            try:
-                with device:
-                    sums = self._sums.of_size(step * each)
-                    for first in range(0, len(entries), step):
-                        results = self._results + first * DIGEST_BYTES
-                        device.digest(views, entries[first : first + step], sums, results, stream)
-                        device.record(stream)
-            finally:
-                with device:
-                    done = device.record(stream)
-                done.synchronize()
-            found = memory_at(self._results, len(entries) * DIGEST_BYTES).tobytes()
-        return [found[at : at + DIGEST_BYTES] for at in range(0, len(found), DIGEST_BYTES)]
+class CardArrays(NamedTuple):
+    """Those of a park's arrays that are on one card."""
+
+    hasher: Hasher
+    views: Views
+    stream: int
+
+
+def digests_of(cards: Sequence[CardArrays], entries: Sequence[Placed]) -> list[bytes]:
+    """Each entry's digest, or b"" for one that is left to the host. A pattern must cover all of its entry, in order.
+
+    The cards must be in the order of their numbers, which is the order in which their locks are taken.
+    """
+    digests = [b""] * len(entries)
+    if not all(card.hasher.trusted for card in cards):
+        return digests
+    longest = MOST_SCRATCH_BYTES // _SCRATCH_PER_KIB * 1024
+    on_cards = frozenset([view for card in cards for view in card.views])
+    suitable = {
+        pattern
+        for pattern in {pattern for _, pattern, _ in entries}
+        if SHORT_INPUT_BYTES < pattern.size <= longest and pattern.share(on_cards).size == pattern.size
+    }
+    places = [place for place, (_, pattern, _) in enumerate(entries) if pattern in suitable]
+    for first in range(0, len(places), _MOST_ENTRIES):
+        batch = places[first : first + _MOST_ENTRIES]
+        for place, digest in zip(batch, _take(cards, [entries[place] for place in batch]), strict=True):
+            digests[place] = digest
+    return digests
+
+
+def _take(cards: Sequence[CardArrays], entries: Sequence[Placed]) -> list[bytes]:
+    scratch_each = -(-max([pattern.size for _, pattern, _ in entries]) // 1024) * _SCRATCH_PER_KIB
+    step, leader = min(MOST_SCRATCH_BYTES // scratch_each, len(entries)), cards[0].hasher
+    with ExitStack() as locks:
+        for card in cards:
+            locks.enter_context(card.hasher.lock)
+        shares = [
+            DigestShare(hasher.device, views, stream, hasher.scratch(step * scratch_each))
+            for hasher, views, stream in cards
+        ]
+        try:
+            for first in range(0, len(entries), step):
+                handovers, results = (
+                    leader.handovers + 2 * first * HANDOVER_BYTES,
+                    leader.results + first * DIGEST_BYTES,
+                )
+                leader.device.digest(shares, entries[first : first + step], handovers, results)
+        finally:
+            wait_for([_end_of(share) for share in shares])
+        found = memory_at(leader.results, len(entries) * DIGEST_BYTES).tobytes()
+    return [found[at : at + DIGEST_BYTES] for at in range(0, len(found), DIGEST_BYTES)]
+
+
+def _end_of(share: DigestShare) -> Event:
+    with share.device:
+        return share.device.record(share.stream)

@@ -10,12 +10,13 @@ from itertools import pairwise
 import numpy as np
 import xxhash
 
+from ..errors import UsageError
 from ..tiers.ram import Bytes, RamArena, memory_at
 from ..tiers.vram import Range
-from .device import Addresses, Event, Placed
+from .device import Addresses, DigestShare, Event, Placed
 from .jobs import DIGEST_BYTES
 from .portable import copy_pieces, copy_range
-from .rows import Numbers, Rows
+from .rows import DeviceNumbers, Numbers, Rows
 from .views import Views
 
 _NOWHERE, _RESIDENT, _AHEAD, _RAM, _ARRAY = range(5)
@@ -64,7 +65,7 @@ def _move_run(rows: Rows, index: int, first: int, count: int, source: int) -> No
 
 
 class HostDevice:
-    upload_stream = download_stream = ahead_stream = 0
+    upload_stream = download_stream = ahead_stream = pinning_releases = 0
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -86,6 +87,8 @@ class HostDevice:
 
     def reach(self, addresses: Sequence[int]) -> Addresses:
         return np.array(addresses, np.int64)
+
+    def keep_pinned(self, owner: object, addresses: Addresses) -> None: ...
 
     def record(self, stream: int) -> Event:
         return _Done()
@@ -126,8 +129,16 @@ class HostDevice:
             for index, end in pairwise([*np.flatnonzero(starts).tolist(), len(row)]):
                 _move_run(rows, index, int(row[index]), end - index, source[index])
 
-    def digest(self, views: Views, entries: Sequence[Placed], sums: int, digests: int, stream: int) -> None:
-        arrays = {index: view.as_numpy() for index, view in views.items()}
+    def move_planned_rows(
+        self, table: int, parts: int, most_bytes: int, numbers: DeviceNumbers | None, stream: int, *, append: bool
+    ) -> None:
+        raise UsageError("a plan needs arrays on a CUDA device")
+
+    def send_parts(self, blocks: Addresses, parts: Sequence[Rows]) -> list[Event]:
+        raise UsageError("a restore by layer needs arrays on a CUDA device")
+
+    def digest(self, shares: Sequence[DigestShare], entries: Sequence[Placed], handovers: int, digests: int) -> None:
+        arrays = {index: view.as_numpy() for share in shares for index, view in share.views.items()}
         for index, (_, pattern, origin) in enumerate(entries):
             flat = np.empty(pattern.size, np.uint8)
             copy_pieces(arrays, flat.ctypes.data, pattern, origin, gather=True)

@@ -120,6 +120,16 @@ class Results(NamedTuple):
     digests: bytes  # `DIGEST_BYTES` for each job. An entry's is at its first block.
 
 
+RUN_WORDS = 3
+
+
+def runs_of(to: Any, source: Any, sizes: Any) -> NDArray[np.int64]:
+    """The table that `copy_runs` takes, from three arrays with an item for each run."""
+    table = np.empty((len(sizes), RUN_WORDS), np.int64)
+    table[:, 0], table[:, 1], table[:, 2] = to, source, sizes
+    return table
+
+
 class Batch(Protocol):
     def finish(self, timeout_s: float) -> Results:
         """Wait for the jobs, giving up when none has finished for `timeout_s`. After this no view is touched."""
@@ -135,5 +145,8 @@ def finished(batch: Batch) -> Results:
 class Copier(Protocol):
     def submit(self, jobs: Sequence[Job], views: Views = NO_VIEWS, *, background: bool = False) -> Batch:
         """Start the jobs. Pieces whose view is not given are skipped. Background jobs yield to the others."""
+
+    def copy_runs(self, runs: NDArray[np.int64]) -> None:
+        """Copy runs of bytes within host memory, and return when that is done. `runs_of` makes the table."""
 
     def close(self) -> None: ...

@@ -8,16 +8,18 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from operator import itemgetter
 from typing import Any
 
+import numpy as np
+
 from ..tiers.vram import VramArena
+from .bounce import BounceRing
 from .device import Device, Event, wait_for
-from .digests import Digests
-from .jobs import Pattern, Share
+from .digests import Hasher
+from .jobs import Copier, Pattern, Share, runs_of
 from .views import Views
 
 # A tag under which VRAM may cache the block (or None), its address in RAM, its pattern and its origin.
@@ -25,7 +27,6 @@ Block = tuple[Any, int, Pattern, int]
 
 WINDOW_BYTES = 64 << 20
 LEAST_STAGING_BLOCKS = 16  # With fewer, windows are so short that the bus would wait for Python.
-_BOUNCE_BYTES, _MOST_BOUNCE_BLOCKS = 4 << 20, 4
 
 
 class Lane(dict[Pattern, Share]):
@@ -42,33 +43,40 @@ class Lane(dict[Pattern, Share]):
 class Link:
     """The event that a method returns fires when the device is done with the blocks in RAM."""
 
-    def __init__(self, index: int, device: Device, arena_blocks: int, block_bytes: int) -> None:
+    def __init__(self, index: int, device: Device, copier: Copier, arena_blocks: int, block_bytes: int) -> None:
         self.index, self.device, self._block_bytes = index, device, block_bytes
-        self.digests = Digests(device)
+        self.hasher = Hasher(device)
         self._window_blocks = max(1, WINDOW_BYTES // block_bytes)
-        self._bounce_blocks = max(1, min(_BOUNCE_BYTES // block_bytes, _MOST_BOUNCE_BLOCKS))
         with device:
             address = device.allocate(arena_blocks * block_bytes) if arena_blocks else 0
             # Now, because once CUDA has refused to pin the RAM arena it would refuse this too.
-            ring = device.allocate(2 * self._bounce_blocks * block_bytes, pinned=True)
+            self.ring = BounceRing(device, copier, block_bytes)
         self.arena: VramArena[Event] = VramArena(address, arena_blocks, block_bytes)
-        self._bounce_halves = [ring, ring + self._bounce_blocks * block_bytes]
-        self._bounce_uses: dict[int, Event] = {}
+        self.arriving: Event | None = None  # The end of the latest restore by layer, until that is seen to be over.
+
+    def follow_arrivals(self, stream: int) -> None:
+        """Make a stream wait for restores by layer. The engine may pass us arrays that it has not waited for."""
+        with self.device:
+            if self.arriving and self.arriving.is_done():
+                self.arriving = None
+            self.device.wait(stream, [self.arriving])
 
     @contextmanager
-    def _queueing(self, lane: Lane) -> Iterator[None]:
+    def queueing(self, lane: Lane) -> Iterator[None]:
+        """Enters the device. After a failure it waits, because the caller is about to free blocks that are in use."""
         device = self.device
         with device:
             try:
                 yield
-            except BaseException:  # The caller is about to free blocks that queued work still uses.
-                wait_for(map(device.record, (lane.stream, device.upload_stream, device.download_stream)))
+            except BaseException:
+                streams = (lane.stream, device.upload_stream, device.download_stream, device.ahead_stream)
+                wait_for([*map(device.record, streams), *self.ring.last_uses()])
                 raise
 
     def scatter_cached(self, lane: Lane, blocks: Sequence[Block]) -> list[bool]:
         """Fill the arrays from those of the blocks that VRAM has, and say which these were."""
         device = self.device
-        with self._queueing(lane):
+        with self.queueing(lane):
             found = self.arena.find([(tag, lane[pattern].ranges) for tag, _, pattern, _ in blocks])
             if frames := [frame for frame in found if frame]:
                 placed = [(frame.address, *block[2:]) for frame, block in zip(found, blocks, strict=True) if frame]
@@ -81,34 +89,34 @@ class Link:
     def move(self, lane: Lane, blocks: Sequence[Block], *, gather: bool) -> list[Event]:
         """Gather the lane's share of the blocks from the arrays, or scatter it to them."""
         blocks = sorted(blocks, key=itemgetter(1))  # So that adjacent ones merge.
-        with self._queueing(lane):
+        with self.queueing(lane):
             seen_at = self.device.reach([block[1] for block in blocks]).tolist()
-            pageable = [block for block, at in zip(blocks, seen_at, strict=True) if not at]
-            for first in range(0, len(pageable), self._bounce_blocks):
-                self._bounce(lane, pageable[first : first + self._bounce_blocks], gather)
-            pinned = [block for block, at in zip(blocks, seen_at, strict=True) if at]
-            return [self._move_pinned(lane, pinned, [at for at in seen_at if at], gather)] if pinned else []
+            fences = []
+            # The pinned blocks go first, so that they cross the bus while the host copies the others.
+            if pinned := [block for block, at in zip(blocks, seen_at, strict=True) if at]:
+                fences.append(self._move_pinned(lane, pinned, [at for at in seen_at if at], gather))
+            if pageable := [block for block, at in zip(blocks, seen_at, strict=True) if not at]:
+                step = self.ring.half_bytes // self._block_bytes
+                for first in range(0, len(pageable), step):
+                    fences += self._bounce(lane, pageable[first : first + step], gather)
+            return fences
 
-    def _bounce(self, lane: Lane, blocks: Sequence[Block], gather: bool) -> None:
-        """Pageable blocks pass through a pinned ring. One half is filled while the other crosses the bus."""
-        self._bounce_halves.reverse()
-        half = self._bounce_halves[0]
+    def _bounce(self, lane: Lane, blocks: Sequence[Block], gather: bool) -> list[Event]:
+        """Move pageable blocks through half of the pinned ring. After a scatter, their RAM is free at once."""
+        half = self.ring.next_half()
         addresses = range(half, half + len(blocks) * self._block_bytes, self._block_bytes)
-        copies = [
+        in_ring, in_ram, sizes = np.array([
             (address + start, ram + start, end - start)
             for address, (_, ram, pattern, _) in zip(addresses, blocks, strict=True)
             for start, end in lane[pattern].ranges
-        ]
-        if half in self._bounce_uses:
-            self._bounce_uses[half].synchronize()
-        for bounce, ram, size in () if gather else copies:
-            ctypes.memmove(bounce, ram, size)
+        ]).T  # fmt: skip
         bounced = [(tag, at, pattern, origin) for at, (tag, _, pattern, origin) in zip(addresses, blocks, strict=True)]
-        self._bounce_uses[half] = self._move_pinned(lane, bounced, addresses, gather)
         if gather:
-            self._bounce_uses[half].synchronize()
-            for bounce, ram, size in copies:
-                ctypes.memmove(ram, bounce, size)
+            done = self._move_pinned(lane, bounced, addresses, gather)
+            return [self.ring.note_download(done, runs_of(in_ram, in_ring, sizes))]
+        self.ring.fill(runs_of(in_ring, in_ram, sizes))
+        self.ring.note_upload(self._move_pinned(lane, bounced, addresses, gather))
+        return []
 
     def _move_pinned(self, lane: Lane, blocks: Sequence[Block], seen_at: Sequence[int], gather: bool) -> Event:
         device, room = self.device, self.arena.cache_blocks
@@ -142,4 +150,4 @@ class Link:
 
     def settle(self) -> None:
         """Wait for the work that uses the link's own memory."""
-        wait_for({*self.arena.last_uses(), *self._bounce_uses.values()})
+        wait_for({*self.arena.last_uses(), *self.ring.last_uses()})

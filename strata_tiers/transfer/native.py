@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..errors import ConfigError
 from ..tiers.disk import Disk
 from ..tiers.ram import memory_at
-from .jobs import NO_VIEWS, NOT_RUN, READ, TOUCH, Job, Piece, Results
+from .jobs import NO_VIEWS, NOT_RUN, READ, RUN_WORDS, TOUCH, Job, Piece, Results
 from .threads import NO_THREADS
 from .views import VIEW_WORDS, Views
 
@@ -39,12 +40,13 @@ class _Core:
         # Winning the GIL back from a busy thread takes 5 ms, so calls that return at once keep it.
         quick, blocking = ctypes.PyDLL(str(path)), ctypes.CDLL(str(path))
         words = _declare(quick.table_words, count)() if hasattr(quick, "table_words") else None
-        if words != _JOB_WORDS + VIEW_WORDS + len(Piece._fields):
+        if words != _JOB_WORDS + VIEW_WORDS + len(Piece._fields) + RUN_WORDS:
             raise OSError(f"{path.name} was built from other source, so install the package again")
         self.open = _declare(quick.pool_open, pointer, ctypes.c_int, ctypes.c_int)
         self.close = _declare(quick.pool_close, None, pointer)
         self.submit = _declare(quick.batch_submit, pointer, pointer, pointer, count, pointer, ctypes.c_int)
         self.copy_now = _declare(quick.copy_now, None, pointer, count, pointer)
+        self.copy_runs = _declare(blocking.pool_copy_runs, None, pointer, pointer, count)
         self.finish = _declare(blocking.batch_finish, count, pointer, pointer, ctypes.c_double)
 
 
@@ -147,9 +149,16 @@ class NativeCopier:
         self._disk = None if type(disk) is Disk and not vars(disk) else disk
 
     def submit(self, jobs: Sequence[Job], views: Views = NO_VIEWS, *, background: bool = False) -> _Batch:
+        return _Batch(self._open_pool(), jobs, views, background, self._disk)
+
+    def copy_runs(self, runs: NDArray[np.int64]) -> None:
+        pool = self._open_pool()
+        pool.core.copy_runs(pool.handle, runs.ctypes.data, len(runs))
+
+    def _open_pool(self) -> _Pool:
         if (pool := self._pool) is None:
             raise OSError("the cache is closed")
-        return _Batch(pool, jobs, views, background, self._disk)
+        return pool
 
     def close(self) -> None:
         self._pool = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import functools
 import itertools
@@ -11,7 +12,10 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 import google_crc32c
+import numpy as np
 import xxhash
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 
 from ..errors import ConfigError
 from ..tiers.disk import Disk, SlabFile, padded
@@ -37,6 +41,7 @@ from .threads import start_thread
 from .views import Views
 
 _THREADS, _MOST_THREADS = 8, 64
+_SHORT_RUN_BYTES = 8 << 10  # Up to this size, a call for each run would take longer than the copy.
 
 
 def copy_range(strided: Bytes, start: int, flat: Bytes, *, gather: bool) -> None:
@@ -63,6 +68,16 @@ def copy_pieces(arrays: Mapping[int, Bytes], address: int, pattern: Pattern, ori
         if piece.view in arrays:
             flat = memory_at(address + piece.offset, piece.size)
             copy_range(arrays[piece.view], piece.start_at(origin), flat, gather=gather)
+
+
+def _copy_equal_runs(to: NDArray[np.int64], source: NDArray[np.int64], size: int) -> None:
+    """Copy runs of one size in one numpy operation: memory is seen as a row of `size` bytes at every address."""
+
+    def rows_from_lowest(addresses: NDArray[np.int64]) -> Bytes:
+        memory = memory_at(int(addresses.min()), int(np.ptp(addresses)) + size)
+        return sliding_window_view(memory, size, writeable=True)
+
+    rows_from_lowest(to)[to - to.min()] = rows_from_lowest(source)[source - source.min()]
 
 
 def transfer(call: Callable[[SlabFile, int, Bytes], int], file: SlabFile, offset: int, buffer: Bytes) -> int:
@@ -187,6 +202,14 @@ class PortableCopier:
             else:
                 batch.run(index, end)
         return batch
+
+    def copy_runs(self, runs: NDArray[np.int64]) -> None:
+        sizes = runs[:, 2]
+        for to, source, size in runs[sizes > _SHORT_RUN_BYTES].tolist():
+            ctypes.memmove(to, source, size)
+        for size in np.unique(sizes[sizes <= _SHORT_RUN_BYTES]).tolist():
+            equal = runs[sizes == size]
+            _copy_equal_runs(equal[:, 0], equal[:, 1], size)
 
     def close(self) -> None:
         for workers in self._workers.values():

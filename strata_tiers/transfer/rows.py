@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import sys
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .views import View
+from .views import VIEW_WORDS, View
+
+NEVER = sys.maxsize  # A row or a byte that is never reached.
 
 
 class DeviceNumbers(NamedTuple):
@@ -39,15 +42,25 @@ class Rows(NamedTuple):
     row_bytes: int
     entry_rows: int
 
-    ring: int  # The resident window has row r at place r % ring_rows.
-    ring_rows: int
-    resident_from: int
-    resident_to: int
-    keep_from: int  # Rows from here on are stored in the window as they pass.
+    ring: int = 0  # The resident window has row r at place r % ring_rows.
+    ring_rows: int = 0
+    resident_from: int = 0
+    resident_to: int = 0
+    keep_from: int = NEVER  # Rows from here on are stored in the window as they pass.
 
-    ahead: int
-    ahead_from: int
-    ahead_to: int
+    ahead: int = 0
+    ahead_from: int = 0
+    ahead_to: int = 0
+
+    from_byte: int = 0  # The launch moves only these bytes of the array.
+    to_byte: int = NEVER
+    bounce: int = 0  # Pinned memory that stands in for pageable blocks. It is laid out like the array from `from_byte`.
+    # The address of a count of the part's written rows. An append raises it, unless an earlier append is missing.
+    receipt: int = 0
+
+    def words(self) -> list[int]:
+        """The `Rows` struct of native/kernels.cu."""
+        return [*self.view.words(), *self[1:]]
 
     def in_vram(self, numbers: Numbers | None) -> int:
         """How many of the rows that are read are known to be in the window or fetched ahead."""
@@ -60,3 +73,11 @@ class Rows(NamedTuple):
             elif start < stop and isinstance(numbers, np.ndarray):
                 count += int(np.count_nonzero((numbers >= start) & (numbers < stop)))
         return count
+
+
+ROWS_WORDS = VIEW_WORDS + len(Rows._fields) - 1
+
+
+def column_of(field: str) -> int:
+    """The place of a field among `Rows.words()`."""
+    return VIEW_WORDS + Rows._fields.index(field) - 1

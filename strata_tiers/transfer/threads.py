@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
 
 from ..errors import ConfigError
+
+T = TypeVar("T")
 
 NO_THREADS = "cannot start a thread: raise this process's limit on threads or on memory"
 
@@ -18,3 +22,20 @@ def start_thread(run: Callable[[], None], name: str) -> threading.Thread:
     except RuntimeError as error:
         raise ConfigError(NO_THREADS) from error
     return thread
+
+
+def on_another_thread(function: Callable[[], T], name: str) -> T:
+    """Return what the function returns there, or raise what it raises.
+
+    An executor would refuse this once the main thread has returned, though the engine's other threads go on.
+    """
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(function())
+        except BaseException as error:  # noqa: BLE001 - the caller's thread raises it.
+            outcome.set_exception(error)
+
+    start_thread(run, name).join()
+    return outcome.result()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from array import array
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,6 +70,26 @@ def is_on_device(array: Any) -> bool:
     return bool(
         (cupy and isinstance(array, cupy.ndarray)) or (torch and isinstance(array, torch.Tensor) and array.is_cuda)
     )
+
+
+class Stream(NamedTuple):
+    handle: int
+    owner: object  # The library's own object. cupy destroys a stream when the last reference to that goes.
+
+
+def stream_finder(array: Any) -> Callable[[], Stream]:
+    """A function that gives the current stream of a CUDA array's library and device. It does not keep the array."""
+    cupy = sys.modules.get("cupy")
+    if cupy and isinstance(array, cupy.ndarray):
+        ask, device, handle_name = cupy.cuda.get_current_stream, array.data.device_id, "ptr"
+    else:
+        ask, device, handle_name = sys.modules["torch"].cuda.current_stream, array.device.index, "cuda_stream"
+
+    def current_stream() -> Stream:
+        stream = ask(device)
+        return Stream(getattr(stream, handle_name), stream)
+
+    return current_stream
 
 
 def describe(array: Any, streams: Streams | None = None) -> Described:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -11,11 +10,11 @@ from dataclasses import dataclass
 from ..tiers.vram import Frame, VramArena
 from .address_table import LivePart
 from .device import Event
+from .rows import NEVER
 
 AHEAD_SHARE = 4  # A sequence that outgrows its window uses one part in this many of the arena to fetch ahead.
 LEAST_TOKENS = 1024
 ALIGN_BYTES = 16
-NEVER = sys.maxsize
 
 
 def window_bytes(parts: Iterable[tuple[int, int]], tokens: int) -> int:
@@ -38,6 +37,7 @@ class Window:
         self._arena, self._most_tokens = arena, NEVER if most_tokens is None else most_tokens
         self._loan: list[Frame[Event]] = []
         self.rings = {part: Ring() for part in parts}
+        self.parts = parts  # Those that get room. The others have empty rings.
         self.enough_until = self.ahead_address = self.ahead_bytes = 0
 
     def resize(self, tokens: int, last_use: Event | None) -> set[Event | None]:
@@ -45,7 +45,7 @@ class Window:
 
         The rings start empty. Returns the events to wait for before they are used.
         """
-        arena, sizes = self._arena, [(part.row_bytes, part.every) for part in self.rings]
+        arena, sizes = self._arena, [(part.row_bytes, part.every) for part in self.parts]
         enough = max(LEAST_TOKENS, 2 * tokens)
         wanted = min(enough, self._most_tokens)
         blocks = math.ceil(window_bytes(sizes, wanted) / arena.block_bytes)
@@ -60,6 +60,8 @@ class Window:
         address, room = self.ahead_address + self.ahead_bytes, lent * arena.block_bytes - self.ahead_bytes
         fitting = bisect_right(range(1, wanted + 1), room, key=lambda count: window_bytes(sizes, count))
         for part in self.rings:
+            self.rings[part] = Ring()
+        for part in self.parts:
             self.rings[part] = Ring(address, fitting // part.every)
             address += window_bytes([(part.row_bytes, part.every)], fitting)
         return {frame.last_use for frame in self._loan}

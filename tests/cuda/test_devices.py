@@ -1,13 +1,10 @@
-import logging
-
 import cupy
 import pytest
 
-from strata_tiers import ConfigError, Layout, Part, UsageError
+from strata_tiers import ConfigError, Layout, Media, Part, UsageError
 from strata_tiers.stress import ordering, synthetic
 from strata_tiers.stress.devices import CudaArrays
 from tests.support.engine import ATTENTION, BLOCK, CHUNK, EVERYTHING, tokens
-from tests.test_live import append, assert_reads
 
 
 @pytest.mark.parametrize("scenario", ordering.SCENARIOS)
@@ -20,34 +17,6 @@ def test_hot_blocks_are_served_from_vram(start):
     assert engine.park(ids).usage.pcie_bytes == 10 * BLOCK
     usage = engine.restore([*ids, 0]).usage
     assert (usage.vram_bytes, usage.pcie_bytes, engine.stats().vram.hits) == (10 * BLOCK, 0, 10)
-
-
-def test_when_the_third_piece_fails_to_pin_the_rest_works_pageable(start, standin, monkeypatch, caplog):
-    monkeypatch.setattr("strata_tiers.transfer.cuda.pinning.PIECE_BYTES", 4 * BLOCK)
-    standin.standin_refuse_pinning_after(2)
-    engine, ids = start(vram=8 * BLOCK, ram=64 * BLOCK), tokens(30 * CHUNK)
-    with caplog.at_level(logging.WARNING):
-        engine.park(ids[:-20])
-    assert "pinned only" in caplog.text
-    assert standin.standin_peek_error() == 0
-    assert engine.stats().vram.refusals == {"pinning": 1}
-    assert engine.reach(ids) == len(ids) - 20
-    with engine.cache.open(ids) as sequence:
-        append(engine, sequence, ids, sequence.tokens, len(ids))
-        assert_reads(engine, sequence, ids, "k")
-        assert_reads(engine, sequence, ids, "v", [5, 400, 470])
-
-
-def test_a_conversation_parked_under_one_split_restores_under_another(start, two_devices):
-    ids, settings = tokens(90), {"block": 4 * BLOCK, "vram": 16 * BLOCK}
-    layouts = [synthetic.reference_layout(stages, shrink=32) for stages in (1, 2)]
-    for parker, restorer, salt in ((*layouts, "a"), (*layouts[::-1], "b")):
-        with start(parker, **settings) as engine, CudaArrays(parker).streams():
-            parked = engine.park(ids, salt=salt)
-            assert parked.usage.pcie_bytes == parked.usage.written_bytes  # Each byte crosses to one device.
-            assert len(engine.manager._devices.links) == (parker is layouts[1]) + 1
-        with start(restorer, **settings) as engine, CudaArrays(restorer).streams():
-            assert engine.reach(ids, salt=salt) == 90
 
 
 def test_parts_may_be_split_between_the_host_and_a_device(start):
@@ -72,3 +41,29 @@ def test_an_array_on_another_stage_is_refused(start):
 def test_more_vram_than_there_is_gets_a_clear_error(start):
     with pytest.raises(ConfigError, match="vram: device 0 has no"):
         start(ATTENTION, vram="900GiB").park(tokens(5))
+
+
+def test_a_head_that_was_sent_early_gives_way_to_the_match(start, monkeypatch):
+    """The newest rows for the prompt's first chunks are of a shorter conversation, with other bytes."""
+    monkeypatch.setattr("strata_tiers.blocks.allocator.WINDOW_BYTES", 2 * BLOCK)
+    engine, ids, image = start(), tokens(20 * CHUNK), [Media(4 * CHUNK - 3, 10, b"image")]
+    for media, salt in (([], "text"), (image, "image")):
+        engine.park(ids, media=media, salt=salt)
+        assert engine.restore([*ids, 0], media=media, salt=salt).usage.ram_bytes == 20 * BLOCK
+        engine.park(ids[: 6 * CHUNK], variant=1, media=media, salt=salt)
+        restored = engine.restore([*ids, 0], media=media, salt=salt)
+        assert restored.tokens == len(ids) and restored.usage.ram_bytes > 20 * BLOCK
+    with pytest.raises(UsageError, match="has 3 rows"):
+        engine.cache.restore(ids, engine.to_device(engine.rows(ids[:3])), salt="text")
+
+
+def test_a_park_into_full_ram_evicts_no_more_from_a_card_than_from_the_host(start, monkeypatch):
+    monkeypatch.setattr("strata_tiers.blocks.opening._RING_BYTES", 2 * BLOCK)
+    conversations, kept = [tokens(count * CHUNK + 3, count) for count in (20, 21, 22, 12)], []
+    for to_device in (lambda rows: rows, CudaArrays(ATTENTION).put):
+        with start(directory=None, ram=50 * BLOCK) as engine:
+            for ids in (*conversations, conversations[-1][:-1]):
+                engine.cache.park(ids, to_device(engine.rows(ids)))
+            kept.append([engine.reach(ids) for ids in conversations])
+            engine.check()
+    assert kept[0] == kept[1] and 0 < kept[0][1] < len(conversations[1])

@@ -1,6 +1,8 @@
 """The cache shares its process with an engine: it takes no more than it needs, and breaks nothing of the engine's."""
 
 import gc
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -112,3 +114,29 @@ def test_no_copy_spans_two_pinned_pieces(start, monkeypatch):
     engine, first, second = start(vram=32 * BLOCK), tokens(20 * CHUNK), tokens(40 * CHUNK, 1)
     assert [engine.park(ids).tokens for ids in (first, second)] == [len(first), len(second)]
     assert engine.restore([*first, 0]).usage.ram_bytes == 20 * BLOCK
+
+
+PROGRAM = """
+import threading
+from tests.cuda import conftest
+import cupy
+from strata_tiers import Config, Identity, Layout, TieredCache
+
+def engine(kv):
+    threading.main_thread().join()
+    with TieredCache(Config(ram="16MiB", vram=0), Identity("model"), Layout({"k": ((64,), "int8")})) as cache:
+        tokens = cache.park([1, 2, 3], kv).tokens
+        print(tokens, "tokens, on device", cupy.cuda.runtime.getDevice())
+
+with cupy.cuda.Device(cupy.cuda.runtime.getDeviceCount() - 1):
+    kv = {"k": cupy.empty((3, 64), "int8")}
+threading.Thread(target=engine, args=(kv,)).start()
+"""
+
+
+def test_the_first_call_may_come_after_the_main_thread_has_returned_and_keeps_its_threads_device(schedule):
+    """In a new process, because cupy compiles the kernels only once."""
+    if schedule == "random":
+        pytest.skip("it does not depend on the schedule")
+    result = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, text=True)
+    assert (result.stdout, result.stderr) == ("3 tokens, on device 0\n", "")

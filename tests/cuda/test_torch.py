@@ -85,3 +85,57 @@ def test_a_tiny_model_goes_on_identically_after_a_restart(directory, kind, strea
         turn.park(output := generate(model, **turn.inputs))
     assert turn.restored.tokens == first.sequences.shape[1] - 1
     assert same_logits(output.logits, expected)
+
+
+def test_a_torch_graph_replays_a_planned_step():
+    rows, new, out = by_head(torch.int8, 0), by_head(torch.int8, 1)[:1], by_head(torch.int8, 2)[:2]
+    position, graph = torch.tensor([2900], device=DEVICE), torch.cuda.CUDAGraph()
+    numbers = torch.zeros(2, dtype=torch.int64, device=DEVICE)
+    with cache_for(rows, resident_tokens=16) as cache, cache.open([]) as sequence:
+        sequence.append({"k": rows[:2900]})
+        with sequence.plan(3000) as plan:
+            append, read = plan.append({"k": new}), plan.read({"k": out}, numbers)
+            with torch.cuda.graph(graph):
+                new.copy_(rows.index_select(0, position))
+                append()
+                numbers.copy_(torch.cat([position, position - 50]))
+                read()
+                position += 1
+            seen = []
+            for length in range(2901, 3001):
+                plan.advance(length)
+                graph.replay()
+                seen.append(out.clone())
+        assert all(same_bytes(found, rows[[at, at - 50]]) for at, found in enumerate(seen, 2900))
+        sequence.read({"k": (whole := torch.empty_like(rows))})
+        assert same_bytes(whole, rows)
+
+
+def test_a_restore_by_layer_keeps_an_array_that_the_engine_lets_go_of():
+    rows, prompt = by_head(torch.int8, 0), tokens(3001)
+    with cache_for(rows, vram=0) as cache:
+        cache.park(prompt[:-1], {"k": rows})
+        out = torch.empty_like(rows)
+        torch.cuda._sleep(50_000_000)
+        cache.restore(prompt, {"k": out}, by_layer=True)
+        del out
+        other = torch.zeros_like(rows)  # torch would give it the same memory.
+        torch.cuda.synchronize()
+        assert not other.any()
+
+
+@pytest.mark.parametrize("kind", models.TINY)
+def test_a_tiny_model_goes_on_identically_while_its_layers_arrive(kind):
+    model = tiny(kind).to(DEVICE)
+    with CachedModel(model, Config(**SMALL | {"vram": 0})) as cached:
+        turn = cached.restore(ids(260).to(DEVICE))
+        turn.park(first := generate(model, **turn.inputs))
+        second = continued({}, first, ids(9, 1).to(DEVICE))
+        expected = never_stopped(cached, second, first.cache)
+        for link in cached.cache._manager._devices.links.values():
+            with torch.cuda.stream(torch.cuda.ExternalStream(link.device.ahead_stream)):
+                torch.cuda._sleep(500_000_000)
+        turn = cached.restore(second)
+        turn.park(output := generate(model, **turn.inputs))
+    assert turn.restored.tokens == first.sequences.shape[1] - 1
+    assert same_logits(output.logits, expected)

@@ -9,11 +9,15 @@ import pytest
 from strata_tiers import Layout, Part
 from strata_tiers.stress import synthetic
 from strata_tiers.stress.devices import CudaArrays
-from strata_tiers.transfer.cuda import CudaDevice, tables
-from tests.support.engine import ATTENTION, BLOCK, CHUNK, ROWS, Engine, tokens
+from strata_tiers.transfer.cuda import CudaDevice, pinning, tables
+from tests.support.engine import ATTENTION, BLOCK, CHUNK, TWO_CARDS, Engine, tokens
 from tests.test_live import append, assert_reads
 
 ARRAYS = CudaArrays(ATTENTION)
+
+
+def small_pieces():
+    return mock.patch.object(pinning, "PIECE_BYTES", BLOCK)
 
 
 class OnDevice(Engine):
@@ -52,11 +56,30 @@ def a_live_prefix_passes_through_ram(standin):
 
 
 def rows_written_from_one_device_are_read_on_another(standin):
-    with OnDevice(None) as engine, engine.cache.open([]) as sequence:
-        append(engine, sequence, ids := tokens(3 * CHUNK), 0, len(ids))
-        with cupy.cuda.Device(1):
-            out = {"k": cupy.empty((len(ids), 2, 4, 8), "float16")}
-        sequence.read(out)
+    """With a cap, the first rows are pinned and the later ones are not."""
+    for pinned_ram in (None, 2 * BLOCK):
+        with small_pieces(), OnDevice(None, pinned_ram=pinned_ram) as engine, engine.cache.open([]) as sequence:
+            sequence.append({"v": engine.rows(ids := tokens(3 * CHUNK))["v"]})
+            sequence.append(ARRAYS.put({"k": engine.rows(ids)["k"][: 2 * CHUNK]}))
+            with cupy.cuda.Device(1):
+                out = {"k": cupy.empty((len(ids), 2, 4, 8), "float16")}
+            sequence.append({"k": engine.rows(ids)["k"][2 * CHUNK :]})
+            sequence.read(out)
+            assert_rows(engine, out, ids)
+
+
+def two_cards_hash_in_turns(standin):
+    layout = Layout({name: Part((64,), "int8", stage=number % 2) for number, name in enumerate("abcd")})
+    with OnDevice(None, layout) as engine:
+        engine.cache.park(ids := tokens(3 * CHUNK), rows := engine.rows(ids))
+        assert engine.cache.park(ids, CudaArrays(layout).put(rows)).usage.written_bytes == 0
+
+
+def ram_is_unpinned_while_a_restore_is_queued(standin):
+    with small_pieces(), OnDevice(None, pinned_ram=2 * BLOCK) as engine, engine.cache.open([]) as sequence:
+        engine.cache.park(ids := tokens(2 * CHUNK), engine.rows(ids))
+        engine.cache.restore([*ids, 0], out := blank(ids))
+        append(engine, sequence, ids, 0, len(ids))
         assert_rows(engine, out, ids)
 
 
@@ -73,7 +96,7 @@ def the_ring_of_tables_wraps_and_grows(standin):
 
 def a_failed_launch_leaves_no_copy_behind(standin):
     """The second launch fails: in the next window on one device, or on the next device."""
-    for layout in (ATTENTION, Layout({name: Part(*ROWS[name], stage=stage) for stage, name in enumerate(ROWS)})):
+    for layout in (ATTENTION, TWO_CARDS):
         with OnDevice(None, layout, vram=16 * BLOCK) as engine:
             ids = tokens(12 * CHUNK if layout is ATTENTION else 4 * CHUNK)
             launches = [CudaDevice.move_blocks]
@@ -97,6 +120,8 @@ SCENARIOS = (
     through_the_pinned_ring,
     a_live_prefix_passes_through_ram,
     rows_written_from_one_device_are_read_on_another,
+    two_cards_hash_in_turns,
+    ram_is_unpinned_while_a_restore_is_queued,
     the_ring_of_tables_wraps_and_grows,
     a_failed_launch_leaves_no_copy_behind,
 )

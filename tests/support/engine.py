@@ -15,6 +15,7 @@ ROWS = {"k": ((2, 4, 8), "float16"), "v": ((2, 4, 8), "float16")}
 STATE = {"recurrent": ((3, 500), "float32"), "position": ((), "int64")}
 CHUNK = 16  # Tokens to a block, for the two layouts below.
 ATTENTION = Layout(ROWS)
+TWO_CARDS = Layout({name: Part(*ROWS[name], stage=stage) for stage, name in enumerate(ROWS)})
 HYBRID = Layout(ROWS, STATE)
 DRAFT = {"draft_k": Part((24,), "int8", optional=True), "draft_v": Part((10,), "float32", optional=True)}
 WITH_DRAFT = Layout(ROWS | DRAFT)

@@ -12,6 +12,7 @@ import torch
 from ...cache import Salt, TieredCache
 from ...errors import UsageError
 from ...results import Parked, Restored
+from .arriving import hold_until_arrived
 from .codec import Codec
 from .guard import Guard, Version
 from .inputs import Inputs
@@ -57,8 +58,10 @@ class Turn:
             self.restored, self._close = sequence.restored, sequence.close
         else:
             rows, state = codec.rows(layers, room), codec.state(layers)
-            self.restored = cache.restore(prompt.tokens, rows, state, media=prompt.media, salt=salt)
+            self.restored = cache.restore(prompt.tokens, rows, state, media=prompt.media, salt=salt, by_layer=True)
         codec.trim(layers, self.restored.tokens)
+        if self.restored.tokens and not stream:
+            hold_until_arrived(codec, layers, self.restored)
         layers = layers if self.restored.tokens else codec.fresh_layers()
         self._kv = StreamingCache(sequence, codec, layers) if stream else codec.as_cache(layers)
         self._base: Restored | Parked = self.restored

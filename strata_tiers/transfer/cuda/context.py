@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from cupy.cuda import driver, runtime
 
 from ...config.sizes import format_size
 from ...errors import ConfigError
+from ..threads import on_another_thread
 
 PORTABLE_AND_MAPPED = 1 | 2
 _NOT_READY = 600
@@ -31,8 +31,7 @@ class Context:
 
     def __init__(self, index: int) -> None:
         self.index = index
-        with ThreadPoolExecutor(1) as aside:
-            self._handle = aside.submit(_primary_context, index).result()
+        self._handle = on_another_thread(lambda: _primary_context(index), "strata-context")
         self._lock = threading.RLock()
         self._outer: list[int] = []
         self._memory: dict[int, Callable[[int], None]] = {}

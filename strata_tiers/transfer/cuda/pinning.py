@@ -1,71 +1,161 @@
-"""Pins the RAM arena piece by piece, as transfers reach it."""
+"""Decides which pieces of the RAM arena CUDA pins.
+
+A piece is pinned when a transfer first reaches it, until the config's `pinned_ram` is used up or CUDA refuses. From
+then on live sequences come first: they read their rows for every token, where a park or a restore moves them once. So
+a live sequence takes the place of pieces that no live sequence uses.
+"""
 
 from __future__ import annotations
 
 import logging
 import threading
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from operator import attrgetter
+from typing import TYPE_CHECKING
 
+import numpy as np
 from cupy.cuda import runtime
+from numpy.typing import NDArray
 
 from ...tiers.ram import RamArena
+from .. import bounce
+from ..device import Addresses
 from ..jobs import TOUCH, Batch, Copier, Job
 from .context import PORTABLE_AND_MAPPED
+
+if TYPE_CHECKING:
+    from .device import CudaDevice
 
 log = logging.getLogger("strata_tiers")
 
 PIECE_BYTES = 32 << 20
 _MOST_PIECES_AHEAD = 8
 _TOUCH_BYTES = 8 << 20
+_CARD_TABLES_BYTES = 4 << 20  # What a card pins beside its bounce ring.
+
+PieceMask = NDArray[np.bool_]  # Has an item for each piece.
 
 
 class Pinning:
     """Shared by all devices. cupy's own pinned pool is no use here: it rounds sizes up to a power of two.
 
-    Pinning takes several times as long on untouched memory, so the copier touches the next pieces meanwhile. The
-    arena hands out its lowest blocks first, so those are the ones that will be needed.
+    Locks are taken in this order: `_devices_lock`, the devices by their numbers, `_lock`.
     """
 
-    def __init__(self, arena: RamArena, copier: Copier, on_refusal: Callable[[], None]) -> None:
+    def __init__(self, arena: RamArena, copier: Copier, most_bytes: int | None, on_refusal: Callable[[], None]) -> None:
         self.arena, self._copier, self._on_refusal = arena, copier, on_refusal
         self.piece_bytes = max(1, PIECE_BYTES // arena.block_bytes) * arena.block_bytes
         self.piece_count = -(-arena.size // self.piece_bytes)
-        self.pinned: dict[int, int] = {}  # The address of each pinned piece, by its number.
-        self._refused = False
+        self.is_pinned: PieceMask = np.zeros(self.piece_count, bool)
+        self.releases = 0  # How often live sequences have let go of pieces.
+        is_capped = most_bytes is not None and most_bytes < arena.size
+        self._pieces_left = (most_bytes or 0) // self.piece_bytes if is_capped else self.piece_count
+        self._live_pieces: dict[object, PieceMask] = {}
+        self._devices: list[CudaDevice] = []
         self._spare = 0
+        self._is_at_limit = self._was_refused = False
         self._touching: Batch | None = None
-        self._lock = threading.Lock()
+        self._devices_lock, self._lock = threading.Lock(), threading.RLock()
+
+    def add_device(self, device: CudaDevice) -> None:
+        with self._devices_lock:
+            self._devices = sorted([*self._devices, device], key=attrgetter("index"))
+
+    def address_of(self, piece: int) -> int:
+        return self.arena.address + piece * self.piece_bytes
 
     def pin(self, pieces: Iterable[int]) -> None:
-        """Call with a device entered. After one refusal, nothing more is asked for."""
+        """Pin as many of these as there is room for. Call it with a device entered."""
         with self._lock:
-            if self._refused or not (new := sorted(set(pieces) - self.pinned.keys())):
+            new = sorted([piece for piece in pieces if not self.is_pinned[piece]])[: self._pieces_left]
+            if not new:
                 return
             self._touch(new[-1] + 1, min(2 * len(new), _MOST_PIECES_AHEAD))
-            for piece in new:
-                start = piece * self.piece_bytes
-                size = min(self.piece_bytes, self.arena.size - start)
-                try:
-                    self._spare = self._spare or runtime.hostAlloc(min(PIECE_BYTES, size), PORTABLE_AND_MAPPED)
-                    runtime.hostRegister(self.arena.address + start, size, PORTABLE_AND_MAPPED)
-                except runtime.CUDARuntimeError as error:  # cupy has cleared it, so the engine will not see it.
-                    log.warning(
-                        "CUDA pinned only %d of the RAM tier's %d MiB (%s): the rest goes through a small pinned ring",
-                        len(self.pinned) * self.piece_bytes >> 20, self.arena.size >> 20, error,
-                    )  # fmt: skip
-                    self._refused = True
-                    self._free_spare()
-                    self._on_refusal()
-                    return
-                self.pinned[piece] = self.arena.address + start
+            try:
+                for piece in new:
+                    self._set_spare_aside()
+                    size = min(self.piece_bytes, self.arena.size - piece * self.piece_bytes)
+                    runtime.hostRegister(self.address_of(piece), size, PORTABLE_AND_MAPPED)
+                    self.is_pinned[piece] = True
+                    self._pieces_left -= 1
+            except runtime.CUDARuntimeError as error:  # cupy has cleared it, so the engine will not see it.
+                self._note_refusal(error)
+            if not self._pieces_left:
+                self._is_at_limit = True
+                self._free_spare()
+
+    def _note_refusal(self, error: Exception) -> None:
+        if not self._was_refused:
+            log.warning(
+                "CUDA pinned only %d of the RAM tier's %d MiB (%s): the rest goes through a small pinned ring",
+                int(self.is_pinned.sum()) * self.piece_bytes >> 20, self.arena.size >> 20, error,
+            )  # fmt: skip
+            self._on_refusal()
+        self._was_refused, self._pieces_left = True, 0
+
+    def _set_spare_aside(self) -> None:
+        """Hold back some pinned memory while the arena takes more, so that a card which opens later gets its ring."""
+        if not self._spare and not self._is_at_limit:
+            size = 2 * bounce.half_bytes(self.arena.block_bytes) + _CARD_TABLES_BYTES
+            self._spare = runtime.hostAlloc(size, PORTABLE_AND_MAPPED)
 
     def _free_spare(self) -> None:
-        """Pinned memory that was set aside, so that at CUDA's limit another device still gets its rings."""
         if self._spare:
             runtime.freeHost(self._spare)
         self._spare = 0
 
+    # Live sequences.
+
+    def keep_pinned(self, owner: object, addresses: Addresses, device: CudaDevice) -> None:
+        """See `Device.keep_pinned`."""
+        wanted = np.zeros(self.piece_count, bool)
+        wanted[(addresses - self.arena.address) // self.piece_bytes] = True
+        with device, self._lock:
+            before = self._live_pieces.pop(owner, wanted)
+            if (before & ~wanted).any():
+                self.releases += 1
+            if not len(addresses):
+                return
+            self._live_pieces[owner] = wanted
+            self.pin(np.flatnonzero(wanted & ~self.is_pinned).tolist())
+            if not self._pieces_to_give_up(wanted):
+                return
+        self._take_from_others(wanted)
+
+    def _pieces_to_give_up(self, wanted: PieceMask) -> list[int]:
+        """Pinned pieces that no live sequence uses: one for each wanted piece that is not pinned, or all there are."""
+        if not (lacking := np.count_nonzero(wanted & ~self.is_pinned)):
+            return []
+        is_live = np.logical_or.reduce(list(self._live_pieces.values()))
+        return np.flatnonzero(self.is_pinned & ~is_live)[:lacking].tolist()
+
+    def _take_from_others(self, wanted: PieceMask) -> None:
+        # A transfer finds its addresses and is queued in one stay inside its device. So with every device entered,
+        # and their queued work done, nothing uses a piece but the live sequences.
+        with self._devices_lock, ExitStack() as entered:
+            for device in self._devices:
+                entered.enter_context(device)
+                device.wait_for_queued_work()
+            with self._lock:
+                for piece in self._pieces_to_give_up(wanted):
+                    self._unpin(piece)
+                self.pin(np.flatnonzero(wanted).tolist())
+
+    def _unpin(self, piece: int) -> None:
+        for device in self._devices:
+            device.forget_piece(piece)
+        self.is_pinned[piece] = False
+        runtime.hostUnregister(self.address_of(piece))
+        self._pieces_left += 1
+
+    # Touching ahead.
+
     def _touch(self, first: int, count: int) -> None:
+        """Pinning takes several times as long on untouched memory, so the copier touches the next pieces meanwhile.
+
+        The arena hands out its lowest blocks first, so those are the ones that will be needed.
+        """
         self._stop_touching()
         end = min((first + count) * self.piece_bytes, self.arena.size)
         starts = range(first * self.piece_bytes, end, _TOUCH_BYTES)
@@ -81,5 +171,5 @@ class Pinning:
         """Call with a device entered, once no device has work queued."""
         self._stop_touching()
         self._free_spare()
-        while self.pinned:
-            runtime.hostUnregister(self.pinned.popitem()[1])
+        for piece in np.flatnonzero(self.is_pinned).tolist():
+            self._unpin(piece)

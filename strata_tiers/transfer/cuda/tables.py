@@ -27,10 +27,14 @@ class TableRing:
         self._host, self._device = (self._context.allocate(2 * half_bytes, pinned=pinned) for pinned in (True, False))
         self._half_bytes, self._next, self._end = half_bytes, 0, half_bytes
 
+    def wait_for_readers(self) -> None:
+        """Every event of the device is noted here, so this waits for all the work that the cache has queued on it."""
+        wait_for([*self._earlier_readers.values(), *self.readers.values()])
+
     def reserve(self, size: int) -> int:
         """Make room, and return the device address that the next table of this size will have."""
         if size > self._half_bytes:
-            wait_for([*self._earlier_readers.values(), *self.readers.values()])
+            self.wait_for_readers()
             outgrown = self._host, self._device
             self._allocate(1 << size.bit_length())
             for address in outgrown:

@@ -57,6 +57,6 @@ Twin twin_move_words = TwinOf<move_words>::twin;
 Twin twin_move_blocks = TwinOf<move_blocks>::twin;
 Twin twin_move_rows = TwinOf<move_rows>::twin;
 Twin twin_sum_kibs = TwinOf<sum_kibs>::twin;
-Twin twin_chain_kibs = TwinOf<chain_kibs>::twin;
+Twin twin_take_turn = TwinOf<take_turn>::twin;
 Twin twin_merge_lanes = TwinOf<merge_lanes>::twin;
 }

@@ -1,0 +1,174 @@
+"""StepPlan: a live sequence's decoding step, planned once so that the engine can capture it in a CUDA graph.
+
+This file checks what the engine asks for. transfer/planned.py explains how one graph can serve every step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..errors import UsageError
+from ..layout import is_count
+from ..transfer.link import Link
+from ..transfer.planned import CardPlan, Use
+from ..transfer.rows import DeviceNumbers
+from ..transfer.views import Stream, stream_finder
+from . import selection
+from .arguments import Named, row_arrays, views_of
+from .context import Context
+from .live_blocks import LiveBlocks
+
+
+class _Launch:
+    """What `StepPlan.append` and `StepPlan.read` return. Calling it queues one kernel on the current stream."""
+
+    def __init__(
+        self, plan: StepPlan, uses: Sequence[Use], queue: Callable[[int], None], current_stream: Callable[[], Stream],
+        earlier: Sequence[_Launch],
+    ) -> None:  # fmt: skip
+        self._plan, self._queue, self._current_stream = plan, queue, current_stream
+        self._names, self._is_append, self._calls = {use.part.name for use in uses}, uses[0].is_append, 0
+        # A read's table says whether the step's new rows exist yet. So it must keep its place beside their append.
+        self._must_follow = [
+            other for other in earlier if other._names & self._names and (other._is_append or self._is_append)
+        ]
+
+    def __call__(self) -> None:
+        self._plan._require_open()
+        for other in self._must_follow:
+            if other._calls <= self._calls:
+                name = min(other._names & self._names)
+                raise UsageError(f"the append and the reads of {name!r} must be called in the order of the plan")
+        self._queue(self._current_stream().handle)
+        self._calls += 1
+
+
+class StepPlan:
+    """Made by `LiveSequence.plan`. Plan a step's appends and reads, capture them, and `advance` before each replay."""
+
+    def __init__(self, sequence: object, context: Context, blocks: LiveBlocks, max_tokens: int) -> None:
+        self._context, self._gate, self._blocks, self._max_tokens = context, context.manager.gate, blocks, max_tokens
+        self._pinned, self._streamer = blocks.pinned, blocks.pinned.streamer
+        # A graph has the addresses of the sequence's blocks and of the planned arrays, so none may be collected.
+        self._kept_alive: list[object] = [sequence]
+        self._cards: list[CardPlan] = []
+        self._card_of_link: dict[Link, CardPlan] = {}
+        self._launches: list[_Launch] = []
+        self._tokens = 0  # After the latest step.
+        self._is_open = True
+        self._reservation = object()
+        blocks.reserve(self._reservation, max_tokens)
+
+    def _require_open(self) -> None:
+        if not self._pinned.is_open:
+            raise UsageError("this plan's live sequence is closed")
+        if not self._is_open:
+            raise UsageError("this plan is closed")
+
+    def append(self, kv: Named) -> Callable[[], None]:
+        """Plan to append to these parts. Each step takes the rows that it needs from the start of each array.
+
+        Returns the function to call inside the capture, where the sequence's own `append` would be.
+        """
+        return self._add(kv, None, is_append=True)
+
+    def read(self, kv: Named, rows: Any = None) -> Callable[[], None]:
+        """Plan to fill these arrays: with all rows, or with those whose numbers are in `rows` when the step runs.
+
+        `rows` is an array on the same card, and a number that names no row gives zeros. Returns the function to call
+        inside the capture.
+        """
+        return self._add(kv, rows, is_append=False)
+
+    def _add(self, kv: Named, rows: Any, *, is_append: bool) -> _Launch:
+        with self._gate, self._pinned.lock:
+            self._require_open()
+            self._streamer.end_steps()
+            described = row_arrays(self._context.geometry, kv, writing=not is_append, complete=False)
+            devices = {found.view.device for found in described.values()}
+            if len(devices) != 1 or None in devices:
+                raise UsageError("a planned append or read needs at least one array, and all on the same CUDA device")
+            numbers = None if rows is None else _numbers_on(rows, *devices)
+            uses = [
+                Use(self._blocks.parts[column], found.view, found.shape[0], is_append, numbers)
+                for column, found in described.items()
+            ]
+            link = self._context.arrays(views_of(described)).lanes[0].link
+            for use in uses:
+                self._check(use, link)
+
+            current_stream = stream_finder(next(iter(kv.values())))
+            if link not in self._card_of_link:
+                self._card_of_link[link] = self._streamer.new_plan(link, current_stream)
+                self._cards.append(self._card_of_link[link])
+            queue = self._card_of_link[link].add(uses)
+            self._launches.append(_Launch(self, uses, queue, current_stream, self._launches))
+            self._kept_alive += [*kv.values(), rows]
+            return self._launches[-1]
+
+    def _check(self, use: Use, link: Link) -> None:
+        name, least_rows = use.part.name, use.numbers.length if use.numbers else 1
+        if use.array_rows < least_rows:
+            raise UsageError(f"kv[{name!r}] has {use.array_rows} rows, and the plan needs at least {least_rows}")
+        for other_link, card in self._card_of_link.items():
+            earlier = [other for other in card.uses if other.part is use.part]
+            if earlier and other_link is not link:
+                raise UsageError(f"the plan has {name!r} on device {other_link.index} already")
+            if use.is_append and any(other.is_append for other in earlier):
+                raise UsageError(f"the plan appends to {name!r} already")
+
+    def advance(self, tokens: int) -> None:
+        """Prepare the step after which the sequence has `tokens`. Then replay the graph, on the current stream.
+
+        If the plan does not hold for that step, this raises UsageError, and a replay would move nothing.
+        """
+        streamer, cards = self._streamer, self._cards
+        with self._gate, self._pinned.lock:
+            self._require_open()
+            try:
+                if not is_count(tokens) or tokens > self._max_tokens:
+                    raise UsageError(f"this plan is for up to {self._max_tokens} tokens, not for {tokens!r}")
+                if not cards:
+                    raise UsageError("this plan has no append and no read")
+                goes_on = streamer.stepping is cards and tokens > self._tokens
+                if not goes_on or not all(card.is_on_its_stream for card in cards):
+                    self._begin_steps()
+                for card in cards:
+                    card.work_out(tokens)
+                for card in cards:
+                    card.send()
+            except BaseException:
+                streamer.end_steps()
+                raise
+            self._tokens = tokens
+
+    def _begin_steps(self) -> None:
+        self._streamer.end_steps()
+        self._blocks.reserve(self._reservation, self._max_tokens)  # A truncation into parked rows gives entries back.
+        self._streamer.begin_steps(self._cards)
+
+    def close(self) -> None:
+        """Give back what the plan holds. Its graphs must not be replayed afterwards."""
+        if self._is_open and self._pinned.is_open and not self._gate.is_forked:
+            with self._gate, self._pinned.lock:
+                self._streamer.end_steps()
+                self._is_open = False
+                self._streamer.close_plans(self._cards)
+                self._blocks.release(self._reservation)
+        self._kept_alive = []
+
+    def __enter__(self) -> StepPlan:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _numbers_on(rows: Any, device: int | None) -> DeviceNumbers:
+    numbers = selection.left_on_device(rows)
+    if not numbers or numbers.device != device:
+        raise UsageError(
+            f"a planned read's rows must be a one-dimensional array of 32-bit or 64-bit integers on device {device}"
+        )
+    return numbers

@@ -1,0 +1,83 @@
+"""A restore that hands over one part after another, so that the engine can begin on its first layer at once.
+
+Every block holds all of the parts, so the copy engine cannot bring one part alone. A small kernel for each part picks
+its rows out of pinned RAM, on the cache's own stream and beside the engine's work.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from .address_table import Integers, LivePart
+from .device import Device, Event, wait_for
+from .link import Lane
+from .rows import Rows
+from .views import Stream, stream_finder
+
+
+class _OnItsWay(NamedTuple):
+    device: Device
+    arrived: Event
+    current_stream: Callable[[], Stream]
+
+
+class Arrival:
+    """The parts that one restore is still sending. It is also an event, which fires when all have arrived."""
+
+    def __init__(self, parts: Sequence[LivePart], arrays: Mapping[str, Any]) -> None:
+        """`parts` are in the order in which they are to arrive, and `arrays` are the engine's, by their names."""
+        self.parts = parts
+        # If the engine freed an array that it has not waited for, its allocator would reuse memory that we still fill.
+        self._arrays = {part.name: arrays[part.name] for part in parts}
+        self._on_their_way: dict[str, _OnItsWay] = {}
+        self._last_on_each_card: list[Event] = []
+
+    @property
+    def is_under_way(self) -> bool:
+        return bool(self._on_their_way)
+
+    def send(self, lane: Lane, blocks: Integers) -> bool:
+        """Queue the lane's parts. `blocks` are the RAM addresses of whole entries' blocks, with 0 for those to skip.
+
+        Returns False, and queues nothing, if CUDA has not pinned them all.
+        """
+        device, parts = lane.link.device, [part for part in self.parts if part.view in lane.views]
+        launches = []
+        for part in parts:
+            table = part.table
+            rows = len(blocks) // table.entry_blocks * part.entry_rows
+            launches.append(
+                Rows(
+                    lane.views[part.view], 0, rows, rows,
+                    0, table.entry_blocks, table.block_bytes, part.offset, part.row_bytes, part.entry_rows,
+                )
+            )  # fmt: skip
+        with lane.link.queueing(lane):
+            seen_at, wanted = blocks.copy(), blocks != 0
+            seen_at[wanted] = device.reach(blocks[wanted].tolist())
+            if not seen_at[wanted].all():
+                return False
+            device.wait(device.ahead_stream, [device.record(lane.stream)])  # The engine may still use the arrays.
+            events = device.send_parts(seen_at, launches)
+            lane.link.arriving = events[-1]
+        self._last_on_each_card.append(events[-1])
+        for part, event in zip(parts, events, strict=True):
+            self._on_their_way[part.name] = _OnItsWay(device, event, stream_finder(self._arrays[part.name]))
+        return True
+
+    def hand_over(self, names: Iterable[str]) -> None:
+        """Make the engine's current stream wait for these parts. The host does not wait."""
+        for name in names:
+            if part := self._on_their_way.get(name):
+                stream = part.current_stream()
+                with part.device:
+                    part.device.wait(stream.handle, [part.arrived])
+                self._arrays.pop(name, None)
+
+    def is_done(self) -> bool:
+        return all(event.is_done() for event in self._last_on_each_card)
+
+    def synchronize(self) -> None:
+        wait_for(self._last_on_each_card)
+        self._on_their_way, self._arrays = {}, {}

@@ -1,0 +1,76 @@
+"""The pinned ring through which bytes pass between a card and RAM that CUDA has not pinned."""
+
+from __future__ import annotations
+
+import threading
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .device import Device, Event
+from .jobs import Copier
+
+HALF_BYTES = 32 << 20
+_MOST_HALF_BLOCKS = 16
+
+
+def half_bytes(block_bytes: int) -> int:
+    """The size of each half: a whole number of blocks."""
+    return max(1, min(HALF_BYTES // block_bytes, _MOST_HALF_BLOCKS)) * block_bytes
+
+
+class _Download:
+    """An event for bytes that the card writes to the ring. Whoever first waits for it copies them on to RAM."""
+
+    def __init__(self, copier: Copier, in_ring: Event, runs: NDArray[np.int64]) -> None:
+        self._copier, self._in_ring, self._lock = copier, in_ring, threading.Lock()
+        self._runs: NDArray[np.int64] | None = runs
+
+    def is_done(self) -> bool:
+        return self._runs is None
+
+    def synchronize(self) -> None:
+        with self._lock:
+            if self._runs is not None:
+                self._in_ring.synchronize()
+                self._copier.copy_runs(self._runs)
+                self._runs = None
+
+
+class BounceRing:
+    """Has two halves, so that the host fills or empties one while the other crosses the bus.
+
+    Call its methods with the device entered, and stay inside from `next_half` until that half's use is noted.
+    """
+
+    def __init__(self, device: Device, copier: Copier, block_bytes: int) -> None:
+        self.half_bytes, self._copier = half_bytes(block_bytes), copier
+        self._half = device.allocate(2 * self.half_bytes, pinned=True)
+        self._other_half = self._half + self.half_bytes
+        self._last_uses: dict[int, Event] = {}
+
+    def next_half(self) -> int:
+        """Turn to the other half, wait until it is free, and return its address."""
+        self._half, self._other_half = self._other_half, self._half
+        if self._half in self._last_uses:
+            self._last_uses[self._half].synchronize()
+        return self._half
+
+    def fill(self, runs: NDArray[np.int64]) -> None:
+        """Copy runs from RAM into the current half."""
+        self._copier.copy_runs(runs)
+
+    def note_upload(self, done: Event) -> None:
+        """The card reads the current half until this event."""
+        self._last_uses[self._half] = done
+
+    def note_download(self, done: Event, runs: NDArray[np.int64]) -> Event:
+        """The card fills the current half until this event, and then these runs take its bytes to RAM.
+
+        They are there once somebody has waited for the event that is returned.
+        """
+        download = self._last_uses[self._half] = _Download(self._copier, done, runs)
+        return download
+
+    def last_uses(self) -> list[Event]:
+        return list(self._last_uses.values())
