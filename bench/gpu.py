@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
-from strata_tiers import Config, Identity, Layout, TieredCache
+from strata_tiers import Config, Identity, Layout, LiveSequence, TieredCache
 
 from .common import BLOCK, Trial, random_tokens, randomise, timed
 from .on_card import CardBench
@@ -52,8 +54,9 @@ class Conversation:
         self.size, self.prompt = self.tokens * parts * HEADS * 512, random_tokens(self.tokens + 1)
         self.kv = by_head(self.layout, self.tokens)
 
-    def open(self, vram: int | str) -> TieredCache:
-        return TieredCache(Config(ram=2 * self.size + 64 * BLOCK, vram=vram), Identity("bench"), self.layout)
+    def open(self, vram: int | str, pinned_ram: int | None = None) -> TieredCache:
+        config = Config(ram=2 * self.size + 64 * BLOCK, vram=vram, pinned_ram=pinned_ram)
+        return TieredCache(config, Identity("bench"), self.layout)
 
     def park(self, cache: TieredCache) -> float:
         cache.drop(self.prompt[:1])
@@ -69,10 +72,10 @@ class Conversation:
         return seconds
 
 
-def _bulk(bench: CardBench, parts: int, vram_blocks: int) -> None:
+def _bulk(bench: CardBench, parts: int, vram_blocks: int, *, pinned: bool = True) -> None:
     conversation = Conversation(parts, SIZE // bench.shrink)
     bus, way = Bus(conversation.size), f"{parts} parts, {'staged' if vram_blocks else 'vram=0'}"
-    with conversation.open(vram_blocks * BLOCK) as cache:
+    with conversation.open(vram_blocks * BLOCK, None if pinned else 0) as cache:
 
         def from_ram() -> float:
             for link in cache._manager._devices.links.values():
@@ -81,9 +84,10 @@ def _bulk(bench: CardBench, parts: int, vram_blocks: int) -> None:
 
         trials = {"down": bus.down, "park": lambda: conversation.park(cache), "up": bus.up, "restore": from_ram}
         seconds = bench.side_by_side(trials)
-    size = conversation.size
-    bench.speed(f"restore from RAM, {way} / one pinned copy", size, seconds["restore"], seconds["up"], ">= 0.85")
-    bench.speed(f"park with digests, {way} / one pinned copy", size, seconds["park"], seconds["down"], ">= 0.70")
+    size, way = conversation.size, way if pinned else "not pinned"
+    restore_target, park_target = (">= 0.90", ">= 0.85") if pinned else ("", "")
+    bench.speed(f"restore from RAM, {way} / one pinned copy", size, seconds["restore"], seconds["up"], restore_target)
+    bench.speed(f"park with digests, {way} / one pinned copy", size, seconds["park"], seconds["down"], park_target)
 
 
 def parks_and_restores(bench: CardBench, scratch: Path) -> None:
@@ -100,30 +104,58 @@ def vram_tier(bench: CardBench, scratch: Path) -> None:
     bench.report("restore of 1.6 GB from the VRAM tier (ms)", 1e3 * seconds["restore"], "<= 5")
 
 
-def decoding(bench: CardBench, scratch: Path) -> None:
-    cupy.get_default_memory_pool().free_all_blocks()
-    context, resident, selected = (count // bench.shrink for count in (CONTEXT, RESIDENT, SELECTED))
-    layout = Layout({f"{kind}{layer}": ((HEADS, 256), "int8") for layer in range(LAYERS) for kind in "kv"})
-    pair = by_head(Layout(dict.fromkeys("kv", ((HEADS, 256), "int8"))), context)
+class Decoder:
+    """The arrays of a model with sparse attention, and a live sequence that has its context."""
 
-    def each_layer(rows: int) -> list[dict[str, Any]]:
+    def __init__(self, shrink: int) -> None:
+        cupy.get_default_memory_pool().free_all_blocks()
+        self.context, self.resident, selected = (count // shrink for count in (CONTEXT, RESIDENT, SELECTED))
+        self.layout = Layout({f"{kind}{layer}": ((HEADS, 256), "int8") for layer in range(LAYERS) for kind in "kv"})
+        self.token_bytes = LAYERS * 2 * HEADS * 256
+        self._pair = by_head(Layout(dict.fromkeys("kv", ((HEADS, 256), "int8"))), self.context)
+        self.whole, self.one = self._each_layer(self._pair, self.context), self._each_layer(self._pair, 1)
+        self.selected = self._each_layer(
+            by_head(Layout(dict.fromkeys("kv", ((HEADS, 256), "int8"))), selected), selected
+        )
+        self.numbers = cupy.asarray(np.random.default_rng(0).choice(self.context, selected, replace=False))
+
+    @staticmethod
+    def _each_layer(pair: dict[str, Any], rows: int) -> list[dict[str, Any]]:
         return [{f"{kind}{layer}": pair[kind][:rows] for kind in "kv"} for layer in range(LAYERS)]
 
-    whole, some, one = each_layer(context), each_layer(selected), each_layer(1)
-    numbers = cupy.asarray(np.random.default_rng(0).choice(context, selected, replace=False))
-    token_bytes = LAYERS * 2 * HEADS * 256
-    config = Config(ram=2 * context * token_bytes + 64 * BLOCK, resident_tokens=resident)
-    bus = Bus((context - resident) * token_bytes)
-    with TieredCache(config, Identity("bench"), layout) as cache, cache.open([]) as sequence:
-        for layer in whole:
-            sequence.append(layer)
+    @contextmanager
+    def sequence(self, **settings: Any) -> Iterator[LiveSequence]:
+        ram = 2 * self.context * self.token_bytes + 64 * BLOCK
+        config = Config(ram=ram, resident_tokens=self.resident, **settings)
+        with TieredCache(config, Identity("bench"), self.layout) as cache, cache.open([]) as sequence:
+            for layer in self.whole:
+                sequence.append(layer)
+            yield sequence
+
+    def dense_reads(self, sequence: LiveSequence) -> Trial:
+        return finished(lambda: [sequence.read(layer, slice(-self.context, None)) for layer in self.whole])
+
+    def sparse_reads(self, sequence: LiveSequence, *, check: bool = False) -> Trial:
+        return finished(lambda: [sequence.read(layer, self.numbers, check=check) for layer in self.selected])
+
+    def appends(self, sequence: LiveSequence) -> Trial:
+        return finished(lambda: [sequence.append(layer) for layer in self.one])
+
+    def bus(self) -> Trial:
+        """The bytes that one token's dense reads take from RAM, as one copy."""
+        return Bus((self.context - self.resident) * self.token_bytes).up
+
+
+def decoding(bench: CardBench, scratch: Path) -> None:
+    decoder = Decoder(bench.shrink)
+    with decoder.sequence() as sequence:
         seconds = bench.side_by_side({
-            "bus": bus.up,
-            "dense": finished(lambda: [sequence.read(layer, slice(-context, None)) for layer in whole]),
-            "sparse": finished(lambda: [sequence.read(layer, numbers, check=False) for layer in some]),
-            "checked": finished(lambda: [sequence.read(layer, numbers) for layer in some]),
+            "bus": decoder.bus(),
+            "dense": decoder.dense_reads(sequence),
+            "sparse": decoder.sparse_reads(sequence),
+            "checked": decoder.sparse_reads(sequence, check=True),
         })  # fmt: skip
-        seconds |= bench.side_by_side({"append": finished(lambda: [sequence.append(layer) for layer in one])})
+        seconds |= bench.side_by_side({"append": decoder.appends(sequence)})
     bench.report("one token's sparse reads: 12 layers, 2,048 rows of 131k (ms)", 1e3 * seconds["sparse"], "<= 1.5")
     bench.report("the same, with the range check (ms)", 1e3 * seconds["checked"])
     bench.report("one token's appends, 12 layers (ms)", 1e3 * seconds["append"], "<= 1")
@@ -132,5 +164,42 @@ def decoding(bench: CardBench, scratch: Path) -> None:
     )
 
 
+def decoding_in_a_graph(bench: CardBench, scratch: Path) -> None:
+    decoder, steps = Decoder(bench.shrink), bench.options.repeats + 1
+    with decoder.sequence() as sequence, cupy.cuda.Stream() as stream, sequence.plan(decoder.context + steps) as plan:
+        launches = []
+        for new_rows, selected in zip(decoder.one, decoder.selected, strict=True):
+            launches += [plan.append(new_rows), plan.read(selected, decoder.numbers)]
+        stream.begin_capture()
+        for launch in launches:
+            launch()
+        graph, lengths = stream.end_capture(), itertools.count(decoder.context + 1)
+
+        def step() -> None:
+            plan.advance(next(lengths))
+            graph.launch()
+
+        seconds = bench.side_by_side({"step": finished(step)})
+    bench.report("one token's sparse reads and appends, replayed from a graph (ms)", 1e3 * seconds["step"], "<= 0.8")
+
+
+def without_pinning(bench: CardBench, scratch: Path) -> None:
+    """With `pinned_ram=0`, all of the RAM tier is as it is when CUDA refuses to pin it."""
+    decoder = Decoder(bench.shrink)
+    with decoder.sequence(pinned_ram=0) as sequence:
+        trials = {
+            "bus": decoder.bus(),
+            "dense": decoder.dense_reads(sequence),
+            "sparse": decoder.sparse_reads(sequence),
+        }
+        seconds = bench.side_by_side(trials) | bench.side_by_side({"append": decoder.appends(sequence)})
+    bench.report("not pinned: one token's sparse reads (ms)", 1e3 * seconds["sparse"], "<= 15")
+    bench.report("not pinned: one token's appends (ms)", 1e3 * seconds["append"])
+    bench.report("not pinned: time of dense reads / their bytes on the bus", seconds["dense"] / seconds["bus"])
+    del decoder, trials
+    cupy.get_default_memory_pool().free_all_blocks()
+    _bulk(bench, 24, 128, pinned=False)
+
+
 if __name__ == "__main__":
-    CardBench(__doc__).run(parks_and_restores, vram_tier, decoding)
+    CardBench(__doc__).run(parks_and_restores, vram_tier, decoding, decoding_in_a_graph, without_pinning)

@@ -37,7 +37,7 @@ def test_the_gpu_benchmark_runs_and_reports_no_figure_of_the_standins(tmp_path):
         "from tests.support import cuda; cuda.install(); import runpy; runpy.run_module('bench.gpu', None, '__main__')"
     )
     *lines, last = on_standin("-c", program, "--dry-run", "--repeats=1", "--directory", tmp_path).splitlines()
-    assert len(lines) == 13 and all(line.startswith("ran: ") for line in lines)
+    assert len(lines) == 19 and all(line.startswith("ran: ") for line in lines)
     assert json.loads(last)["figures"] == []
     with pytest.raises(AssertionError, match="needs a CUDA card"):
         on_standin("-c", program)
