@@ -173,10 +173,10 @@ def decoding_in_a_graph(bench: CardBench, scratch: Path) -> None:
         stream.begin_capture()
         for launch in launches:
             launch()
-        graph, lengths = stream.end_capture(), itertools.count(decoder.context + 1)
+        graph, positions = stream.end_capture(), itertools.count(decoder.context)
 
         def step() -> None:
-            plan.advance(next(lengths))
+            plan.advance(next(positions))
             graph.launch()
 
         seconds = bench.side_by_side({"step": finished(step)})

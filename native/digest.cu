@@ -2,6 +2,9 @@
 //
 // Each "block" of the window is a whole entry here: its pieces cover it in order, and its address is not used.
 //
+// XXH3 takes in stripes of 64 bytes. The 16 stripes of a KiB only add to its eight lanes, so they can be summed in any
+// order. Only the scramble after each KiB depends on what came before.
+//
 // An entry's pieces may lie on several cards. Nearly all of the work is in sum_kibs, which every card runs at once on
 // its own pieces. What is left must go through the entry in order. So the cards take turns at that, and each leaves a
 // Handover in pinned RAM for the next. With one card there is one turn.
@@ -144,6 +147,7 @@ extern "C" __global__ void take_turn(const Window* window, const uint64_t* sums,
     Handover& next = after[blockIdx.x];
     next.lanes[lane] = value;
     if (lane == 0) next.position = end;
+    // The next card completes the stripe in which this one stopped, or the last stripe, which overlaps earlier ones.
     const bool is_inside_a_stripe = end < size && (end % STRIPE_BYTES || end > size - STRIPE_BYTES);
     if (is_inside_a_stripe) next.recent[lane] = word(end - STRIPE_BYTES + 8 * lane);
 }

@@ -210,6 +210,10 @@ class BlockManager:
     def load_by_layer(self, moves: Sequence[Move], how: Load, arrival: Arrival) -> bool:
         return self._promoter.load_by_layer(moves, how, arrival)
 
+    def wait_at_close(self, arrival: Arrival) -> None:
+        """`close` waits for it before it destroys the device's events, unless a later load has seen it end."""
+        self._allocator.unpin([], after=[arrival])
+
     def load_zeros(self, pattern: Pattern, arrays: Arrays) -> None:
         with self._allocator.scratch(self._block_bytes) as zeros:
             if not zeros:

@@ -74,7 +74,7 @@ class PinnedBlocks:
         pool, taken = self._pool, list[Entry]()
         with self._shared.mutex:
             lacking = pool.live_blocks + sum([-(-size // pool.block_bytes) for size in sizes]) - pool.lasting_blocks
-            may_fit = lacking <= 0 or lacking <= sum(entry.blocks for entry in pool.live if self._can_yield(entry))
+            may_fit = lacking <= 0 or lacking <= self._blocks_that_can_yield()
         while may_fit and len(taken) < len(sizes):
             blocks = -(-sizes[len(taken)] // pool.block_bytes)
             if may_fit := self._take_room(blocks) and self._allocator.make_room(blocks):
@@ -85,12 +85,18 @@ class PinnedBlocks:
             return taken
         self.unpin(taken)
         message = "the rows of live sequences that are not parked yet must fit in the RAM tier: park, or raise ram"
+        if any(sequence.streamer.stepping for sequence in list(self._sequences)):
+            message += ". A sequence also keeps all of its rows there while a plan's steps run"
         self._shared.refuse("ram", "live_sequence", message)
         raise UsageError(message)
 
     def _can_yield(self, entry: Entry) -> bool:
         """Whether the disk has it, or will."""
         return bool(entry.record or (self._shared.store and entry.state in CACHED))
+
+    def _blocks_that_can_yield(self) -> int:
+        in_graphs = {entry for sequence in self._sequences if sequence.streamer.stepping for entry in sequence.entries}
+        return sum(entry.blocks for entry in self._pool.live if entry not in in_graphs and self._can_yield(entry))
 
     def _oldest_that_can_yield(self) -> Entry | None:
         if self.streamer.stepping:  # The engine may be about to replay a graph that uses every block.

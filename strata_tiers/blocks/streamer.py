@@ -85,7 +85,6 @@ class Streamer:
             for plan in self.stepping:
                 plan.end()
             self.stepping = ()
-            self.cut()
 
     def close_plans(self, plans: Sequence[CardPlan]) -> None:
         for plan in plans:

@@ -8,11 +8,14 @@ from functools import partial
 from ..errors import UsageError
 from ..layout import Layout
 from ..transfer.arrival import Arrival
-from ..transfer.views import Described
+from ..transfer.devices import Arrays
+from ..transfer.views import Described, is_on_device
 from .arguments import Named
 from .block_table import BlockTable
 from .context import Context
 from .geometry import Column, Geometry
+
+Waiter = Callable[[Sequence[str]], None]  # What a result's `wait_for` calls, with the names of some parts.
 
 
 def arrival_for(geometry: Geometry, kv: Named, described: Mapping[Column, Described]) -> Arrival | None:
@@ -23,17 +26,31 @@ def arrival_for(geometry: Geometry, kv: Named, described: Mapping[Column, Descri
     return Arrival([parts[name] for name in geometry.layout.per_token if name in parts], kv)
 
 
-def waiter_for(context: Context, arrival: Arrival | None) -> Callable[[Sequence[str]], None]:
-    """What a result's `wait_for` calls."""
-    layout = context.geometry.layout
-    if not arrival:  # Then the result need not keep the cache alive.
-        return partial(_check_names, layout)
+def nothing_to_wait_for(layout: Layout) -> Waiter:
+    """For a plain restore, whose result need not keep the cache alive."""
+    return partial(_check_names, layout)
+
+
+def waiter_for(context: Context, by_layer: Arrival | None, arrays: Arrays, kv: Named, state: Named) -> Waiter:
+    """Call it once a restore by layer has queued all of its work.
+
+    What did not go by layer was queued on the restore's stream. The engine may call `wait_for` on another, and must
+    get the same whichever way the bytes took. So that work gets an event too.
+    """
+    geometry, rest = context.geometry, Arrival([], {})
+    for lane in arrays.lanes:
+        for given, columns in ((kv, geometry.per_token), (state, geometry.per_state)):
+            own = {name: array for name, array in given.items() if columns[name].view in lane.views}
+            rest.note_queued(lane, {name: array for name, array in own.items() if is_on_device(array)})
+    if rest.is_under_way:
+        context.manager.wait_at_close(rest)
 
     def wait_for(names: Sequence[str]) -> None:
-        _check_names(layout, names)
-        if arrival.is_under_way:  # It is over once the cache has closed, and the gate would then refuse.
-            with context.manager.gate:
-                arrival.hand_over(names or layout.per_token)
+        _check_names(geometry.layout, names)
+        for arrival in (rest, by_layer):
+            if arrival and arrival.is_under_way:  # Closing the cache ends them, and the gate would then refuse.
+                with context.manager.gate:
+                    arrival.hand_over(names or [*geometry.per_token, *geometry.per_state])
 
     return wait_for
 

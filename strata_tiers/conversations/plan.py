@@ -37,7 +37,7 @@ class _Launch:
     def __call__(self) -> None:
         self._plan._require_open()
         for other in self._must_follow:
-            if other._calls <= self._calls:
+            if other._calls <= self._calls:  # In each round, the earlier launch is called first, and so is ahead.
                 name = min(other._names & self._names)
                 raise UsageError(f"the append and the reads of {name!r} must be called in the order of the plan")
         self._queue(self._current_stream().handle)
@@ -55,7 +55,7 @@ class StepPlan:
         self._cards: list[CardPlan] = []
         self._card_of_link: dict[Link, CardPlan] = {}
         self._launches: list[_Launch] = []
-        self._tokens = 0  # After the latest step.
+        self._next_position = 0  # Where the latest step ended.
         self._is_open = True
         self._reservation = object()
         blocks.reserve(self._reservation, max_tokens)
@@ -118,8 +118,8 @@ class StepPlan:
             if use.is_append and any(other.is_append for other in earlier):
                 raise UsageError(f"the plan appends to {name!r} already")
 
-    def advance(self, tokens: int) -> None:
-        """Prepare the step after which the sequence has `tokens`. Then replay the graph, on the current stream.
+    def advance(self, position: int, tokens: int = 1) -> None:
+        """Prepare the step that adds `tokens` to a sequence of `position` tokens. Then replay, on the current stream.
 
         If the plan does not hold for that step, this raises UsageError, and a replay would move nothing.
         """
@@ -127,21 +127,27 @@ class StepPlan:
         with self._gate, self._pinned.lock:
             self._require_open()
             try:
-                if not is_count(tokens) or tokens > self._max_tokens:
-                    raise UsageError(f"this plan is for up to {self._max_tokens} tokens, not for {tokens!r}")
-                if not cards:
-                    raise UsageError("this plan has no append and no read")
-                goes_on = streamer.stepping is cards and tokens > self._tokens
+                self._check_step(position, tokens)
+                # This plan ran the step before, and nothing else has used the sequence since.
+                goes_on = streamer.stepping is cards and position == self._next_position
                 if not goes_on or not all(card.is_on_its_stream for card in cards):
                     self._begin_steps()
                 for card in cards:
-                    card.work_out(tokens)
+                    card.compute(position, tokens)
                 for card in cards:
                     card.send()
             except BaseException:
                 streamer.end_steps()
                 raise
-            self._tokens = tokens
+            self._next_position = position + tokens
+
+    def _check_step(self, position: int, tokens: int) -> None:
+        if not is_count(position) or not is_count(tokens):
+            raise UsageError(f"position and tokens must be whole numbers, not {position!r} and {tokens!r}")
+        if position + tokens > self._max_tokens:
+            raise UsageError(f"this plan is for up to {self._max_tokens} tokens, not for {position + tokens}")
+        if not self._cards:
+            raise UsageError("this plan has no append and no read")
 
     def _begin_steps(self) -> None:
         self._streamer.end_steps()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 from ..blocks.disk_jobs import Outcome
@@ -18,7 +19,7 @@ from ..transfer.arrival import Arrival
 from ..transfer.jobs import Pattern, Piece
 from ..transfer.views import Described, View
 from .arguments import Named, require_rows, row_arrays, state_views, views_of
-from .by_layer import arrival_for, waiter_for
+from .by_layer import arrival_for, nothing_to_wait_for, waiter_for
 from .context import Chain, Context
 from .geometry import Column, Rows
 from .index import Match, states_along
@@ -51,18 +52,23 @@ class Resumption:
         self._context, self._manager, self._geometry = context, context.manager, context.geometry
         self._prompt, self._kv, self._state, self._arrival = prompt, kv, state, arrival
         self._started = time.perf_counter()
-        self._arrays = context.arrays({**views_of(kv or {}), **state})
+        self.arrays = context.arrays({**views_of(kv or {}), **state})
         self.tally: Tally = Counter()
         self._filled: list[Move] = []  # What is in the arrays already, and nothing has overwritten.
 
     def run(self, lease: Lease, while_pinned: Callable[[list[Move]], None] | None = None) -> Match:
+        """Look up and load, nearly always once.
+
+        It goes round again if an entry was damaged, if the disk did not answer for one, or if the bucket brought more.
+        Each round loads only what the arrays do not have yet.
+        """
         limit, timeouts, state_touched = self._prompt.length - 1, 0, False
         with_sides = self._kv is None or any(column.part.optional for column in self._kv)
         fault: Reason | None = None
         longest = -1
         remote = self._manager.remote
         fetch = remote and Fetch(self._context, remote, self._prompt, with_sides)
-        if self._kv and self._arrays.lanes and not self._arrival:
+        if self._kv and self.arrays.lanes and not self._arrival:
             self._send_head(self._kv, lease)
         while True:
             match = self._manager.lookup(partial(self._context.find, self._prompt, limit, with_sides), lease)
@@ -72,16 +78,16 @@ class Resumption:
             if self._kv is not None:
                 require_rows(self._kv, match.tokens)
             moves = self._still_needed(self._moves(match))
-            by_layer = self._chunks_to_send_by_layer(moves, match.tokens) if self._arrival else []
-            moves = moves[len(by_layer) :]
+            deferred_chunks = self._chunks_to_send_by_layer(moves, match.tokens) if self._arrival else []
+            moves = moves[len(deferred_chunks) :]  # Chunks come first among the moves, and in their order.
             state_touched |= bool(match.state)
-            loaded = self._manager.load(moves, Load(self._arrays, self.tally, while_pinned))
+            loaded = self._manager.load(moves, Load(self.arrays, self.tally, while_pinned))
             self._filled += loaded.done
             if not loaded.failed:  # What is here is in place. The bucket may have more, or what was damaged here.
                 if fetch and not timeouts and fetch.bring(match.tokens, lease, self.tally, self._arrived):
                     continue
                 # These go last, because nothing can be taken back or overwritten once they are on their way.
-                if self._send_by_layer(by_layer):
+                if self._load_deferred(deferred_chunks):
                     break
                 continue
             late = [move for move, outcome in loaded.failed if outcome is Outcome.UNAVAILABLE]
@@ -116,7 +122,7 @@ class Resumption:
         match = self._manager.lookup(partial(self._context.find_rows, self._prompt.head(tokens)), lease)
         moves = row_moves(match.chunks[: match.tokens // rows.tokens], rows, match.tokens)
         if moves and None not in [move.entry.ram for move in moves]:  # Reading the disk would make the host wait.
-            self._filled += self._manager.load(moves, Load(self._arrays, self.tally)).done
+            self._filled += self._manager.load(moves, Load(self.arrays, self.tally)).done
 
     def _chunks_to_send_by_layer(self, moves: list[Move], tokens: int) -> list[Move]:
         """The whole chunks with which the moves begin, unless one must come from disk."""
@@ -124,12 +130,12 @@ class Resumption:
         chunks = [move for move in moves if move.entry.kind == CHUNK and move.origin + step <= tokens]
         return [] if None in [move.entry.ram for move in chunks] else chunks
 
-    def _send_by_layer(self, chunks: list[Move]) -> bool:
-        """If they cannot go that way after all, they are loaded as usual. Returns False if that fails."""
-        how = Load(self._arrays, self.tally)
+    def _load_deferred(self, chunks: list[Move]) -> bool:
+        """Send the chunks by layer, or as usual if that cannot be done after all. Returns whether all were loaded."""
+        how = Load(self.arrays, self.tally)
         if chunks and self._arrival and self._manager.load_by_layer(chunks, how, self._arrival):
             return True
-        self._arrival = None
+        self._arrival = None  # A later round then loads everything as usual.
         if not chunks:
             return True
         loaded = self._manager.load(chunks, how)
@@ -154,7 +160,7 @@ class Resumption:
         moves = row_moves(path[first : -(-tokens // rows.tokens)], rows, tokens, first)
         origins = {move.origin for move in moves}
         self._filled = [move for move in self._filled if move.entry.kind != CHUNK or move.origin not in origins]
-        self._filled += self._manager.load(moves, Load(self._arrays, tally, is_hit=False)).done
+        self._filled += self._manager.load(moves, Load(self.arrays, tally, is_hit=False)).done
         self.tally["pcie_bytes"] += tally["pcie_bytes"]
 
     def _moves(self, match: Match) -> list[Move]:
@@ -185,7 +191,7 @@ class Resumption:
                 self.tally, tokens_restored=match.tokens, restore_s=time.perf_counter() - self._started
             ),
             _chain=Chain(self._prompt, match.tokens, context.space.digest, last, match.sides),
-            _wait_for=waiter_for(context, self._arrival),
+            _wait_for=nothing_to_wait_for(self._geometry.layout),
         )
 
     def _clear(self, ranges: Sequence[tuple[Column, int, int]]) -> None:
@@ -197,7 +203,7 @@ class Resumption:
             for at in range(start, end, step)
         ]
         if pieces:
-            self._manager.load_zeros(Pattern(pieces), self._arrays)
+            self._manager.load_zeros(Pattern(pieces), self.arrays)
 
 
 def restore(context: Context, prompt: Prompt, kv: Named, state: Named | None, *, by_layer: bool) -> Restored:
@@ -210,7 +216,10 @@ def restore(context: Context, prompt: Prompt, kv: Named, state: Named | None, *,
             resumption = Resumption(context, prompt, rows, views, arrival)
             with context.manager.lease() as lease:
                 match = resumption.run(lease)
-            return resumption.result(match, resumption.missing(match))
+            restored = resumption.result(match, resumption.missing(match))
+            if not by_layer:
+                return restored
+            return replace(restored, _wait_for=waiter_for(context, arrival, resumption.arrays, kv, state or {}))
     except BaseException:  # Ctrl-C too, which the gate raises last. The caller gets no result that it could wait for.
         if arrival:
             arrival.synchronize()

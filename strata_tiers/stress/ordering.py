@@ -195,8 +195,8 @@ def rows_pass_through_the_pinned_ring(delay: Delay) -> None:
 
 
 def layers_arrive_beside_the_engines_work(delay: Delay) -> None:
-    for way in ("waited for", "parked unawaited", "RAM reused"):
-        with _rig(0, ram_blocks=8 if way == "RAM reused" else 64) as rig:
+    for way in ("waited for", "parked unawaited", "RAM reused", "not pinned"):
+        with _rig(0, 8 if way == "RAM reused" else 64, pinned_ram=0 if way == "not pinned" else None) as rig:
             (tokens, rows), (other, old_rows) = rig.conversation(0, 6), rig.conversation(1, 6)
             rig.cache.park(tokens, rows)
             kv, seen = rig.blank(len(tokens)), rig.blank(len(tokens))
@@ -210,8 +210,9 @@ def layers_arrive_beside_the_engines_work(delay: Delay) -> None:
                 rig.expect_parked(other, rows)
             elif way == "RAM reused":
                 rig.cache.park(*rig.conversation(2, 7))
-            restored.wait_for()
-            rig.expect(kv, rows)
+            with rig.arrays.streams():  # The engine computes on another stream than it restores on.
+                restored.wait_for()
+                rig.expect(kv, rows)
             rig.expect(seen, old_rows)
 
 
@@ -229,7 +230,7 @@ def a_graph_replays_between_plain_calls(delay: Delay) -> None:
             delay()
             sequence.append({name: array[:-1] for name, array in kv.items()})
             with rig.arrays.streams():
-                plan.advance(len(tokens))
+                plan.advance(len(tokens) - 1)
                 delay()
                 graph.launch()
                 sequence.park(tokens)

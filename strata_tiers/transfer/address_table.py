@@ -40,7 +40,10 @@ class AddressTable:
 
 
 class DeviceTable:
-    """A block table's copy on a device. It has the addresses at which that device's kernels see the blocks."""
+    """A block table's copy on a device.
+
+    For each block it has the address at which that device's kernels see it, or PAGEABLE, or 0 if it is on disk.
+    """
 
     def __init__(self, table: AddressTable, device: Device) -> None:
         self._table, self._device = table, device
@@ -52,7 +55,7 @@ class DeviceTable:
         self._allocations: list[int] = []  # Queued kernels may still read an outgrown table.
         table.copies.append(self)
 
-    def look_for_pinned_ram(self) -> None:
+    def mark_stale_if_ram_was_freed(self) -> None:
         """If another sequence has let go of pinned RAM, have the next update try to pin this one's blocks again."""
         if self._releases_seen != self._device.pinning_releases:
             self.stale_from = 0
@@ -61,7 +64,7 @@ class DeviceTable:
         """Call before `update`, and without the device entered."""
         addresses = self._table.addresses
         if self.has_pageable_rows:
-            self.look_for_pinned_ram()
+            self.mark_stale_if_ram_was_freed()
         self._releases_seen = self._device.pinning_releases
         self._device.keep_pinned(self, addresses[addresses != 0])
 
@@ -76,7 +79,7 @@ class DeviceTable:
         blocks = table.addresses[first:].copy()
         in_ram = blocks != 0
         blocks[in_ram] = device.reach(blocks[in_ram].tolist())
-        is_pageable = in_ram & (blocks == 0)
+        is_pageable = in_ram & (blocks == 0)  # `reach` gives 0 for a block that is not pinned.
         blocks[is_pageable] = PAGEABLE
         self.is_pageable = np.concatenate([self.is_pageable[:first], is_pageable])
         self.has_pageable_rows, self.has_rows_on_disk = bool(self.is_pageable.any()), not table.addresses.all()

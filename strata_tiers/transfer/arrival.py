@@ -23,10 +23,10 @@ class _OnItsWay(NamedTuple):
 
 
 class Arrival:
-    """The parts that one restore is still sending. It is also an event, which fires when all have arrived."""
+    """The parts that a restore has queued, and the engine may wait for. As an event, it fires when all have arrived."""
 
     def __init__(self, parts: Sequence[LivePart], arrays: Mapping[str, Any]) -> None:
-        """`parts` are in the order in which they are to arrive, and `arrays` are the engine's, by their names."""
+        """`send` takes `parts` in this order. `arrays` are the engine's, by the names of their parts."""
         self.parts = parts
         # If the engine freed an array that it has not waited for, its allocator would reuse memory that we still fill.
         self._arrays = {part.name: arrays[part.name] for part in parts}
@@ -43,16 +43,7 @@ class Arrival:
         Returns False, and queues nothing, if CUDA has not pinned them all.
         """
         device, parts = lane.link.device, [part for part in self.parts if part.view in lane.views]
-        launches = []
-        for part in parts:
-            table = part.table
-            rows = len(blocks) // table.entry_blocks * part.entry_rows
-            launches.append(
-                Rows(
-                    lane.views[part.view], 0, rows, rows,
-                    0, table.entry_blocks, table.block_bytes, part.offset, part.row_bytes, part.entry_rows,
-                )
-            )  # fmt: skip
+        launches = [_all_rows(part, lane, len(blocks)) for part in parts]
         with lane.link.queueing(lane):
             seen_at, wanted = blocks.copy(), blocks != 0
             seen_at[wanted] = device.reach(blocks[wanted].tolist())
@@ -60,11 +51,19 @@ class Arrival:
                 return False
             device.wait(device.ahead_stream, [device.record(lane.stream)])  # The engine may still use the arrays.
             events = device.send_parts(seen_at, launches)
-            lane.link.arriving = events[-1]
+            lane.link.note_arrival(events[-1], [rows.view for rows in launches])
         self._last_on_each_card.append(events[-1])
         for part, event in zip(parts, events, strict=True):
             self._on_their_way[part.name] = _OnItsWay(device, event, stream_finder(self._arrays[part.name]))
         return True
+
+    def note_queued(self, lane: Lane, arrays: Mapping[str, Any]) -> None:
+        """These arrays of the lane are filled by work that is on the lane's own stream by now."""
+        with lane.link.device:
+            event = lane.link.device.record(lane.stream)
+        self._last_on_each_card.append(event)
+        for name, array in arrays.items():
+            self._on_their_way[name] = _OnItsWay(lane.link.device, event, stream_finder(array))
 
     def hand_over(self, names: Iterable[str]) -> None:
         """Make the engine's current stream wait for these parts. The host does not wait."""
@@ -81,3 +80,20 @@ class Arrival:
     def synchronize(self) -> None:
         wait_for(self._last_on_each_card)
         self._on_their_way, self._arrays = {}, {}
+
+
+def _all_rows(part: LivePart, lane: Lane, blocks: int) -> Rows:
+    """A read of every row that this many blocks hold."""
+    count = blocks // part.table.entry_blocks * part.entry_rows
+    return Rows(
+        lane.views[part.view],
+        first=0,
+        length=count,
+        filled=count,
+        table=0,  # `send_parts` knows where it puts the block table.
+        entry_blocks=part.table.entry_blocks,
+        block_bytes=part.table.block_bytes,
+        offset=part.offset,
+        row_bytes=part.row_bytes,
+        entry_rows=part.entry_rows,
+    )

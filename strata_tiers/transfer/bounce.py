@@ -20,7 +20,10 @@ def half_bytes(block_bytes: int) -> int:
 
 
 class _Download:
-    """An event for bytes that the card writes to the ring. Whoever first waits for it copies them on to RAM."""
+    """An event for bytes that the card writes to the ring. Whoever first waits for it copies them on to RAM.
+
+    So unlike a CUDA event, it never becomes done while it is only polled.
+    """
 
     def __init__(self, copier: Copier, in_ring: Event, runs: NDArray[np.int64]) -> None:
         self._copier, self._in_ring, self._lock = copier, in_ring, threading.Lock()

@@ -61,12 +61,13 @@ class Devices:
                 host[index] = view
                 continue
             if (device, view.stream) not in lanes:
-                link = self._link(device)
-                lanes[device, view.stream] = Lane(link, view.stream, Views())
-                if link.arriving:
-                    link.follow_arrivals(view.stream)
+                lanes[device, view.stream] = Lane(self._link(device), view.stream, Views())
             lanes[device, view.stream].views[index] = view
-        return Arrays(host, list(lanes.values()))
+        arrays = Arrays(host, list(lanes.values()))
+        for lane in arrays.lanes:
+            if lane.link.arriving:  # The engine may pass us arrays that it has not waited for.
+                lane.link.follow_arrivals(lane)
+        return arrays
 
     def _link(self, index: int) -> Link:
         if index not in self.links:

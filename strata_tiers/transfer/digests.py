@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
+from ..errors import ConfigError
 from ..tiers.ram import memory_at
 from .device import HANDOVER_BYTES, Device, DigestShare, Event, Placed, wait_for
 from .jobs import DIGEST_BYTES, SHORT_INPUT_BYTES, Pattern, Piece
@@ -48,7 +49,8 @@ class Hasher:
     def _passes_trial(self) -> bool:
         """A wrong digest could make different rows look stored already, so the kernels must first equal the host.
 
-        Each entry of the trial has two pieces, and the second is misaligned. The card also plays two that take turns.
+        Each entry of the trial has two pieces, and the second is misaligned. The trial runs once as it is, and once
+        as if the two pieces were on different cards.
         """
         rows, width, stride = 400, 104, 128
         with self.device:
@@ -107,10 +109,14 @@ def _take(cards: Sequence[CardArrays], entries: Sequence[Placed]) -> list[bytes]
     with ExitStack() as locks:
         for card in cards:
             locks.enter_context(card.hasher.lock)
-        shares = [
-            DigestShare(hasher.device, views, stream, hasher.scratch(step * scratch_each))
-            for hasher, views, stream in cards
-        ]
+        try:
+            shares = [
+                DigestShare(hasher.device, views, stream, hasher.scratch(step * scratch_each))
+                for hasher, views, stream in cards
+            ]
+        except ConfigError as error:  # The engine has taken the rest of the card's memory.
+            log.info("this park is hashed on the host: %s", error)
+            return [b""] * len(entries)
         try:
             for first in range(0, len(entries), step):
                 handovers, results = (

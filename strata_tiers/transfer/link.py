@@ -8,7 +8,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import itemgetter
 from typing import Any
@@ -20,7 +20,7 @@ from .bounce import BounceRing
 from .device import Device, Event, wait_for
 from .digests import Hasher
 from .jobs import Copier, Pattern, Share, runs_of
-from .views import Views
+from .views import View, Views
 
 # A tag under which VRAM may cache the block (or None), its address in RAM, its pattern and its origin.
 Block = tuple[Any, int, Pattern, int]
@@ -50,16 +50,22 @@ class Link:
         with device:
             address = device.allocate(arena_blocks * block_bytes) if arena_blocks else 0
             # Now, because once CUDA has refused to pin the RAM arena it would refuse this too.
-            self.ring = BounceRing(device, copier, block_bytes)
+            self.bounce = BounceRing(device, copier, block_bytes)
         self.arena: VramArena[Event] = VramArena(address, arena_blocks, block_bytes)
-        self.arriving: Event | None = None  # The end of the latest restore by layer, until that is seen to be over.
+        self.arriving: dict[Event, list[range]] = {}  # The end of each restore by layer, and the memory that it fills.
 
-    def follow_arrivals(self, stream: int) -> None:
-        """Make a stream wait for restores by layer. The engine may pass us arrays that it has not waited for."""
+    def note_arrival(self, done: Event, views: Iterable[View]) -> None:
+        """Call it with the device entered."""
+        self.arriving[done] = [view.bounds() for view in views]
+
+    def follow_arrivals(self, lane: Lane) -> None:
+        """Make the lane's stream wait for the restores by layer that still fill its arrays, if there are any."""
         with self.device:
-            if self.arriving and self.arriving.is_done():
-                self.arriving = None
-            self.device.wait(stream, [self.arriving])
+            self.arriving = {done: filled for done, filled in self.arriving.items() if not done.is_done()}
+            used = [view.bounds() for view in lane.views.values()] if self.arriving else []
+            for done, filled in self.arriving.items():
+                if [one for one in used for other in filled if one.start < other.stop and other.start < one.stop]:
+                    self.device.wait(lane.stream, [done])
 
     @contextmanager
     def queueing(self, lane: Lane) -> Iterator[None]:
@@ -70,7 +76,7 @@ class Link:
                 yield
             except BaseException:
                 streams = (lane.stream, device.upload_stream, device.download_stream, device.ahead_stream)
-                wait_for([*map(device.record, streams), *self.ring.last_uses()])
+                wait_for([*map(device.record, streams), *self.bounce.last_uses()])
                 raise
 
     def scatter_cached(self, lane: Lane, blocks: Sequence[Block]) -> list[bool]:
@@ -96,14 +102,14 @@ class Link:
             if pinned := [block for block, at in zip(blocks, seen_at, strict=True) if at]:
                 fences.append(self._move_pinned(lane, pinned, [at for at in seen_at if at], gather))
             if pageable := [block for block, at in zip(blocks, seen_at, strict=True) if not at]:
-                step = self.ring.half_bytes // self._block_bytes
+                step = self.bounce.half_bytes // self._block_bytes
                 for first in range(0, len(pageable), step):
                     fences += self._bounce(lane, pageable[first : first + step], gather)
             return fences
 
     def _bounce(self, lane: Lane, blocks: Sequence[Block], gather: bool) -> list[Event]:
         """Move pageable blocks through half of the pinned ring. After a scatter, their RAM is free at once."""
-        half = self.ring.next_half()
+        half = self.bounce.next_half()
         addresses = range(half, half + len(blocks) * self._block_bytes, self._block_bytes)
         in_ring, in_ram, sizes = np.array([
             (address + start, ram + start, end - start)
@@ -113,9 +119,9 @@ class Link:
         bounced = [(tag, at, pattern, origin) for at, (tag, _, pattern, origin) in zip(addresses, blocks, strict=True)]
         if gather:
             done = self._move_pinned(lane, bounced, addresses, gather)
-            return [self.ring.note_download(done, runs_of(in_ram, in_ring, sizes))]
-        self.ring.fill(runs_of(in_ring, in_ram, sizes))
-        self.ring.note_upload(self._move_pinned(lane, bounced, addresses, gather))
+            return [self.bounce.note_download(done, runs_of(in_ram, in_ring, sizes))]
+        self.bounce.fill(runs_of(in_ring, in_ram, sizes))
+        self.bounce.note_upload(self._move_pinned(lane, bounced, addresses, gather))
         return []
 
     def _move_pinned(self, lane: Lane, blocks: Sequence[Block], seen_at: Sequence[int], gather: bool) -> Event:
@@ -150,4 +156,4 @@ class Link:
 
     def settle(self) -> None:
         """Wait for the work that uses the link's own memory."""
-        wait_for({*self.arena.last_uses(), *self.ring.last_uses()})
+        wait_for({*self.arena.last_uses(), *self.bounce.last_uses()})

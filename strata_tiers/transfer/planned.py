@@ -4,26 +4,34 @@ A graph freezes a launch's arguments. But `move_rows` takes little more than the
 planned launch owns a fixed place in one table on the card, and before each replay the host sends that table again,
 with the lengths of that step. Between runs of steps the table is all zeros, and a replay then moves nothing.
 
-While steps run, each part's ring in VRAM has exactly its latest rows. So a step follows from the lengths alone, and is
-worked out for all parts at once, with numpy.
+A run of steps lasts from one `advance` until any other call on the sequence. During a run, each part's ring in VRAM has
+exactly its latest rows. So a step's table follows from the lengths alone, and is computed for all parts at once.
+
+The cache never sees a replay, so each append has a receipt: a count of the part's rows, in pinned RAM. The kernel
+raises it only if it equals the step's first row. It therefore stops at the first step that was not replayed.
 """
 
 from __future__ import annotations
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import numpy as np
 
 from ..errors import UsageError
 from ..tiers.ram import memory_at
-from .address_table import Integers, LivePart
+from .address_table import LivePart
 from .resident import Resident
 from .rows import NEVER, ROWS_WORDS, DeviceNumbers, Rows, column_of
 from .views import Stream, View
 
+log = logging.getLogger("strata_tiers")
+
 MOST_USES_OF_A_PART = 8
+_PER_THREAD_STREAM = 2  # cudaStreamPerThread.
 
 _FIRST, _LENGTH, _FILLED = column_of("first"), column_of("length"), column_of("filled")
 _RESIDENT_FROM, _RESIDENT_TO, _KEEP_FROM = column_of("resident_from"), column_of("resident_to"), column_of("keep_from")
@@ -48,7 +56,8 @@ class _Steps:
         self.table = np.array([line.words() for line in lines], np.int64)
         append_line = {use.part: line for line, use in enumerate(uses) if use.is_append}
         self._grows = np.array([use.part in append_line for use in uses])
-        self._follows_append = np.array([append_line.get(use.part, NEVER) <= line for line, use in enumerate(uses)])
+        # True of a part's append, and of the reads that were planned after it.
+        self._sees_new_rows = np.array([append_line.get(use.part, NEVER) <= line for line, use in enumerate(uses)])
         self._is_append = np.array([use.is_append for use in uses])
         self._is_numbered = np.array([use.numbers is not None for use in uses])
         self._numbers = np.array([use.numbers.length if use.numbers else 0 for use in uses])
@@ -56,33 +65,33 @@ class _Steps:
         self._array_rows = np.array([use.array_rows for use in uses])
         self._filled = self._filled_next = np.array([use.part.filled for use in uses])
 
-    def work_out(self, tokens: int) -> None:
-        """Write the table of the step that brings the appended parts to this many tokens, or raise UsageError."""
+    def compute(self, position: int, tokens: int) -> None:
+        """Write the table of the step that adds these tokens at this position, or raise UsageError."""
         table, before = self.table, self._filled
-        after = np.where(self._grows, tokens // self._every, before)
-        seen = np.where(self._follows_append, after, before)
-        lengths = np.where(self._is_append, after - before, np.where(self._is_numbered, self._numbers, seen))
-        if len(misfits := ((lengths < 0) | (lengths > self._array_rows)).nonzero()[0]):
-            raise UsageError(self._explain_misfit(misfits[0], tokens, lengths))
-        oldest_in_ring = np.maximum(seen - table[:, _RING_ROWS], 0)
-        table[:, _FIRST], table[:, _LENGTH], table[:, _FILLED] = before * self._is_append, lengths, seen
-        table[:, _RESIDENT_FROM], table[:, _RESIDENT_TO] = oldest_in_ring, seen
+        if len(wrong := (self._grows & (before != position // self._every)).nonzero()[0]):
+            part = self._uses[wrong[0]].part
+            raise UsageError(
+                f"a step at position {position} needs {part.name!r} to have {position // part.every} rows, and it has "
+                f"{part.filled}: the sequence was truncated or appended to, or an earlier step was not replayed"
+            )
+        after = np.where(self._grows, (position + tokens) // self._every, before)
+        visible = np.where(self._sees_new_rows, after, before)
+        # An append moves the new rows. A read moves one row for each of its numbers, or else every row that it sees.
+        lengths = np.where(self._is_append, after - before, np.where(self._is_numbered, self._numbers, visible))
+        if len(wrong := (lengths > self._array_rows).nonzero()[0]):
+            use = self._uses[wrong[0]]
+            raise UsageError(
+                f"this step would {'append' if use.is_append else 'read'} {lengths[wrong[0]]} rows of "
+                f"{use.part.name!r}, and the planned array holds {use.array_rows}"
+            )
+        oldest_in_ring = np.maximum(visible - table[:, _RING_ROWS], 0)
+        table[:, _FIRST], table[:, _LENGTH], table[:, _FILLED] = np.where(self._is_append, before, 0), lengths, visible
+        table[:, _RESIDENT_FROM], table[:, _RESIDENT_TO] = oldest_in_ring, visible
         table[:, _KEEP_FROM] = np.where(self._is_append, oldest_in_ring, NEVER)
         self._filled_next = after
 
-    def _explain_misfit(self, line: int, tokens: int, lengths: Integers) -> str:
-        use = self._uses[line]
-        name, has = use.part.name, use.part.filled
-        if lengths[line] < 0:
-            return f"{name!r} has {has} rows already, which is more than {tokens} tokens need: truncate first"
-        verb = "append" if use.is_append else "read"
-        return (
-            f"{name!r} has {has} rows, so a step to {tokens} tokens would {verb} {lengths[line]}, "
-            f"and the planned array holds {use.array_rows}"
-        )
-
-    def take(self, tally: Counter[str]) -> None:
-        """Count the step that was last worked out as done. Rows that are read by numbers count as read from RAM."""
+    def commit(self, tally: Counter[str]) -> None:
+        """Count the step that was last computed as done. Rows that are read by numbers count as read from RAM."""
         self._filled = self._filled_next
         for use, filled in zip(self._uses, self._filled.tolist(), strict=True):
             use.part.filled = filled
@@ -106,10 +115,11 @@ class CardPlan:
         self.uses: list[Use] = []
         self._steps: _Steps | None = None
         self._most_uses = MOST_USES_OF_A_PART * part_count
-        with self._device:
+        with self._device, ExitStack() as on_failure:
             self._table = self._device.allocate(8 * ROWS_WORDS * self._most_uses)
-            # For each append, the rows of its part that are known to be written. The kernel counts them here.
+            on_failure.callback(self._device.free, self._table)
             self._receipts_address = self._device.allocate(8 * self._most_uses, pinned=True)
+            on_failure.pop_all()
         self._receipts = memory_at(self._receipts_address, 8 * self._most_uses).view(np.int64)
         self._switch_off(current_stream(), self._most_uses)
 
@@ -136,6 +146,8 @@ class CardPlan:
     def begin(self) -> None:
         """Bring the block tables and the rings up to date. Raises UsageError if a kernel cannot reach every row."""
         resident, stream = self._resident, self.current_stream()
+        if stream.handle == _PER_THREAD_STREAM:
+            raise UsageError("a plan cannot step on the per-thread default stream, which other threads cannot wait for")
         parts = list(dict.fromkeys([use.part for use in self.uses]))
         if on_disk := resident.prepare(parts, stream.handle):
             raise UsageError(
@@ -152,21 +164,25 @@ class CardPlan:
         for line, use in enumerate(self.uses):
             self._receipts[line] = use.part.filled
             receipt = self._receipts_address + 8 * line if use.is_append else 0
-            lines.append(resident.rows_of(use.part, use.view, 0, 0, 0, NEVER)._replace(receipt=receipt))
+            lines.append(
+                resident.rows_of(use.part, use.view, first=0, length=0, filled=0, keep_from=NEVER)._replace(
+                    receipt=receipt
+                )
+            )
         self._steps = _Steps(list(self.uses), lines, stream)
 
-    def work_out(self, tokens: int) -> None:
+    def compute(self, position: int, tokens: int) -> None:
         assert self._steps
-        self._steps.work_out(tokens)
+        self._steps.compute(position, tokens)
 
     def send(self) -> None:
-        """Queue the table of the step that was last worked out. The engine's replay follows it on the same stream."""
+        """Queue the table of the step that was last computed. The engine's replay follows it on the same stream."""
         assert self._steps
         steps, device = self._steps, self._device
         with device:
             device.write(self._table, steps.table, steps.stream.handle)
-            device.record(steps.stream.handle)
-        steps.take(self._tally)
+            device.record(steps.stream.handle)  # It tells the ring of tables when this one has been read.
+        steps.commit(self._tally)
 
     def end(self) -> None:
         """Wait for the replays. If a step was never replayed, its part loses that step's rows and all later ones."""
@@ -174,10 +190,14 @@ class CardPlan:
             return
         self._switch_off(steps.stream, len(steps.table))
         self._steps = None
-        for line, use in enumerate(self.uses):
-            if use.is_append:
-                self._resident.note_ring_is_full(use.part)
-                use.part.filled = int(self._receipts[line])
+        appends = [(use.part, int(self._receipts[line])) for line, use in enumerate(self.uses) if use.is_append]
+        if any(written < part.filled for part, written in appends):
+            log.warning("a plan's step was never replayed, so the live sequence loses its rows from that step on")
+        for part, written in appends:
+            # In this order, because steps after a missing one have still overwritten the ring's oldest rows.
+            self._resident.note_ring_is_full(part)
+            part.filled = written
+        self._resident.cut()
 
     def _switch_off(self, stream: Stream, lines: int) -> None:
         """The blocks that the table names may go to others now, so a replay that comes by mistake must find zeros."""

@@ -53,7 +53,7 @@ class Resident:
         for part in parts:
             table = self._tables[part.table]
             if table.has_pageable_rows:
-                table.look_for_pinned_ram()
+                table.mark_stale_if_ram_was_freed()
             if table.stale_from is not None:
                 self._catch_up(part, stream)
             if table.has_rows_on_disk:
@@ -140,23 +140,23 @@ class Resident:
             self._launch([*launch.values()], numbers, stream, after)
             return
         wait_for(after)  # The host is about to read rows that another card may still be writing.
-        ring = self._link.ring
-        for window in bounce_windows(pageable, ring):
-            ring.fill(window.runs_to_ring())
-            ring.note_upload(self._launch(window.launch, numbers, stream, ()))
+        bounce = self._link.bounce
+        for window in bounce_windows(pageable, bounce):
+            bounce.fill(window.runs_to_ring())
+            bounce.note_upload(self._launch(window.launch, numbers, stream, ()))
 
     def _write(self, launch: Mapping[LivePart, Rows], stream: int) -> Event:
         """Call it with the device entered. Rows for pageable RAM are there when it returns."""
         pageable = self._pageable(launch, None, append=True) if self._any_pageable else []
         if not pageable:
             return self._launch([*launch.values()], None, stream, (), append=True)
-        ring = self._link.ring
+        bounce = self._link.bounce
         try:
-            for window in bounce_windows(pageable, ring):
+            for window in bounce_windows(pageable, bounce):
                 done = self._launch(window.launch, None, stream, (), append=True)
-                ring.note_download(done, window.runs_to_ram())
+                bounce.note_download(done, window.runs_to_ram())
         finally:
-            wait_for(ring.last_uses())
+            wait_for(bounce.last_uses())
         return done
 
     def append(self, lane: Lane, counts: Mapping[LivePart, int]) -> Event:
@@ -164,7 +164,8 @@ class Resident:
         launch, starts = {}, {}
         for part, count in counts.items():
             ring, end = self._rings[part], part.filled + count
-            starts[part] = ring.start if ring.stop == part.filled else part.filled  # Else rows came from elsewhere.
+            # If the host or another card has appended since, the ring's rows and the new ones are not adjacent.
+            starts[part] = ring.start if ring.stop == part.filled else part.filled
             ring.start = ring.stop = 0  # Until the launch is queued.
             launch[part] = self.rows_of(part, lane.views[part.view], part.filled, count, end, end - ring.rows)
             self._tally["pcie_bytes"] += count * part.row_bytes
@@ -184,7 +185,10 @@ class Resident:
             ring, oldest = self._rings[part], part.filled - self._rings[part].rows
             # The kernel does not see rows that are on disk, and the caller counts on those that the window has now.
             keep_from = NEVER if self._tables[part.table].has_rows_on_disk else max(rows.start, oldest)
-            if keep_from < rows.stop and not ring.start <= keep_from <= rows.stop <= ring.stop:
+            ring_has_them = ring.start <= keep_from <= rows.stop <= ring.stop
+            if keep_from < rows.stop and not ring_has_them:
+                # Now the ring forgets the rows that the launch may overwrite. If the rest would not touch the rows
+                # that the launch stores, it forgets all. It learns of the stored rows once the launch is queued.
                 ring.start = max(ring.start, oldest)
                 if keep_from > ring.stop or rows.stop < ring.start or ring.start >= ring.stop:
                     ring.start = ring.stop = keep_from
@@ -248,7 +252,8 @@ class Resident:
 
         Those are the ones that came next last time, or at first those that follow in the layout.
         """
-        self._read_after[self._just_read], self._just_read = just_read, just_read
+        self._read_after[self._just_read] = just_read
+        self._just_read = just_read
         if not self._window.ahead_bytes or not (following := self._read_after.get(just_read) or self._next_in_layout()):
             return
         share = self._window.ahead_bytes // len(following) // ALIGN_BYTES * ALIGN_BYTES

@@ -36,6 +36,12 @@ class View(NamedTuple):
         padding = _ZEROS[(dims := len(self.extents)) :]
         return [self.address, self.run_bytes, dims, *self.extents, *padding, *self.strides, *padding]
 
+    def bounds(self) -> range:
+        """The addresses from its lowest byte to its highest. Other arrays may lie in its gaps."""
+        reaches = [(extent - 1) * stride for extent, stride in zip(self.extents, self.strides, strict=True)]
+        below, above = sum([min(0, reach) for reach in reaches]), sum([max(0, reach) for reach in reaches])
+        return range(self.address + below, self.address + above + self.run_bytes)
+
     def as_numpy(self) -> Bytes:
         first_run = memory_at(self.address, self.run_bytes)
         return np.lib.stride_tricks.as_strided(first_run, (*self.extents, self.run_bytes), (*self.strides, 1))

@@ -35,6 +35,16 @@ def schedule(request, monkeypatch):
     return request.param
 
 
+@pytest.fixture(autouse=True)
+def few_allocations(schedule):
+    """The stand-in opens and closes every allocation around each operation, so a full pool slows later tests."""
+    import cupy
+
+    for device in range(len(cuda_devices())):
+        with cupy.cuda.Device(device):
+            cupy.get_default_memory_pool().free_all_blocks()
+
+
 @pytest.fixture
 def standin():
     return STANDIN or pytest.skip("needs the stand-in's controls")

@@ -56,7 +56,7 @@ class GraphEngine:
         for name, rows in synthetic.rows(self.layout, hashes, start, end).items():
             self.arrays.fill(self.new[name], rows)
             self.arrays.fill(self.numbers[name], np.array(numbers))
-        self.plan.advance(end)
+        self.plan.advance(start, end - start)
         self.replay()
 
     def assert_read(self, hashes, start, end, numbers=(0, 1, 2, 3)):

@@ -110,3 +110,14 @@ def test_a_restore_that_ctrl_c_ends_leaves_nothing_on_its_way(start, monkeypatch
     with pytest.raises(KeyboardInterrupt):
         engine.cache.restore([*ids, 0], kv, by_layer=True)
     assert synthetic.same_bytes(engine.to_host(kv)["v"], engine.rows(ids)["v"])
+
+
+def test_a_call_on_other_arrays_does_not_wait_for_the_layers(start, standin, schedule):
+    if schedule != "lazy":
+        pytest.skip("needs work to run as late as it may")
+    engine, ids = start(), tokens(20 * CHUNK)
+    engine.park(ids)
+    kv = engine.to_device(synthetic.blank_rows(ATTENTION, len(ids)))
+    engine.cache.restore([*ids, 0], kv, by_layer=True)
+    engine.park(tokens(5, 1))
+    assert not synthetic.same_bytes(engine.to_host(kv)["k"], engine.rows(ids)["k"])

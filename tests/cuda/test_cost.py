@@ -113,12 +113,12 @@ def test_advancing_a_plan_costs_a_few_calls_for_any_number_of_layers(wide, stand
             names = (f"k{layer}", f"v{layer}")
             launches += [plan.append(by_head(1, names)), plan.read(by_head(8, names), numbers)]
         graph = captured(stream, launches)
-        plan.advance(1)
+        plan.advance(0)
         calls = []
         with counting(standin, "pageable copies", "cuLaunchKernel", *HOST_WAITS) as counts:
-            for length in range(2, 40):  # Past the ends of two blocks.
+            for position in range(1, 40):  # Past the ends of two blocks.
                 graph.launch()
-                calls.append(calls_in(lambda length=length: plan.advance(length)))
+                calls.append(calls_in(lambda position=position: plan.advance(position)))
     print(f"calls between two replays: {max(calls)}")
     assert max(calls) <= 100 and not any(counts.values())
 

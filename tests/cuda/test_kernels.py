@@ -86,3 +86,12 @@ def test_row_numbers_may_be_on_the_device(start, dtype, step):
         on_device, _ = twin_on_device(numbers)
         sequence.read(out, on_device if dtype != "int16" else cupy.asarray(numbers.copy()), check=False)
     assert engine.to_host(out)["v"].tobytes() == expected.tobytes()
+
+
+def test_a_card_with_no_memory_left_leaves_the_digests_to_the_host(start, monkeypatch):
+    engine, ids = start(), tokens(200 * CHUNK)
+    engine.park(tokens(3, 1))  # Opens the device.
+    kv, allocate = engine.to_device(rows := engine.rows(ids)), CudaDevice.allocate
+    monkeypatch.setattr(CudaDevice, "allocate", lambda device, size, **how: allocate(device, 1 << 50, **how))
+    assert engine.cache.park(ids, kv).tokens == len(ids)
+    assert engine.cache.park(ids, rows).usage.written_bytes == 0

@@ -140,3 +140,16 @@ def test_threads_trade_pinned_ram_while_others_park_and_restore(start):
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(work, range(3)))
     assert pinned_pieces(engine) == 3
+
+
+def test_pieces_that_cuda_refused_in_an_exchange_are_asked_for_again(start, standin):
+    engine, ids = start(), tokens(8 * CHUNK, 1)
+    standin.standin_refuse_pinning_after(2)
+    engine.park(tokens(12 * CHUNK))
+    with engine.cache.open([]) as sequence:
+        standin.standin_refuse_pinning_after(0)
+        append(engine, sequence, ids, 0, 7 * CHUNK)
+        assert pinned_pieces(engine) == 0
+        append(engine, sequence, ids, 7 * CHUNK, 8 * CHUNK)
+        assert pinned_pieces(engine) == 2
+        assert_reads(engine, sequence, ids, "k")

@@ -60,10 +60,10 @@ def test_dense_reads_take_the_latest_rows_from_vram(start):
         assert (sequence.tokens, sequence.usage.vram_bytes) == (101, 2 * 20 * 256)
 
 
-def assert_refused(engine, graph, ids, tokens_after, cause):
+def assert_refused(engine, graph, ids, position, cause, count=1):
     """The step is refused, a replay that comes all the same changes nothing, and the plain calls go on."""
     with pytest.raises(UsageError, match=cause):
-        graph.plan.advance(tokens_after)
+        graph.plan.advance(position, count)
     for array in (*graph.new.values(), *graph.after.values()):
         graph.arrays.fill(array, np.full(array.shape, 3, array.dtype))
     graph.replay()
@@ -87,45 +87,69 @@ def decoding(start):
 
 
 def test_growth_past_the_plan_or_its_arrays_is_refused(decoding):
-    assert_refused(*decoding(max_tokens=41), 42, "for up to 41 tokens")
-    assert_refused(*decoding(room_tokens=41), 42, "would read 42, and the planned array holds 41")
+    assert_refused(*decoding(max_tokens=41), 41, "for up to 41 tokens")
+    assert_refused(*decoding(room_tokens=41), 41, "would read 42 rows of 'k', and the planned array holds 41")
+    assert_refused(*decoding(), 41, "would append 2 rows", count=2)
 
 
-def test_a_step_that_does_not_follow_a_truncation_or_an_append_is_refused(decoding):
-    engine, graph, ids = decoding()
-    graph.sequence.truncate(30)
-    assert_refused(engine, graph, ids[:30], 42, "has 30 rows, so a step to 42 tokens would append 12")
-    append(engine, graph.sequence, ids, 30, 41)
-    assert_refused(engine, graph, ids, 31, "has 41 rows already")
+@pytest.mark.parametrize("length", [30, 40, 42])
+def test_a_step_that_does_not_follow_a_truncation_or_an_append_is_refused(start, length):
+    """The planned arrays have rows enough to fill the gap, which would store rows that the engine never wrote."""
+    engine, ids = start(), tokens(42)
+    with engine.cache.open([]) as sequence:
+        append(engine, sequence, ids, 0, 40)
+        graph = GraphEngine(ATTENTION, sequence, 60, step_tokens=16)
+        graph.step(engine.hashes(ids), 40, 41)
+        if length > 41:
+            append(engine, sequence, ids, 41, length)
+        else:
+            sequence.truncate(length)
+        assert_refused(engine, graph, ids[:length], 41, f"needs 'k' to have 41 rows, and it has {length}")
+
+
+def test_the_per_thread_default_stream_is_refused(decoding):
+    _, graph, ids = decoding()
+    with cupy.cuda.Stream.ptds, pytest.raises(UsageError, match="per-thread default stream"):
+        graph.plan.advance(len(ids))
+
+
+def test_an_append_that_cannot_fit_beside_running_steps_evicts_nobody(decoding):
+    engine, _, _ = decoding(max_tokens=11 * CHUNK, length=10 * CHUNK, ram=24 * BLOCK)
+    engine.park(idle_ids := tokens(4 * CHUNK, 2)).wait()
+    with engine.cache.open([*idle_ids, 0]) as idle, engine.cache.open([]) as other:
+        with pytest.raises(UsageError, match="must fit in the RAM tier"):
+            other.append(engine.rows(tokens(14 * CHUNK, 1)))
+        assert len(idle._pinned.entries) == 4
 
 
 def test_rows_stay_while_steps_run_and_a_step_after_their_eviction_is_refused(decoding):
     engine, graph, ids = decoding(max_tokens=11 * CHUNK, length=10 * CHUNK, ram=24 * BLOCK)
     other_rows = engine.rows(tokens(14 * CHUNK, 1))
     with engine.cache.open([]) as other:
-        with pytest.raises(UsageError, match="must fit in the RAM tier"):
+        with pytest.raises(UsageError, match="while a plan's steps run"):
             other.append(other_rows)
         graph.assert_read(engine.hashes(ids), len(ids) - 1, len(ids))
         graph.sequence.park(ids)
         other.append(other_rows)
-        assert_refused(engine, graph, ids, len(ids) + 1, "have left RAM")
+        assert_refused(engine, graph, ids, len(ids), "have left RAM")
 
 
 def test_ram_that_is_not_pinned_is_refused(start):
     engine, ids = start(pinned_ram=0), tokens(40)
     with engine.cache.open([]) as sequence:
         append(engine, sequence, ids, 0, 40)
-        assert_refused(engine, GraphEngine(ATTENTION, sequence, 60), ids, 41, "not pinned")
+        assert_refused(engine, GraphEngine(ATTENTION, sequence, 60), ids, 40, "not pinned")
 
 
-def test_a_step_that_was_never_replayed_is_not_parked(decoding):
+def test_a_step_that_was_never_replayed_is_not_parked(decoding, caplog):
     engine, graph, ids = decoding()
     longer = [*ids, 7, 8]
-    graph.plan.advance(42)
+    graph.plan.advance(41)
     graph.step(engine.hashes(longer), 42, 43)
     with pytest.raises(UsageError, match="cannot park 43 tokens: the sequence has rows for 41"):
         graph.sequence.park(longer)
-    graph.plan.advance(42)  # As after Ctrl-C, the same step is prepared twice.
+    assert "never replayed" in caplog.text
+    graph.plan.advance(41)  # As after Ctrl-C, the same step is prepared twice.
     graph.step(engine.hashes(longer), 41, 42)
     graph.assert_read(engine.hashes(longer), 41, 42)
     graph.sequence.park(longer[:42])
@@ -162,7 +186,7 @@ def test_wrong_plans_get_clear_errors(start):
                 sequence.plan(max_tokens)
         plan = sequence.plan(10)
         with pytest.raises(UsageError, match="no append and no read"):
-            plan.advance(1)
+            plan.advance(0)
         add, read = plan.append(kv), plan.read(kv)
         for call, cause in [
             (read, "in the order of the plan"),
@@ -171,7 +195,7 @@ def test_wrong_plans_get_clear_errors(start):
             (lambda: plan.read({}), "at least one array"),
             (lambda: plan.read(kv, [1, 2]), "integers on device 0"),
             (lambda: plan.read(kv, cupy.asarray(np.arange(5))), "has 4 rows, and the plan needs at least 5"),
-            (lambda: plan.advance(1.0), "not for 1.0"),
+            (lambda: plan.advance(1.0), "not 1.0 and 1"),
             (lambda: [plan.read(kv) for _ in range(8)], "8 times on average"),
         ]:
             with pytest.raises(UsageError, match=cause):
@@ -185,7 +209,7 @@ def test_planned_launches_also_work_without_a_graph(start):
     kv, out = engine.to_device(engine.rows(ids)), engine.to_device(synthetic.blank_rows(ATTENTION, 4))
     with engine.cache.open([]) as sequence, sequence.plan(4) as plan:
         launches = [plan.append(kv), plan.read(out)]
-        plan.advance(4)
+        plan.advance(0, 4)
         for launch in launches:
             launch()
         assert engine.to_host(out)["v"].tobytes() == engine.rows(ids)["v"].tobytes()

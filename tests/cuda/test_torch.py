@@ -102,8 +102,8 @@ def test_a_torch_graph_replays_a_planned_step():
                 read()
                 position += 1
             seen = []
-            for length in range(2901, 3001):
-                plan.advance(length)
+            for at in range(2900, 3000):
+                plan.advance(at)
                 graph.replay()
                 seen.append(out.clone())
         assert all(same_bytes(found, rows[[at, at - 50]]) for at, found in enumerate(seen, 2900))

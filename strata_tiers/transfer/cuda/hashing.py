@@ -24,12 +24,12 @@ def _turns_needed(shares: Sequence[DigestShare], patterns: set[Pattern]) -> int:
     card_of_view = np.zeros(max([pattern.view_count for pattern in patterns]), np.int64)
     for number, share in enumerate(shares):
         card_of_view[[view for view in share.views if view < len(card_of_view)]] = number
-    most_handovers = 0
+    most_changes = 0
     for pattern in patterns:
         cards = card_of_view[pattern.table[:, 0]]
-        handovers = cards[0] + ((cards[1:] - cards[:-1]) % len(shares)).sum()
-        most_handovers = max(most_handovers, int(handovers))
-    return most_handovers + 1
+        changes = cards[0] + ((cards[1:] - cards[:-1]) % len(shares)).sum()
+        most_changes = max(most_changes, int(changes))
+    return most_changes + 1
 
 
 def queue_digests(shares: Sequence[DigestShare], entries: Sequence[Placed], handovers: int, digests: int) -> None:
@@ -46,6 +46,7 @@ def queue_digests(shares: Sequence[DigestShare], entries: Sequence[Placed], hand
             grid = (-(-_THREADS_A_KIB * kibs // _SUM_THREADS), count)
             device.launch("sum_kibs", grid, _SUM_THREADS, (tables[-1], share.sums, kibs), share.stream)
 
+        # `handovers` has two buffers. Each turn reads the one that the turn before it wrote, and writes the other.
         turns, before = _turns_needed(shares, patterns), 0
         previous_turn: Event | None = None
         for turn in range(turns):
@@ -59,6 +60,7 @@ def queue_digests(shares: Sequence[DigestShare], entries: Sequence[Placed], hand
                 if turn == turns - 1:
                     device.launch("merge_lanes", (count,), 1, (after, digests), share.stream)
                 previous_turn, before = device.record(share.stream), after
-        for device, share in zip(devices[turns:], shares[turns:], strict=True):  # These summed, and had no turn.
+        # These cards had no turn. An event tells their ring of tables when `sum_kibs` has read its table.
+        for device, share in zip(devices[turns:], shares[turns:], strict=True):
             with device:
                 device.record(share.stream)

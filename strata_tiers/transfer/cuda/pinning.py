@@ -50,11 +50,14 @@ class Pinning:
         self.is_pinned: PieceMask = np.zeros(self.piece_count, bool)
         self.releases = 0  # How often live sequences have let go of pieces.
         is_capped = most_bytes is not None and most_bytes < arena.size
-        self._pieces_left = (most_bytes or 0) // self.piece_bytes if is_capped else self.piece_count
+        # The config's cap, or as many as CUDA had pinned when it first refused.
+        self._most_pieces = (most_bytes or 0) // self.piece_bytes if is_capped else self.piece_count
+        self._pieces_left = self._most_pieces  # That may still be asked for.
         self._live_pieces: dict[object, PieceMask] = {}
         self._devices: list[CudaDevice] = []
         self._spare = 0
-        self._is_at_limit = self._was_refused = False
+        self._needs_spare = True  # Until the arena has taken all that it may.
+        self._was_refused = False
         self._touching: Batch | None = None
         self._devices_lock, self._lock = threading.Lock(), threading.RLock()
 
@@ -82,21 +85,22 @@ class Pinning:
             except runtime.CUDARuntimeError as error:  # cupy has cleared it, so the engine will not see it.
                 self._note_refusal(error)
             if not self._pieces_left:
-                self._is_at_limit = True
+                self._needs_spare = False
                 self._free_spare()
 
     def _note_refusal(self, error: Exception) -> None:
         if not self._was_refused:
+            self._most_pieces = int(self.is_pinned.sum())
             log.warning(
                 "CUDA pinned only %d of the RAM tier's %d MiB (%s): the rest goes through a small pinned ring",
-                int(self.is_pinned.sum()) * self.piece_bytes >> 20, self.arena.size >> 20, error,
+                self._most_pieces * self.piece_bytes >> 20, self.arena.size >> 20, error,
             )  # fmt: skip
             self._on_refusal()
         self._was_refused, self._pieces_left = True, 0
 
     def _set_spare_aside(self) -> None:
         """Hold back some pinned memory while the arena takes more, so that a card which opens later gets its ring."""
-        if not self._spare and not self._is_at_limit:
+        if self._needs_spare and not self._spare:
             size = 2 * bounce.half_bytes(self.arena.block_bytes) + _CARD_TABLES_BYTES
             self._spare = runtime.hostAlloc(size, PORTABLE_AND_MAPPED)
 
@@ -112,12 +116,14 @@ class Pinning:
         wanted = np.zeros(self.piece_count, bool)
         wanted[(addresses - self.arena.address) // self.piece_bytes] = True
         with device, self._lock:
-            before = self._live_pieces.pop(owner, wanted)
-            if (before & ~wanted).any():
+            before = self._live_pieces.pop(owner, None)
+            if before is not None and (before & ~wanted).any():
                 self.releases += 1
             if not len(addresses):
                 return
             self._live_pieces[owner] = wanted
+            # CUDA may have refused a piece in exchange for one that we gave up. The room may be back by now.
+            self._pieces_left = self._most_pieces - int(self.is_pinned.sum())
             self.pin(np.flatnonzero(wanted & ~self.is_pinned).tolist())
             if not self._pieces_to_give_up(wanted):
                 return

@@ -119,7 +119,7 @@ Region region_of(Address address, size_t size) {
 }
 
 Stream* stream_of(Handle handle) {
-    if (handle <= 1) return world.streams[current_device()];
+    if (handle <= 2) return world.streams[current_device()];
     auto found = world.stream_handles.find(handle);
     return found == world.stream_handles.end() ? nullptr : found->second;
 }
