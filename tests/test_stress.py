@@ -66,7 +66,7 @@ def test_each_profile_passes_on_the_standin(tmp_path, profile, stages):
     site = ROOT / "tests/support/cuda/site"
     report = stress(tmp_path, "--profile", profile, "--tokens", "1024", site=site, python=STANDIN_PYTHON)
     assert_passed(report)
-    assert (report["stages"], report["ordering_scenarios"]) == (stages, 8)
+    assert (report["stages"], report["ordering_scenarios"]) == (stages, 11)
     assert "no figure here is a GPU's" in report["note"]
 
 
