@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
@@ -34,9 +35,16 @@ def _cgroup_room(root: Path, membership: Path) -> Iterator[int]:
                 yield room + int(stat.get(reclaimable, 0))
 
 
+def _host_free_bytes() -> int:
+    try:
+        return int(psutil.virtual_memory().available)
+    except (OSError, KeyError):  # Some sandboxes hide /proc/meminfo, or leave it empty.
+        return os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def free_ram_bytes(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
     """Free RAM, within the container's limit: psutil sees only the host's."""
-    return max(0, min([psutil.virtual_memory().available, *_cgroup_room(root, membership)]))
+    return max(0, min([_host_free_bytes(), *_cgroup_room(root, membership)]))
 
 
 def auto_ram_bytes(leave_free_bytes: int) -> int:
