@@ -157,6 +157,15 @@ class TieredCache:
         with self._gate, self._manager.transaction() as tree:
             checkpoints.unkeep(tree, path_to(self._chain_of(parked, "parked").last_chunk), parked.tokens)
 
+    def _drop_states(self, prompt: Any, media: Iterable[Media], salt: Salt, after: int) -> None:
+        """Remove from this machine the states along a prompt that lie past `after` tokens. Its rows stay."""
+        is_dropped = True
+        while is_dropped:
+            with self._matched(prompt, media, salt) as (_, match):
+                state = match.state[-1] if match.tokens > after else None
+            with self._gate, self._manager.transaction() as tree:
+                is_dropped = state is not None and checkpoints.drop(tree, state)
+
     def _trace(self, prompt: Any, media: Iterable[Media], salt: Salt) -> None:
         self._context.trace(Prompt(prompt, media, salt))
 

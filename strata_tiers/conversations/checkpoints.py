@@ -120,6 +120,13 @@ def unkeep(tree: Transaction, path: Sequence[Entry], end: int) -> None:
         tree.set_flags(state, state.flags & ~KEPT)
 
 
+def drop(tree: Transaction, state: Entry) -> bool:
+    """Remove a state, unless it is being read. Returns whether it is gone."""
+    if state not in tree.being_read():
+        _remove(tree, state)
+    return tree.get(state.key) is None
+
+
 def _remove(tree: Transaction, state: Entry) -> None:
     for link in reversed(state_chain(state)):
         if link.children:
