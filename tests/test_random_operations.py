@@ -2,10 +2,12 @@
 
 import os
 import random
+from unittest.mock import Mock
 
 import pytest
 
 from strata_tiers import Media
+from strata_tiers.conversations import children, index
 from strata_tiers.stress import synthetic
 from strata_tiers.transfer.machine import Machine
 
@@ -118,8 +120,12 @@ def test_with_room_on_disk_every_match_is_the_longest(start, disk_io, layout, se
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_an_index_of_siblings_finds_what_a_scan_finds(start, monkeypatch, layout, seed):
-    monkeypatch.setattr("strata_tiers.conversations.children.FEW", 1)
+    for module in (children, index):  # Each has its own copy of the name.
+        monkeypatch.setattr(module, "FEW", 1)
+    near = Mock(wraps=index.near)
+    monkeypatch.setattr(index, "near", near)
     run(start, LAYOUTS[layout], seed, roomy=True, ram=96 * BLOCK, disk="32MiB", checkpoints=999)
+    assert any("all_longer" in call.kwargs for call in near.call_args_list), "no match went through the index"
 
 
 @pytest.mark.parametrize("seed", SEEDS)
