@@ -18,7 +18,7 @@ import numpy as np
 import psutil
 
 from strata_tiers.engines.llama import mapping, slot_file
-from strata_tiers.engines.llama.tokens import Tokens
+from strata_tiers.engines.servers.tokens import Tokens
 from tests.support import gguf_models, servers
 
 from .common import Bench, drop_page_cache, timed
@@ -139,7 +139,7 @@ def after_a_restart(bench: Bench, rig: Rig, messages: Messages) -> None:
         cold = ask(engine, with_question(messages))[0]
     detail = f"{np.median(seconds['ours']):.2f} against {np.median(seconds['own']):.2f} s"
     bench.report(
-        "first token after a restart / the engine's own restore", seconds["ours"] / seconds["own"], "<= 1.5", detail
+        "first token after a restart / the engine's own restore", seconds["ours"] / seconds["own"], "<= 1.3", detail
     )
     bench.report("a cold read / first token after a restart", cold / seconds["ours"], ">= 30", f"{cold:.1f} s cold")
 
@@ -159,7 +159,7 @@ def in_the_slot(bench: Bench, rig: Rig, messages: Messages) -> None:
 def memory(bench: Bench, rig: Rig) -> None:
     """A CPU would read for many minutes, so the engine is given random rows."""
     like, ids = slot_file.parse(mapping.mapped(rig.in_ram / "ready")), np.arange(GIGABYTE_TOKENS) % 40_000 + 100
-    data = mapping.create(rig.in_ram / "large", list(like.blank(Tokens.of(ids), [len(ids)], None)))
+    data = mapping.create(rig.in_ram / "large", list(like.blank(Tokens.of(ids), [len(ids)])))
     (section,) = slot_file.parse(data).sections
     section.positions[:] = np.arange(len(ids))
     for tensor in section.tensors:

@@ -41,6 +41,14 @@ INTERFACE = {
     "pinned_blocks",
     "remote",
 }
+# What each package of serve/ may import of the rest of it. http/ knows a slot's request, and nothing else of slots.
+WITHIN_SERVE = {
+    "clients": (),
+    "stores": ("clients",),
+    "slots": ("clients", "stores", "tasks"),
+    "page": ("clients", "models", "slots.turn"),
+    "http": ("clients", "listening", "models", "page.status", "slots.turn", "tasks"),
+}
 SOURCES = {path.relative_to(PACKAGE).with_suffix("").parts: path.read_text("utf-8") for path in PACKAGE.rglob("*.py")}
 
 
@@ -53,9 +61,17 @@ def imports(module, source):
             yield from (alias.name.split(".") for alias in node.names)
 
 
+def crosses_within_serve(module, path):
+    if module[0] != "serve" or module[1] not in WITHIN_SERVE or path[:1] != ["serve"]:
+        return False
+    return not any(".".join(path[1:]).startswith(f"{name}.") for name in (module[1], *WITHIN_SERVE[module[1]]))
+
+
 def faults(module, source):
     layer = module[0]
     for package, *path in imports(module, source):
+        if package == "strata_tiers" and crosses_within_serve(module, path):
+            yield f"imports {'.'.join(path)}"
         if package == "strata_tiers" and path and path[0] in DEPTH:
             if DEPTH[path[0]] < DEPTH[layer]:
                 yield f"imports {path[0]}, which is above it"
@@ -85,6 +101,8 @@ def test_the_layers_hold():
         (("tiers", "store"), "from ..blocks.entry import Entry"),
         (("engines", "vllm", "tier"), "from ... import blocks"),
         (("engines", "vllm", "tier"), "self._cache._manager.flush()"),
+        (("serve", "http", "app"), "from ..slots.slot import Slot"),
+        (("serve", "stores", "rows"), "from ..http.relay import Exchange"),
         (("conversations", "live"), "from ..blocks.shared import SharedState"),
         (("conversations", "live"), "context.manager._shared.lock"),
     ],

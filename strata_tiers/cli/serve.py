@@ -13,11 +13,11 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import click
-import psutil
 
 from ..config import Config, files
 from ..config.flags import beside
 from ..errors import ConfigError
+from ..tiers.capacity import free_ram_bytes
 from .common import PATH, Report, reporting
 
 # The engine loads its weights after we start, and a restore from RAM is little quicker than one from an SSD.
@@ -33,7 +33,7 @@ def _for_serving(config: Config, folders: Mapping[str, Path], **options: Any) ->
     if config.directory is None:
         raise click.UsageError("Give --cache-dir, or a --config that names a directory.")
     files.refuse_inside(config.directory, folders)
-    ram = min(_MOST_AUTO_RAM_BYTES, psutil.virtual_memory().available // _AUTO_RAM_SHARE)
+    ram = min(_MOST_AUTO_RAM_BYTES, free_ram_bytes() // _AUTO_RAM_SHARE)
     close_s = _CLOSE_S if config.engine_close_s is None else config.engine_close_s
     return replace(config, vram=0, ram=ram if config.ram == "auto" else config.ram, engine_close_s=close_s)
 
@@ -68,8 +68,8 @@ def _log_to_stdout() -> None:
 @click.option("--disk", metavar="SIZE", help="The quota, as in 100GiB. A new directory gets 30GiB, or what fits.")
 @click.option("--ram", metavar="SIZE", help="The RAM tier. By default an eighth of the free RAM, up to 4GiB.")
 @click.option("--remote", metavar="URL", help="Share conversations through this bucket, as in s3://bucket/prefix.")
-@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
-@click.option("--port", type=click.IntRange(0, 65535), default=8080, show_default=True)
+@click.option("--host", help="The address to listen on. By default the engine's --host, or 127.0.0.1.")
+@click.option("--port", type=click.IntRange(0, 65535), help="By default the engine's --port, or 8080.")
 @click.option("--upstream", metavar="URL", help="Attach to this running engine, and start none.")
 @click.option("--slot-dir", type=PATH, help="With --upstream: the folder in which that engine saves its slots.")
 @click.option(
@@ -80,7 +80,8 @@ def _log_to_stdout() -> None:
 @reporting
 def serve(
     cache_dir: Path | None, config_path: Path | None, disk: str | None, ram: str | None, remote: str | None,
-    host: str, port: int, upstream: str | None, slot_dir: Path | None, idle: float, command: Sequence[str],
+    host: str | None, port: int | None, upstream: str | None, slot_dir: Path | None, idle: float,
+    command: Sequence[str],
 ) -> Report:  # fmt: skip
     """Stand in front of llama-server or Strata, and keep its conversations across switches and restarts."""
     config = Config.load(config_path) if config_path else Config()
@@ -97,6 +98,5 @@ def serve(
     except ModuleNotFoundError as error:
         raise ConfigError(f'serve needs {error.name}: install the extra, with pip install ".[serve]"') from error
     _log_to_stdout()
-    return dict(
-        asyncio.run(main.run(main.Options(config, host, port, idle, command, upstream and _url(upstream), slot_dir)))
-    )
+    options = main.Options(config, host, port, idle, command, upstream and _url(upstream), slot_dir, free_ram_bytes)
+    return dict(asyncio.run(main.run(options)))

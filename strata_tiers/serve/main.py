@@ -6,33 +6,37 @@ import asyncio
 import logging
 import os
 import signal
-import socket
+import ssl
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import platformdirs
 import uvicorn
 
 from ..config import Config
-from ..engines.llama.flags import Flags, with_our_flags
+from ..engines.llama import flags
+from ..engines.servers.connection import EngineError
+from ..engines.servers.kind import Command
+from ..engines.servers.scratch import Scratch
 from ..errors import ConfigError
 from ..identity import Identity
 from ..keyed import KeyedCache
-from .app import Proxy
-from .control import Control, EngineError
-from .forwarding import new_session
-from .journal import Journal
+from ..results import Closed
+from .http.app import Proxy
+from .http.upstream import Upstream, new_session
+from .listening import address_of, listener_on
 from .models import Models
+from .page.journal import Journal
+from .page.status import Status
 from .process import Supervisor, free_port, janitor_for
-from .scratch import Scratch
-from .status import Status
-from .tasks import logged
+from .tasks import reported
 
 log = logging.getLogger("strata_tiers")
 
+_DEFAULT_HOST, _DEFAULT_PORT = "127.0.0.1", 8080
 _SAVING_SHARE = 0.7  # Of `engine_close_s`. The rest is for writing out what the engine has saved.
 _POLL_S = 0.05
 
@@ -40,12 +44,13 @@ _POLL_S = 0.05
 @dataclass(frozen=True)
 class Options:
     config: Config
-    host: str
-    port: int
+    host: str | None  # Without these two, the engine's command says where to listen.
+    port: int | None
     idle_s: float
-    command: Sequence[str]  # Of the engine to start, or else:
+    command: Sequence[str]  # Of the engine to start. Without one, the next two name an engine that is running.
     upstream: str | None
     slot_directory: Path | None
+    free_ram_bytes: Callable[[], int]
 
 
 class _Server(uvicorn.Server):
@@ -54,81 +59,113 @@ class _Server(uvicorn.Server):
         yield  # uvicorn would wait for every reply to end.
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _new_server(proxy: Proxy, front: flags.Front) -> _Server:
+    settings = uvicorn.Config(
+        proxy, interface="asgi3", lifespan="off", log_config=None, log_level="error", access_log=False,
+        server_header=False, date_header=False, proxy_headers=False, timeout_graceful_shutdown=1,
+        http="h11",  # The other parser, httptools, loses the body of a request that offers an upgrade to HTTP/2.
+        ssl_keyfile=front.key_file, ssl_certfile=front.certificate_file,
+    )  # fmt: skip
     try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        raise ConfigError(f"cannot listen on {host} port {port}: {error.strerror}") from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Else each token could wait 40 ms for the next.
-    return listener
+        settings.load()
+    except (OSError, ssl.SSLError, AssertionError) as error:
+        raise ConfigError(f"cannot use the engine's --ssl-key-file and --ssl-cert-file: {error}") from error
+    return _Server(settings)
 
 
-async def _greet(control: Control, models: Models, supervisor: Supervisor | None, stopping: asyncio.Event) -> None:
-    """Probe the engine as soon as it is ready, so that the first request need not."""
-    said_so = bool(supervisor)
+def _event_on_signals() -> asyncio.Event:
+    loop, event = asyncio.get_running_loop(), asyncio.Event()
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK"):
+        number = getattr(signal, name, None)
+        if number and signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, lambda *_: loop.call_soon_threadsafe(event.set))
+    return event
+
+
+async def _greet(upstream: Upstream, models: Models, supervisor: Supervisor | None, command: Command) -> None:
+    """Identify the engine as soon as it is ready, so that the first request need not."""
+    has_said_so = bool(supervisor)
     while True:
         try:
-            await control.call("/health")
+            await upstream.connection({}).fetch("GET", "/health")
             break
         except EngineError as error:
-            if error.status not in (0, 503):
+            if not error.is_unavailable:
                 break
-            if not said_so:
-                log.info("waiting for the engine at %s", control.url)
-            said_so = True
+            if not has_said_so:
+                log.info("waiting for the engine at %s", upstream.url)
+            has_said_so = True
         await asyncio.sleep(_POLL_S)
     if supervisor:
         supervisor.has_worked = True
-    with logged("requests are not cached"):
-        control = replace(control, key=(supervisor.flags if supervisor else Flags([], os.environ)).api_key)
-        if await control.is_admitted() and (await control.call("/props")).get("role") != "router":
-            await models.find(control, stopping)
+    with reported("requests are not cached"):
+        key = flags.api_key(command)
+        connection = upstream.connection({"Authorization": f"Bearer {key}"} if key else {})
+        try:
+            props = await models.admit(connection)
+        except EngineError as error:
+            if not error.is_unauthorized:  # Otherwise the first request will bring a key.
+                raise
+        else:
+            if not models.is_router:
+                await models.find(connection, props, "", asyncio.Event())
     log.info("ready")
+
+
+async def _save_and_close(
+    models: Models, cache: KeyedCache, engine: asyncio.Task[object], seconds: float | None
+) -> Closed:
+    started = time.monotonic()
+    try:
+        async with asyncio.timeout(None if seconds is None else seconds * _SAVING_SHARE):
+            await models.save_all(with_busy=True)
+    except TimeoutError:
+        log.warning("engine_close_s ran out before every slot was saved")
+    engine.cancel()
+    left_s = None if seconds is None else max(0.0, started + seconds - time.monotonic())
+    return await asyncio.to_thread(cache.close, left_s)
 
 
 async def run(options: Options) -> dict[str, float]:
     """Until a signal. Returns the totals."""
-    loop, stopping, config, journal = asyncio.get_running_loop(), asyncio.Event(), options.config, Journal()
-    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK"):
-        if (number := getattr(signal, name, None)) and signal.getsignal(number) is not signal.SIG_IGN:
-            signal.signal(number, lambda *_: loop.call_soon_threadsafe(stopping.set))
+    stopping, config, journal = _event_on_signals(), options.config, Journal()
+    command = Command(options.command, dict(os.environ), Path.cwd())
+    front = flags.front_of(command) if options.command else flags.Front()
+    hosts = [options.host] if options.host else front.hosts or [_DEFAULT_HOST]
+    port = next(each for each in (options.port, front.port, _DEFAULT_PORT) if each is not None)
     async with AsyncExitStack() as stack:
-        listener = stack.enter_context(_listen(options.host, options.port))
-        scratch = Scratch(options.slot_directory, platformdirs.user_cache_path("strata_tiers") / "scratch")
+        listeners = [stack.enter_context(listener_on(host, port)) for host in hosts]
+        spill_folder = platformdirs.user_cache_path("strata_tiers") / "scratch"
+        scratch = Scratch(options.slot_directory, spill_folder, options.free_ram_bytes)
         stack.callback(scratch.close)
         if os.name == "posix" and scratch.directory.stat().st_mode & 0o044:
             log.warning("other users can read the prompts that pass through %s: chmod 700 it", scratch.directory)
         to_janitor, supervisor, url = stack.enter_context(janitor_for(scratch.stems)), None, options.upstream
         if not url:
-            url = f"http://127.0.0.1:{(port := free_port())}"
-            supervisor = Supervisor(with_our_flags(options.command, port, scratch.directory), to_janitor)
+            engine_port = free_port()
+            url = f"http://127.0.0.1:{engine_port}"
+            supervisor = Supervisor(flags.behind_proxy(command, engine_port, scratch.directory), to_janitor)
         cache = await asyncio.to_thread(KeyedCache, config, Identity("serve"))
         stack.callback(cache.close)
-        control = Control(await stack.enter_async_context(new_session()), url)
+        upstream = Upstream(await stack.enter_async_context(new_session()), url, front.api_prefix)
         models = Models(cache, config, scratch, journal, supervisor, options.idle_s)
-        status = Status(control, models, journal, cache, config, options.host)
-        proxy = Proxy(control, models, status)
-        settings = uvicorn.Config(
-            proxy, interface="asgi3", lifespan="off", log_config=None, log_level="error", access_log=False,
-            server_header=False, date_header=False, proxy_headers=False, timeout_graceful_shutdown=1,
-        )  # fmt: skip
-        serving = asyncio.create_task((server := _Server(settings)).serve([listener]))
-        host = f"[{options.host}]" if ":" in options.host else options.host
-        log.info("listening on http://%s:%d, with its status at /strata", host, listener.getsockname()[1])
-        engine = asyncio.create_task(supervisor.run() if supervisor else asyncio.Event().wait())
-        greeting = asyncio.create_task(_greet(control, models, supervisor, asyncio.Event()))
+        own_names = {host.lower() for host in hosts}
+        status = Status(upstream.connection({}), models, journal, cache, config, own_names)
+        proxy = Proxy(upstream, models, status, own_names, shows_slots=front.shows_slots)
+        server = _new_server(proxy, front)
+
+        serving = asyncio.create_task(server.serve(listeners))
+        for host, listener in zip(hosts, listeners, strict=True):
+            address = address_of(host, listener, has_tls=bool(front.certificate_file))
+            log.info("listening on %s, with its status at /strata", address)
+        engine: asyncio.Task[object] = asyncio.create_task(supervisor.run() if supervisor else asyncio.Event().wait())
+        greeting = asyncio.create_task(_greet(upstream, models, supervisor, command))
         await asyncio.wait([engine, serving, asyncio.create_task(stopping.wait())], return_when=asyncio.FIRST_COMPLETED)
 
         greeting.cancel()
-        server.should_exit, seconds, started = True, config.engine_close_s, time.monotonic()
-        try:
-            async with asyncio.timeout(seconds and seconds * _SAVING_SHARE):
-                await proxy.stop()
-                await models.save_all()
-        except TimeoutError:
-            log.warning("engine_close_s ran out before every slot was saved")
-        engine.cancel()
-        closed = await asyncio.to_thread(cache.close, seconds and max(0.0, started + seconds - time.monotonic()))
+        proxy.stop()
+        closed = await _save_and_close(models, cache, engine, config.engine_close_s)
+        server.should_exit = True
         await serving
         with suppress(asyncio.CancelledError):
             await engine

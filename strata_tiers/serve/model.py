@@ -1,265 +1,302 @@
-"""Takes each request for one loaded model through a slot, and decides when slots are saved.
-
-A save stops every slot of the engine. So it waits until the engine is idle, unless the slot is about to be overwritten.
-"""
+"""Takes each request for one loaded model through a slot. Start reading at `Model.serve`."""
 
 from __future__ import annotations
 
 import asyncio
+import hashlib
 import json
 import logging
-from collections import deque
-from collections.abc import Awaitable, Callable
-from functools import partial
+from contextlib import suppress
 
 from ..config import Config
-from ..engines.llama.row_store import RowStore
-from ..engines.llama.slot_file import UnknownLayout
+from ..engines.llama.codec import UnexpectedWindow
+from ..engines.llama.probing import FULL_WINDOW, WHOLE_FILES
+from ..engines.llama.sections import UnknownLayout
+from ..engines.servers.actions import EngineChanged
+from ..engines.servers.connection import Connection, EngineError
+from ..engines.servers.engine import Api, Engine, TokenEngine
 from ..keyed import KeyedCache
-from .actions import EngineChanged
-from .control import Control, EngineError
-from .journal import Journal
-from .keep_files import FileKeeper
-from .keep_rows import RESTORE_SPEEDUP, RowKeeper
-from .keeper import Keeper, adapters_of
-from .probing import WHOLE_FILES, Findings
-from .scheduler import Content, Scheduler, Slot
-from .tasks import Background, describe
-from .turn import APIS, Turn
+from .page.journal import Journal
+from .slots import plans
+from .slots.loading import FileLoader, Loader, RowLoader
+from .slots.parking import FileParker, Occasion, RowParker
+from .slots.prompts import Prompts
+from .slots.reading import Reader
+from .slots.saver import Saver
+from .slots.scheduler import Scheduler
+from .slots.slot import Content, Empty, Slot, Unknown, holds_only
+from .slots.steering import Steering
+from .slots.strays import Strays
+from .slots.turn import Placement, Turn
+from .slots.waiting import attend
+from .stores.files import FileStore
+from .stores.notes import Notes
+from .stores.rows import RowStore
+from .tasks import describe, reported
 
 log = logging.getLogger("strata_tiers")
 
-Forward = Callable[[bytes], Awaitable[None]]
-
-_GAVE_UP, _READ_TIME = b"whole files", b"seconds a token"
+_READ_TIME, _GAVE_UP = b"seconds a token", b"whole files"  # The keys of two notes.
 _LEAST_TIMED_TOKENS = 256
-_RECENT_PROMPTS = 10  # The engine keeps 32 checkpoints, and takes three in each.
-_MOST_ABSENT_ROUTES = 64
-_POLL_S = 0.01
+# A request that is cancelled before the engine has answered may not have reached its slot yet.
+_CANCEL_GRACE_S = 1.0
 
 
 class Model:
-    def __init__(self, findings: Findings, config: Config, journal: Journal, idle_s: float) -> None:
-        self.engine, self.warnings, self._findings = findings.engine, findings.warnings, findings
-        self._journal, self._idle_s, self._actions = journal, idle_s, findings.engine.actions
-        self.scheduler, self._endings = Scheduler(self.engine.slots), Background()
-        self._keepers: list[Keeper] = [FileKeeper(self.engine, findings.files, config)]  # The last is used.
-        self._absent_routes: deque[str] = deque(maxlen=_MOST_ABSENT_ROUTES)  # Such as a client's telemetry.
-        self._is_traced = bool(config.trace)
-        self._clearing = asyncio.Lock()
+    def __init__(self, engine: Engine, cache: KeyedCache, config: Config, journal: Journal, idle_s: float) -> None:
+        """Call `open` next."""
+        self.engine, self.description, self._journal = engine, engine.description, journal
+        self.refusal = ""  # Why it cannot be cached after all.
+        self._cache, self._is_traced = cache, bool(config.trace)
+        self._files = cache.under(self.description.identity)
+        self._notes = Notes(self._files.local())
+        slots = [
+            Slot(number, Empty() if engine.starts_empty else Unknown()) for number in range(self.description.slots)
+        ]
+        self._scheduler = Scheduler(slots)
+        file_store = FileStore(self._files, config)
+        self._file_parker = FileParker(engine, file_store)
+        self.saver = Saver(engine, self._scheduler, self._file_parker, idle_s, self._give_up_rows)
+        self._file_loader = FileLoader(engine, self.saver, file_store)
+        self._loader: Loader = self._file_loader
+        self._strays = Strays(engine, self._scheduler, self.saver)
+        # `open` makes these, for an engine that shows its tokens.
+        self._prompts: Prompts | None = None
+        self._steering: Steering | None = None
+        self._reader: Reader | None = None
+        self._rows: RowStore | None = None
         self._last_task, self._token_s = 0, 0.0
-        self._idle_timer: asyncio.TimerHandle | None = None
 
-    async def open(self, cache: KeyedCache) -> None:
-        self._token_s = await self.engine.notes.get(_READ_TIME) or 0.0
-        if (codec := self._findings.codec) and not await self.engine.notes.get(_GAVE_UP):
-            rows = RowStore(cache.for_tokens(self._findings.identity, codec.layout), codec)
-            self._keepers.append(RowKeeper(self.engine, rows, self._keep_whole_files))
-
-    async def _keep_whole_files(self, error: UnknownLayout) -> None:
-        if self.keeps_rows:
-            self.warnings.append(WHOLE_FILES.format(error))
-            log.warning("%s: %s", self.engine.name, self.warnings[-1])
-            self._keepers.append(self._keepers[0])
-            for slot in self.scheduler.slots:
-                if slot.content and slot.content.turn:
-                    slot.content.is_dirty = True
-            self._save_when_idle()
-            await self.engine.notes.put(_GAVE_UP, True)
+    async def open(self) -> None:
+        self._token_s = await self._notes.get(_READ_TIME) or 0.0
+        engine, rows = self.engine, self.description.rows
+        if not isinstance(engine, TokenEngine):
+            return
+        self._prompts = prompts = Prompts(engine, Notes(self._files))  # Other machines need the images' notes too.
+        self._reader = Reader(engine, prompts)
+        self._steering = Steering(engine, self._scheduler, self.saver, prompts)
+        if not rows:
+            return
+        gave_up = await self._notes.get(self._gave_up_key())
+        if gave_up:
+            self.description.warnings.append(gave_up)
+            self.refusal = FULL_WINDOW if gave_up == FULL_WINDOW else ""
+        else:
+            self._rows = store = RowStore(self._cache.for_tokens(rows.identity, rows.codec.layout), rows.codec)
+            self.saver.parker = RowParker(engine, store, prompts)
+            # The first release kept whole files for some models that are now kept as rows.
+            had_whole_files = rows.identity != self.description.identity or await self._notes.get(_GAVE_UP)
+            whole_files = self._file_loader if had_whole_files else None
+            self._loader = RowLoader(engine, self.saver, self._scheduler, store, prompts, whole_files)
 
     @property
     def keeps_rows(self) -> bool:
-        return isinstance(self._keepers[-1], RowKeeper)
+        return self._rows is not None
 
-    @property
-    def unsaved(self) -> int:
-        """Conversations that the cache does not have yet, or may not."""
-        slots = sum(slot.is_taken or bool(slot.content and slot.content.is_dirty) for slot in self.scheduler.slots)
-        return slots + sum(len(keeper.parks.subjects) for keeper in set(self._keepers))
+    def _gave_up_key(self) -> bytes:
+        """The note is about one layout, so a release that understands the model better tries again."""
+        assert self.description.rows
+        return _GAVE_UP + hashlib.sha256(repr(self.description.rows.codec.layout).encode()).digest()
 
-    async def is_current(self, control: Control) -> bool:
+    async def _give_up_rows(self, error: UnknownLayout) -> None:
+        """A file is not like the first one."""
+        if not self._rows:
+            return
+        self._rows, self._loader, self.saver.parker = None, self._file_loader, self._file_parker
+        if isinstance(error, UnexpectedWindow) and self.description.rewinds_past_window:
+            reason = self.refusal = FULL_WINDOW
+        else:
+            reason = WHOLE_FILES.format(error)
+            for slot in self._scheduler.slots:
+                if slot.content:
+                    slot.mark_unsaved(slot.content)
+            self.saver.save_when_idle()
+        self.description.warnings.append(reason)
+        log.warning("%s: %s", self.description.name, reason)
+        await self._notes.put(self._gave_up_key(), reason)
+
+    async def is_current(self, connection: Connection) -> bool:
         """Sleep empties the slots, and may load other weights, yet leaves /props as it was. Task numbers show it."""
-        if self.engine.is_llama and self.scheduler.is_idle and not self._actions.is_retired:
-            latest = max(slot.get("id_task", -1) for slot in await control.call("/slots"))
-            self._actions.is_retired |= latest < self._last_task
-            self._last_task = latest
-        return not self._actions.is_retired
+        actions = self.engine.actions
+        if not (actions.has_ended or self._scheduler.has_requests or self._scheduler.taken):
+            activity = await self.engine.activity(connection)
+            if activity:
+                latest = max(-1 if slot.task is None else slot.task for slot in activity)
+                actions.has_ended |= latest < self._last_task
+                self._last_task = latest
+        return not actions.has_ended
+
+    def doubt_slots(self) -> None:
+        """A WebSocket session that passed by us may have emptied any."""
+        for slot in self._scheduler.free:
+            slot.doubt()
+
+    def forget_slots(self) -> None:
+        """A request that passed by us may have used any."""
+        for slot in self._scheduler.slots:
+            slot.forget()
 
     # A request.
 
-    async def serve(self, turn: Turn, forward: Forward) -> None:
+    async def serve(self, turn: Turn) -> None:
         """Raises EngineChanged, with nothing sent, if the engine changed while the request was queued."""
-        engine = self.engine
-        if turn.api in self._absent_routes:
-            return await forward(turn.content)
-        if turn.api == "messages" and engine.is_llama and not turn.is_uncached:
-            turn.is_unpinned = not engine.is_version_4 and engine.slots > 1
-            if engine.moves_rows:
-                turn.leave_uncached("this route cannot turn --cache-reuse off")
-            elif turn.is_unpinned and (engine.has_adapters or not self.keeps_rows):
-                turn.leave_uncached("this build chooses the slot itself on this route: update it, or use -np 1")
-        slot, has_waited = await self.scheduler.enter(turn)
+        self._place(turn)
+        slot = None
         try:
-            if has_waited:
-                await self._check(turn.control)
-            try:
-                await (self._prepare(slot, turn) if slot else self._clear_for(turn))
-            except Exception as error:
-                turn.outcome.notes.append(f"the cache failed: {describe(error)}")
-                log.debug("the cache failed", exc_info=True)
-            if self._actions.is_retired:
-                raise EngineChanged
-            await forward(self._pinned(slot, turn) if slot and engine.is_llama else turn.content)
-            if turn.reply.status in (404, 501) and turn.api not in APIS.values():
-                self._absent_routes.append(turn.api)
+            with self._scheduler.queued(turn):
+                attending = asyncio.create_task(attend(turn, self.engine, self._scheduler, self._prompts))
+                try:
+                    has_waited = self._scheduler.is_waiting(turn)
+                    slot = await self._scheduler.slot_of(turn)
+                    if has_waited:
+                        await self._check_run(turn)
+                    await (self._serve_in_slot(slot, turn) if slot else self._serve_stray(turn))
+                finally:
+                    attending.cancel()
         finally:
-            self._endings.start("cannot follow a request to its end", self._end(slot, turn, turn.reply.is_sent))
+            self.saver.save_when_idle()
+            if turn.client.reply.is_sent:
+                with reported("cannot report a request"):
+                    await self._report(slot, turn)
 
-    async def _check(self, control: Control) -> None:
+    def _place(self, turn: Turn) -> None:
+        request = turn.request
+        turn.why_uncached, turn.prompt = request.why_uncached or self.refusal, None
+        if request.fits_one_slot and self.engine.can_pin(request.api):
+            turn.placement = Placement.PINNED
+            return
+        if turn.is_cached:
+            turn.why_uncached = self._steering.why_not(turn) if self._steering else "it cannot name its slot"
+        turn.placement = Placement.STEERED if turn.is_cached else Placement.STRAY
+
+    async def _check_run(self, turn: Turn) -> None:
         try:
-            await self._actions.check(control)
+            await self.engine.actions.check_run(turn.connection)
         except EngineError as error:
-            raise EngineChanged from error
+            if error.status is None:  # It has died, and the request must wait for its next run.
+                raise EngineChanged from error
 
-    def _pinned(self, slot: Slot, turn: Turn) -> bytes:
-        body = turn.body | {"id_slot": slot.id} | ({"n_cache_reuse": 0} if self.engine.moves_rows else {})
-        if not self._may_reuse(slot, turn):  # It could not be erased.
-            body["cache_prompt"] = False
-        return json.dumps(body).encode()
+    async def _serve_stray(self, turn: Turn) -> None:
+        async with self._strays.running(turn) as may_reuse:
+            await self._send(turn, None, may_reuse=may_reuse)
+
+    async def _serve_in_slot(self, slot: Slot, turn: Turn) -> None:
+        if turn.is_cached:
+            await self._choose_salt(turn)
+        with reported("the cache failed", turn.outcome.notes.append):
+            await self._prepare(slot, turn)
+        may_reuse = self._may_reuse(slot, turn)
+        slot.begin(turn)
+        try:
+            await self._send(turn, slot, may_reuse=may_reuse)
+        finally:
+            await self._note_end(slot, turn, was_reusable=may_reuse)
+
+    async def _send(self, turn: Turn, slot: Slot | None, *, may_reuse: bool) -> None:
+        if self.engine.actions.has_ended:
+            raise EngineChanged
+        request, client, content = turn.request, turn.client, turn.request.content
+        if request.body is not None:
+            adapters = turn.adapters if turn.is_cached else None
+            number = slot.number if slot else None
+            body = self.engine.pin(request.api, request.body, number, may_reuse=may_reuse, adapters=adapters)
+            if body != request.body:
+                content = json.dumps(body, ensure_ascii=False).encode(errors="backslashreplace")
+        is_resumable = bool(self.engine.has_resumable_streams and client.stream_id and request.field("stream"))
+        # Once this request is on its way, one that the engine places itself may start.
+        asyncio.get_running_loop().call_soon(self._scheduler.dispatch)
+        try:
+            await client.forward(content, outlives_client=is_resumable)
+        finally:
+            if is_resumable and client.gone.is_set() and not client.reply.is_complete:
+                with suppress(EngineError):
+                    await self.engine.stop_stream(turn.connection, client.stream_id)
+
+    # Before it is sent.
 
     @staticmethod
     def _may_reuse(slot: Slot, turn: Turn) -> bool:
-        return not slot.content or bool(slot.turn and slot.turn.salt == turn.salt)
+        """What a cached request reuses will be parked under its salt."""
+        return holds_only(slot.state, turn.salt) if turn.is_cached else slot.is_private_to(turn.owner)
 
     async def _prepare(self, slot: Slot, turn: Turn) -> None:
-        keeper, scales = self._keepers[-1], []
-        if self.engine.has_adapters:
-            adapters = adapters_of(turn).get("lora") or await turn.control.call("/lora-adapters")
-            scales = sorted((each["id"], float(each["scale"])) for each in adapters if each.get("scale"))
-        turn.salt = turn.owner + json.dumps(scales).encode()
-        is_next = self._may_reuse(slot, turn) and turn.continues(slot.turn)
-        if slot.content and slot.content.is_dirty and (not is_next or await keeper.would_bury(slot, turn)):
-            await self._save(slot)
+        await self._save_what_would_be_lost(slot, turn)
         if not self._may_reuse(slot, turn):
-            await self._actions.erase(turn.control, slot)
-        for other in self.scheduler.slots:
-            if other.is_taken or not other.content:
-                continue
-            if turn.is_unpinned and not self._may_reuse(other, turn):
-                await self._evict(other, turn.control)
-            elif not is_next and self._could_share(other, turn):
-                with self.scheduler.taking(other):
-                    await self._save(other)
-        await self._keepers[-1].prepare(slot, turn, partial(self._make_room, slot, turn.control))
+            await self.saver.erase(slot, turn.connection)
+        if not turn.is_cached:
+            return
+        steering = self._steering if turn.placement is Placement.STEERED else None
+        if steering:
+            await steering.clear_the_way(turn)
+        with reported("the cache failed", turn.outcome.notes.append):
+            await self._loader.load(slot, turn)
+        if steering:
+            await steering.steer(slot, turn)
+        elif self._reader:
+            await self._reader.prepare_rewind(slot, turn)
 
-    def _could_share(self, slot: Slot, turn: Turn) -> bool:
-        """Whether only that slot has this chat's system prompt, and a save is quicker than reading that again."""
-        if not self.keeps_rows or self._keepers[-1].has_opening(turn) or not (other := slot.turn):
-            return False
-        shared = turn.shared_with(other)
-        return bool(shared) and turn.ends[shared - 1] * RESTORE_SPEEDUP > other.ends[-1]
-
-    def _tokens_beside(self, slot: Slot) -> int:
-        return sum(other.content.length for other in self.scheduler.slots if other.content and other is not slot)
-
-    async def _make_room(self, slot: Slot, control: Control, tokens: int) -> None:
-        """Where slots share the context, the engine would empty idle ones unsaved, or refuse the restore."""
-        while self.engine.shares_context and self._tokens_beside(slot) + tokens >= self.engine.context:
-            if not (victim := next((other for other in self.scheduler.free if other.content), None)):
-                return
-            await self._evict(victim, control)
-
-    async def _evict(self, slot: Slot, control: Control) -> None:
-        with self.scheduler.taking(slot):
-            await self._save(slot)
-            await self._actions.erase(control, slot)
-
-    async def _clear_for(self, turn: Turn) -> None:
-        """The engine may give an uncached request any slot, and may shift its rows."""
-        async with self._clearing:
-            for slot in self.scheduler.slots:
-                try:
-                    if slot.content and slot.content.uncached_owner != turn.owner:
-                        await self._save(slot)
-                        await self._actions.erase(turn.control, slot)
-                    slot.content = Content(uncached_owner=turn.owner)
-                except EngineError:
-                    for each in self.scheduler.slots:
-                        each.content = Content()
-                    raise
-
-    # After a request.
-
-    async def _end(self, slot: Slot | None, turn: Turn, is_sent: bool) -> None:
+    async def _choose_salt(self, turn: Turn) -> None:
+        requested = None if turn.request.api is Api.MESSAGES else turn.request.field("lora")
         try:
-            if slot and is_sent and not turn.reply.is_refused:
-                await self._note_content(slot, turn)
-        finally:
-            self.scheduler.leave(turn, slot)
-            self._save_when_idle()
-            if is_sent:
-                await self._report(slot, turn)
+            turn.adapters = await self.engine.adapters(turn.connection, requested)
+        except (EngineError, KeyError, TypeError, ValueError, AttributeError) as error:
+            turn.why_uncached = f"its LoRA settings are not known: {describe(error)}"
+            return
+        # The salt is part of the on-disk format.
+        scales = [(adapter["id"], adapter["scale"]) for adapter in turn.adapters if adapter["scale"]]
+        turn.salt = turn.owner + json.dumps(scales).encode()
 
-    async def _note_content(self, slot: Slot, turn: Turn) -> None:
-        reply, context = turn.reply, self.engine.context
-        ends, slot.content = slot.content.prompt_ends if slot.content else [], Content()
-        total = reply.total
-        if total is None and self.engine.is_llama:  # It was cancelled, and the engine may not have noticed yet.
-            while (status := (await turn.control.call("/slots"))[slot.id])["is_processing"]:
-                await asyncio.sleep(_POLL_S)
-            total = len(await self.engine.prompts.of(turn)) + status.get("next_token", [{}])[0].get("n_decoded", 0)
-        if not turn.salt:
+    async def _save_what_would_be_lost(self, slot: Slot, turn: Turn) -> None:
+        def goes_on_from(earlier: Turn) -> bool:
+            return turn.continues(earlier) and turn.salt == earlier.salt
+
+        if not any(map(goes_on_from, slot.turns)):
+            await self.saver.save(slot, Occasion.LEAVING)
             return
-        if context and total and total >= context:
+        # A slot that is in doubt has no content, and the save shows what it holds.
+        if not slot.content or (slot.needs_saving and await self.saver.parker.would_bury(slot.content, turn)):
+            await self.saver.save(slot, Occasion.STAYING)
+
+    # After it has ended.
+
+    async def _note_end(self, slot: Slot, turn: Turn, *, was_reusable: bool) -> None:
+        reply = turn.client.reply
+        if not reply.is_sent or reply.is_refused:
+            slot.end_refused()
+        elif not turn.is_cached and (was_reusable or reply.is_answered):
+            slot.mark_foreign(turn.owner, turn.request.api)
+        elif reply.is_answered and (reply.total_tokens or not self.description.context):
+            await self._note_answer(slot, turn)
+        else:
+            slot.end_in_doubt()
+        if reply.is_sent and reply.status is None and turn.client.gone.is_set():
+            await asyncio.sleep(_CANCEL_GRACE_S)
+
+    async def _note_answer(self, slot: Slot, turn: Turn) -> None:
+        reply, context = turn.client.reply, self.description.context
+        length = reply.total_tokens or 0
+        content = Content(turn, length, is_answered=length > 0)
+        if isinstance(self.engine, TokenEngine):
+            checkpoints = self.engine.checkpoints_of(reply.prompt_tokens or 0)
+            content = plans.after_reading(slot.last_content, content, reply.reused_tokens, checkpoints)
+        slot.end_with(content)
+        if context and length >= context:
             turn.outcome.notes.append("it filled the context, which may have been shifted, so it is not saved")
-            return
-        prompt = reply.prompt
-        ends = [*(end for end in ends if end < prompt), prompt][-_RECENT_PROMPTS:] if prompt else []
-        slot.content = Content(turn, total or 0, is_dirty=True, is_answered=bool(reply.total), prompt_ends=ends)
-        was_crowded = self.engine.shares_context and self._tokens_beside(slot) + slot.content.length >= context
-        if was_crowded or (turn.is_unpinned and not reply.reused):  # The engine may have emptied or used another slot.
-            for other in self.scheduler.free:
-                if other.content and other.content.turn:
-                    other.content.is_answered, other.content.is_dirty, other.content.prompt_ends = False, True, []
+            slot.mark_foreign(turn.owner, turn.request.api)
+        if context and self.description.shares_context and self.saver.tokens_beside(slot) + length >= context:
+            self.doubt_slots()
+        if self._steering and turn.placement is Placement.STEERED:
+            with reported("the cache failed", turn.outcome.notes.append):
+                await self._steering.check(slot, turn)
 
     async def _report(self, slot: Slot | None, turn: Turn) -> None:
-        read, seconds = (turn.reply.prompt or 0) - turn.reply.reused, turn.reply.read_s
-        if read >= _LEAST_TIMED_TOKENS and seconds:
-            self._token_s = seconds / read
-            await self.engine.notes.put(_READ_TIME, self._token_s)
-        await self._journal.add(turn, slot.id if slot else None, self._token_s)
-        if slot and turn.reply.prompt:
-            self._findings.files.count_request(turn.reply.prompt, turn.reused, turn.outcome.reason)
-            if self._is_traced and isinstance(keeper := self._keepers[-1], RowKeeper):
-                await keeper.trace(turn)
-
-    # Saving.
-
-    async def _save(self, slot: Slot, should_stop: Callable[[], object] = lambda: False) -> None:
-        if slot.content and slot.content.is_dirty:
-            slot.content.is_dirty = False  # A save that fails is tried again after the next turn.
-            keeper = self._keepers[-1]
-            await keeper.saves.start(f"cannot save slot {slot.id}", keeper.save(slot, should_stop), slot.turn)
-
-    def _save_when_idle(self) -> None:
-        def start() -> None:
-            self._endings.start(
-                "cannot save", self._save_slots(lambda: self.scheduler.active or self.scheduler.waiting)
-            )
-
-        if self._idle_timer:
-            self._idle_timer.cancel()
-        self._idle_timer = asyncio.get_running_loop().call_later(self._idle_s, start)
-
-    async def _save_slots(self, should_stop: Callable[[], object]) -> None:
-        for slot in reversed(self.scheduler.free):
-            if not (slot.is_taken or should_stop() or self._actions.is_retired):
-                with self.scheduler.taking(slot):
-                    await self._save(slot, should_stop)
-
-    async def save_all(self) -> None:
-        """Before the model is unloaded: save each slot that is not answering, the newest first."""
-        await self._endings.finish()
-        await self._save_slots(lambda: False)
-        for keeper in self._keepers:
-            await keeper.parks.finish()
+        reply = turn.client.reply
+        await self._journal.add(turn, slot.number if slot else None, self.engine, self._token_s)
+        read_tokens = (reply.prompt_tokens or 0) - reply.reused_tokens
+        if read_tokens >= _LEAST_TIMED_TOKENS and reply.read_s:
+            self._token_s = reply.read_s / read_tokens
+            await self._notes.put(_READ_TIME, self._token_s)
+        if turn.is_cached and reply.prompt_tokens:
+            self._files.count_request(reply.prompt_tokens, turn.reused_tokens, turn.outcome.reason)
+            if self._is_traced and self._rows and self._prompts:
+                await asyncio.to_thread(self._rows.trace, (await self._prompts.of(turn)).tokens, turn.salt)

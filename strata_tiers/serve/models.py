@@ -1,4 +1,4 @@
-"""Finds the loaded model that a request is for, and notices when it is no longer the one that was probed."""
+"""Finds the loaded model that a request is for, and notices when it is no longer the one that was identified."""
 
 from __future__ import annotations
 
@@ -6,41 +6,57 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from http import HTTPStatus
 
 from ..config import Config
-from ..engines.llama.chats import Json
-from ..engines.llama.flags import Flags
+from ..engines.llama.server import LlamaKind
+from ..engines.servers.actions import EngineChanged, SlotActions
+from ..engines.servers.connection import Connection, EngineError, Json
+from ..engines.servers.kind import Kind, Surroundings
+from ..engines.servers.scratch import Scratch
+from ..engines.strata.server import StrataKind
 from ..errors import ConfigError, StrataError
 from ..keyed import KeyedCache
-from .actions import EngineChanged
-from .control import Control, EngineError
-from .journal import Journal
-from .model import Forward, Model
-from .probing import Prober
-from .process import Supervisor, flags_of_listener
-from .scratch import Scratch
-from .tasks import describe, unless
-from .turn import Turn
+from .model import Model
+from .page.journal import Journal
+from .process import Supervisor, command_of_listener
+from .slots.turn import Turn
+from .tasks import describe, reported, unless
 
 log = logging.getLogger("strata_tiers")
 
+_KINDS: tuple[Kind, ...] = (StrataKind(), LlamaKind())  # Strata's /props imitates llama-server's, so it comes first.
 _RETRY_S = 30.0
 _LONGEST_START_S = 600.0
 _POLL_S = 0.02
 _ATTEMPTS = 3
+_MOST_REFUSALS = 8
 
 
 class NotCached(StrataError):
     """Why this engine's requests only pass through."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Refusal:
     reason: str
     until: float
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    model: Model
+    connection: Connection  # That of the request which found it.
+
+
+def _kind_of(props: Json) -> Kind | None:
+    return next((kind for kind in _KINDS if kind.recognises(props)), None)
+
+
+def _is_router(props: Json) -> bool:
+    return props.get("role") == "router"
 
 
 class Models:
@@ -50,108 +66,200 @@ class Models:
     ) -> None:  # fmt: skip
         self._cache, self._config, self._scratch, self._journal = cache, config, scratch, journal
         self._supervisor, self._idle_s = supervisor, idle_s
-        self._loaded: dict[str, tuple[Model, Control]] = {}  # By instance.
-        self.refusals: dict[str, _Refusal] = {}
-        self._probing = asyncio.Lock()
-        self._is_router = False
+        self._loaded: dict[str, _Loaded] = {}  # By the engine's run, as are the refusals.
+        self._refusals: dict[str, _Refusal] = {}
+        self._identifying = asyncio.Lock()
         self._passing = 0  # Requests in the engine that no scheduler knows of.
+        self.is_router = False
 
     @property
     def all(self) -> list[Model]:
-        return [model for model, _ in self._loaded.values()]
+        return [loaded.model for loaded in self._loaded.values()]
 
-    async def serve(self, turn: Turn, forward: Forward) -> None:
-        named = turn.control
-        for _ in range(_ATTEMPTS):
-            try:
-                model = await self.find(named, turn.gone)
-            except Exception as error:
-                turn.leave_uncached(describe(error))
-                log.debug("no model was found", exc_info=True)
-                break
-            turn.control, turn.tokens = self._addressed(named), None
-            with suppress(EngineChanged):
-                return await model.serve(turn, forward)
-        self._passing += 1
-        try:
-            await forward(turn.content)
-        finally:
-            self._passing -= 1
-            await self._journal.add(turn, None, 0.0)
+    @property
+    def refusals(self) -> list[str]:
+        return [refusal.reason for refusal in self._refusals.values()]
 
-    def _addressed(self, control: Control) -> Control:
-        return control if self._is_router else replace(control, model="")
+    # Before a request's body is read.
 
-    async def find(self, control: Control, gone: asyncio.Event) -> Model:
-        try:
-            props = await unless(gone, self._props(self._addressed(control)))
-            if props.get("role") == "router" and not self._is_router:
-                self._is_router = True
-                props = await unless(gone, self._props(control))
-            if props.get("role") == "router":  # It may use any model's slots.
-                await self.save_all()
-                raise EngineError("it names no model")
-            instance = await (control := self._addressed(control)).instance(props)
-            if props.get("is_sleeping"):
-                self._retire(lambda model: model.engine.actions.instance == instance)
-            if (known := self._loaded.get(instance)) and await known[0].is_current(control):
-                return known[0]
-        except EngineError as error:
-            if not 400 <= error.status < 500:  # The engine may yet take this request, in any slot.
-                self._retire(lambda model: True)
-            raise
-        async with self._probing:
-            if (known := self._loaded.get(instance)) and not known[0].engine.actions.is_retired:
-                return known[0]
-            return await self._probe(control, props, instance)
+    async def admit(self, connection: Connection, *, waits: bool = True) -> Json | None:
+        """Raises EngineError if the engine refuses this key, or does not answer. Returns its /props, if it has any.
 
-    async def _props(self, control: Control) -> Json:
-        """Waits while our own engine starts, and has a router load the model."""
+        If it `waits`, it does so while an engine of our own starts.
+        """
         deadline = time.monotonic() + _LONGEST_START_S
         while True:
             try:
-                return await control.call("/props")
+                props = await connection.call("/props")
+                break
             except EngineError as error:
-                if control.model and error.status in (400, 500) and "not found" not in str(error):
-                    await self.save_all()  # Loading one model can unload another.
-                    return await control.call("/props", load=True)
-                if not self._supervisor or error.status not in (0, 503) or time.monotonic() > deadline:
-                    raise
+                if not (waits and self._supervisor and error.is_unavailable and time.monotonic() < deadline):
+                    if error.is_unauthorized or error.status is None or (error.is_unavailable and not waits):
+                        raise
+                    return None
             await asyncio.sleep(_POLL_S)
+        if not isinstance(props, dict):
+            return None
+        if kind := _kind_of(props):
+            await kind.check_key(connection)
+        self.is_router = _is_router(props)
+        return props
 
-    def _retire(self, is_stale: Callable[[Model], bool]) -> None:
-        for instance, (model, _) in list(self._loaded.items()):
-            if is_stale(model):
-                model.engine.actions.is_retired = True
-                del self._loaded[instance]
+    # Requests that use no slot.
 
-    async def _probe(self, control: Control, props: Json, instance: str) -> Model:
-        if (refusal := self.refusals.get(instance)) and (time.monotonic() < refusal.until or self._passing):
-            raise NotCached(refusal.reason)
-        for model, its_control in list(self._loaded.values()):
+    async def lacks_route(self, connection: Connection, props: Json | None, path: str) -> bool:
+        kind = _kind_of(props or {})
+        return kind is not None and await kind.lacks_route(connection, path)
+
+    async def before_naming(self, connection: Connection) -> None:
+        """A router loads the model that any request names, and may unload another to make room for it."""
+        if self.is_router and connection.model:
+            with suppress(EngineError):
+                await self._props_of_model(connection, autoload="false")
+
+    async def save_all(self, *, with_busy: bool = False) -> None:
+        await asyncio.gather(*(model.saver.save_all(with_busy=with_busy) for model in self.all))
+
+    def doubt_slots(self) -> None:
+        for model in self.all:
+            model.doubt_slots()
+
+    # Requests that may use a slot.
+
+    async def serve(self, turn: Turn, props: Json | None, autoload: str) -> None:
+        """`props` are from `admit`. `autoload` is what the request's query says of that."""
+        named = turn.connection
+        for attempt in range(_ATTEMPTS):
             try:
-                await model.engine.actions.check(its_control)
-            except (EngineChanged, EngineError):
-                model.engine.actions.is_retired = True
-        self._retire(lambda model: model.engine.actions.is_retired)
+                if attempt:
+                    props = await unless(turn.client.gone, self.admit(replace(named, model="")))
+                turn.connection = named if self.is_router else replace(named, model="")
+                model = await self.find(turn.connection, props, autoload, turn.client.gone)
+                await model.serve(turn)
+                return
+            except EngineChanged as error:
+                turn.why_uncached = describe(error)
+            except Exception as error:
+                if turn.client.reply.is_sent:
+                    raise
+                turn.why_uncached = describe(error)
+                log.debug("a request is not cached", exc_info=True)
+                break
+        await self._pass_around(turn)
+
+    async def _pass_around(self, turn: Turn) -> None:
+        """Send a request that no model has taken. It may still reach the slots of one that we know."""
+        reached = list(self._loaded.values())
+        if self.is_router and turn.request.body is not None:  # Only a form or a compressed body hides its model.
+            reached = [loaded for loaded in reached if loaded.connection.model == turn.connection.model]
+        for loaded in reached:
+            with reported("the cache failed", turn.outcome.notes.append):
+                await loaded.model.saver.evict_all(loaded.connection)
         try:
-            flags = await self._flags(control)
-            findings = await Prober(self._cache, self._config, self._scratch, control, props, instance).run(flags)
-            await (model := Model(findings, self._config, self._journal, self._idle_s)).open(self._cache)
+            await self.pass_by(turn)
+        finally:
+            if not turn.client.reply.is_refused:
+                for loaded in reached:
+                    loaded.model.forget_slots()
+
+    async def pass_by(self, turn: Turn) -> None:
+        """Send a request as it is."""
+        turn.why_uncached = turn.why_uncached or turn.request.why_uncached
+        self._passing += 1
+        try:
+            await turn.client.forward(turn.request.content)
+        finally:
+            self._passing -= 1
+            with reported("cannot report a request"):
+                await self._journal.add(turn, None, None, 0.0)
+
+    async def find(self, connection: Connection, props: Json | None, autoload: str, gone: asyncio.Event) -> Model:
+        if props and _is_router(props):
+            if not connection.model:
+                raise NotCached("it names no model")
+            props = await unless(gone, self._props_of_model(connection, autoload))
+        if props is None:
+            # An engine that fails to say what it is has not changed by that. Its slots may still hold unsaved work,
+            # and each save and restore checks the run for itself.
+            if known := self._last_known(connection):
+                return known
+            raise NotCached("the engine's /props does not answer")
+        kind = _kind_of(props)
+        if not kind:
+            raise NotCached("the engine is neither llama-server nor Strata")
+        try:
+            run = await kind.run_of(connection, props)
+        except EngineError as error:
+            if error.is_unavailable:
+                return await self.find(connection, None, autoload, gone)
+            raise
+        if loaded := self._loaded.get(run):
+            loaded.model.engine.actions.has_ended |= bool(props.get("is_sleeping"))
+            try:
+                is_current = await loaded.model.is_current(connection)
+            except EngineError:
+                is_current = not loaded.model.engine.actions.has_ended
+            if is_current:
+                return loaded.model
+        async with self._identifying:
+            loaded = self._loaded.get(run)
+            if loaded and not loaded.model.engine.actions.has_ended:
+                return loaded.model
+            return await self._identify(kind, connection, props, run)
+
+    def _last_known(self, connection: Connection) -> Model | None:
+        for loaded in self._loaded.values():
+            if loaded.connection.model == connection.model and not loaded.model.engine.actions.has_ended:
+                return loaded.model
+        return None
+
+    async def _props_of_model(self, connection: Connection, autoload: str) -> Json | None:
+        """Has a router load the model, unless `autoload` or its own flags forbid that. All slots are saved first."""
+        try:
+            props: Json = await connection.call("/props")
+        except EngineError as error:
+            if error.status == HTTPStatus.SERVICE_UNAVAILABLE and self._last_known(connection):
+                return None
+            if error.status is None or error.is_unauthorized or b"not found" in error.content:
+                raise
+            await self.save_all()
+            props = await connection.call("/props", autoload=autoload)
+        return props
+
+    async def _forget_ended_runs(self) -> None:
+        for run, loaded in list(self._loaded.items()):
+            actions = loaded.model.engine.actions
+            try:
+                with suppress(EngineChanged):
+                    await actions.check_run(loaded.connection)
+            except EngineError as error:  # A router refuses a call for a model that it has unloaded.
+                actions.has_ended |= not error.is_unavailable
+            if actions.has_ended:
+                del self._loaded[run]
+
+    async def _identify(self, kind: Kind, connection: Connection, props: Json, run: str) -> Model:
+        refusal = self._refusals.get(run)
+        if refusal and (time.monotonic() < refusal.until or self._passing):
+            raise NotCached(refusal.reason)
+        await self._forget_ended_runs()
+        try:
+            command = self._supervisor.command if self._supervisor else None
+            if not command:
+                command = await asyncio.to_thread(command_of_listener, connection.url)
+            surroundings = Surroundings(command, has_identity_text=bool(self._config.identity_text))
+            engine = await kind.identify(connection, props, SlotActions(run, kind.run_of, self._scratch), surroundings)
+            model = Model(engine, self._cache, self._config, self._journal, self._idle_s)
+            await model.open()
         except Exception as error:
             until = math.inf if isinstance(error, ConfigError) else time.monotonic() + _RETRY_S
-            self.refusals = dict([*self.refusals.items()][-8:]) | {instance: _Refusal(describe(error), until)}
+            self._refusals = dict([*self._refusals.items()][-_MOST_REFUSALS:]) | {run: _Refusal(describe(error), until)}
             raise
-        self.refusals = {key: each for key, each in self.refusals.items() if control.model and key != instance}
-        self._loaded[instance] = model, control
-        how, count = "rows" if model.keeps_rows else "whole files", model.engine.slots
-        log.info("%s: %d slot%s, kept as %s", model.engine.name, count, "s" * (count > 1), how)
-        for warning in model.warnings:
-            log.warning("%s: %s", model.engine.name, warning)
+        # A router's other models keep their refusals.
+        self._refusals = {other: each for other, each in self._refusals.items() if self.is_router and other != run}
+        self._loaded[run] = _Loaded(model, connection)
+        name, slots = model.description.name, model.description.slots
+        how = "rows" if model.keeps_rows else "whole files"
+        log.info("%s: %d %s, kept as %s", name, slots, "slot" if slots == 1 else "slots", how)
+        for warning in model.description.warnings:
+            log.warning("%s: %s", name, warning)
         return model
-
-    async def _flags(self, control: Control) -> Flags | None:
-        return self._supervisor.flags if self._supervisor else await asyncio.to_thread(flags_of_listener, control.url)
-
-    async def save_all(self) -> None:
-        await asyncio.gather(*(model.save_all() for model in self.all))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import os
 import socket
 import subprocess
 import sys
@@ -17,9 +16,10 @@ from typing import IO
 import psutil
 from yarl import URL
 
-from ..engines.llama.flags import Flags
+from ..engines.servers import janitor
+from ..engines.servers.kind import Command
 from ..errors import ConfigError
-from . import janitor
+from .listening import LOOPBACK_NAMES
 
 log = logging.getLogger("strata_tiers")
 
@@ -33,15 +33,17 @@ def free_port() -> int:
         return listener.getsockname()[1]
 
 
-def flags_of_listener(url: str) -> Flags | None:
+def command_of_listener(url: str) -> Command | None:
     """None unless it is a llama-server that this user can look at, which one in a container is not."""
     address = URL(url)
-    for process in psutil.process_iter() if address.host in ("localhost", "127.0.0.1", "::1") else ():
+    if address.host not in LOOPBACK_NAMES:
+        return None
+    for process in psutil.process_iter():
         with suppress(psutil.Error):
             if process.name().startswith("llama") and "swap" not in process.name():
                 sockets = process.net_connections("tcp")
                 if any(each.status == psutil.CONN_LISTEN and each.laddr.port == address.port for each in sockets):
-                    return Flags(process.cmdline(), process.environ(), Path(process.cwd()))
+                    return Command(process.cmdline(), process.environ(), Path(process.cwd()))
     return None
 
 
@@ -54,8 +56,8 @@ def janitor_for(stems: Sequence[Path]) -> Iterator[IO[str]]:
 
 
 class Supervisor:
-    def __init__(self, command: Sequence[str], to_janitor: IO[str]) -> None:
-        self.flags = Flags(command, dict(os.environ), Path.cwd())
+    def __init__(self, command: Command, to_janitor: IO[str]) -> None:
+        self.command = command
         self.has_worked = False
         self._to_janitor = to_janitor
 
@@ -66,18 +68,19 @@ class Supervisor:
             started, code = time.monotonic(), await self._run_once()
             if not self.has_worked:
                 raise ConfigError(f"the engine ended with code {code} before it was ready: see its output above")
-            pause_s = 0 if time.monotonic() > started + _LONGEST_PAUSE_S else min(2 * pause_s + 0.1, _LONGEST_PAUSE_S)
+            has_run_long = time.monotonic() > started + _LONGEST_PAUSE_S
+            pause_s = 0 if has_run_long else min(2 * pause_s + 0.1, _LONGEST_PAUSE_S)
             log.warning("the engine ended with code %d: starting it again", code)
             await asyncio.sleep(pause_s)
 
     async def _run_once(self) -> int:
-        command = self.flags.arguments
+        arguments, environment = self.command.arguments, self.command.environment
         try:  # In a session of its own, Ctrl-C does not end it before its slots are saved.
             engine = await asyncio.create_subprocess_exec(
-                *command, stdin=subprocess.DEVNULL, stdout=_STDERR, start_new_session=True
+                *arguments, env=environment, stdin=subprocess.DEVNULL, stdout=_STDERR, start_new_session=True
             )
         except OSError as error:
-            raise ConfigError(f"cannot start {command[0]}: {error.strerror}") from error
+            raise ConfigError(f"cannot start {arguments[0]}: {error.strerror}") from error
         self._tell_janitor(str(engine.pid))
         try:
             return await engine.wait()

@@ -1,12 +1,12 @@
-"""Work that a client's leaving ends, and work whose failure must not reach a client."""
+"""Work that ends when a client leaves, and work whose failure must not reach a client."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from ..errors import StrataError
 from ..text import printable
@@ -15,12 +15,15 @@ log = logging.getLogger("strata_tiers")
 
 T = TypeVar("T")
 
+_LONGEST_MESSAGE = 400
+
 
 class Gone(BaseException):
-    """The client has left, or the proxy is stopping."""
+    """The client has left, or the proxy is stopping. Like a cancellation, it passes through `except Exception`."""
 
 
 async def unless(gone: asyncio.Event, work: Awaitable[T]) -> T:
+    """Await the work, but cancel it and raise Gone once the event is set."""
     task, leaving = asyncio.ensure_future(work), asyncio.ensure_future(gone.wait())
     try:
         await asyncio.wait([task, leaving], return_when=asyncio.FIRST_COMPLETED)
@@ -36,31 +39,34 @@ async def unless(gone: asyncio.Event, work: Awaitable[T]) -> T:
 def describe(error: Exception) -> str:
     """One line, with no control character. An error can quote a user's text."""
     text = str(error) if isinstance(error, StrataError | OSError) else f"{type(error).__name__}: {error}"
-    return printable(text[:400])
+    return printable(text[:_LONGEST_MESSAGE])
 
 
 @contextmanager
-def logged(what: str) -> Iterator[None]:
-    """Whatever goes wrong costs a hit and this one line. The traceback is logged at the debug level."""
+def reported(what: str, report: Callable[[str], None] = log.warning) -> Iterator[None]:
+    """A fault of ours costs a hit and one line, and never a request. Its traceback is logged at the debug level."""
     try:
         yield
     except Exception as error:
-        log.warning("%s: %s", what, describe(error))
+        report(f"{what}: {describe(error)}")
         log.debug("%s", what, exc_info=True)
 
 
-class Background:
-    """Tasks that nobody awaits one by one. Each has a subject by which it can be found."""
+class Background(Generic[T]):
+    """Tasks that nobody awaits one by one. Each has a subject, by which it can be found."""
 
     def __init__(self) -> None:
-        self.subjects: dict[asyncio.Task[None], Any] = {}
+        self.subjects: dict[asyncio.Task[None], T] = {}
 
-    def start(self, what: str, work: Coroutine[Any, Any, None], subject: Any = None) -> asyncio.Task[None]:
+    def start(self, what: str, work: Coroutine[Any, Any, None], subject: T) -> asyncio.Task[None]:
+        """`what` begins the line that is logged if the work fails."""
+
         async def run() -> None:
-            with logged(what):
+            with reported(what):
                 await work
 
-        self.subjects[task := asyncio.create_task(run())] = subject
+        task = asyncio.create_task(run())
+        self.subjects[task] = subject
         task.add_done_callback(self.subjects.pop)
         return task
 

@@ -1,17 +1,28 @@
 import functools
 import json
+import sys
 
 import pytest
 
 from ..support import gguf_models, servers
-from ..support.servers import ENGINE_FLAGS, LLAMA_SERVER, Proxy
+from ..support.servers import ENGINE_FLAGS, EXACT_FLAGS, LLAMA_SERVER, LLAMA_SERVER_4, Proxy, Server, free_port
+
+
+@pytest.fixture
+def program(request):
+    """The llama-server that a test runs: the one on PATH, unless it asks for `version_4` or `each_version`."""
+    if "each_version" in request.fixturenames:
+        return request.getfixturevalue("each_version")
+    if "version_4" in request.fixturenames:
+        return request.getfixturevalue("version_4")
+    if not LLAMA_SERVER:
+        pytest.skip("needs llama-server on PATH")
+    return LLAMA_SERVER
 
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """Gives the path of a model by its kind, and a seed after that for other weights."""
-    if not LLAMA_SERVER:
-        pytest.skip("needs llama-server on PATH")
     folder = tmp_path_factory.mktemp("models")
 
     @functools.cache
@@ -25,20 +36,41 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def version(models, tmp_path_factory):
-    """Of the engine's slot files."""
-    engine = servers.engine(["-m", models("dense"), "-c", 512], tmp_path_factory.mktemp("version")).start()
-    try:
-        engine.call("/slots/0?action=save", {"filename": "empty"})
-    finally:
-        engine.kill()
-    return (engine.slots / "empty").read_bytes()[4]
+def version_of(models, tmp_path_factory):
+    """Gives the version of the slot files that a llama-server writes."""
+
+    @functools.cache
+    def version_of(program):
+        engine = servers.engine(["-m", models("dense"), "-c", 512], tmp_path_factory.mktemp("version"), program).start()
+        try:
+            engine.call("/slots/0?action=save", {"filename": "empty"})
+        finally:
+            engine.kill()
+        return (engine.slots / "empty").read_bytes()[4]
+
+    return version_of
 
 
 @pytest.fixture
-def version_4(version):
-    if version < 4:
-        pytest.skip("needs a llama-server that writes version 4: `make test-llama-4`")
+def version(version_of, program):
+    return version_of(program)
+
+
+def program_of_version(version, version_of):
+    for program in (LLAMA_SERVER, LLAMA_SERVER_4):
+        if program and version_of(program) == version:
+            return program
+    pytest.skip(f"needs a llama-server that writes version {version}: see docs/testing.md")
+
+
+@pytest.fixture
+def version_4(version_of):
+    return program_of_version(4, version_of)
+
+
+@pytest.fixture(params=[2, 4], ids=["version 2", "version 4"])
+def each_version(request, version_of):
+    return program_of_version(request.param, version_of)
 
 
 @pytest.fixture
@@ -51,13 +83,15 @@ def started():
 
 
 def engine_arguments(model, flags):
-    return ["-m", model, "-c", 8192, "-np", 1, *(flags.split() if isinstance(flags, str) else flags)]
+    return ["-m", model, "-c", 8192, "-np", 1, *EXACT_FLAGS, *(flags.split() if isinstance(flags, str) else flags)]
 
 
 @pytest.fixture
-def engine(models, started, tmp_path):
+def engine(program, models, started, tmp_path):
     def engine(kind="dense", flags="", seed=0, **more):
-        started.append(servers.engine(["-cram", 0, *engine_arguments(models(kind, seed), flags)], tmp_path, **more))
+        started.append(
+            servers.engine(["-cram", 0, *engine_arguments(models(kind, seed), flags)], tmp_path, program, **more)
+        )
         return started[-1].start()
 
     return engine
@@ -79,9 +113,9 @@ def proxy(started, tmp_path, directory):
 
 
 @pytest.fixture
-def serve(proxy, models):
+def serve(program, proxy, models):
     def serve(kind="dense", flags="", seed=0, **more):
-        return proxy(["--", LLAMA_SERVER, *ENGINE_FLAGS, *engine_arguments(models(kind, seed), flags)], **more)
+        return proxy(["--", program, *ENGINE_FLAGS, *engine_arguments(models(kind, seed), flags)], **more)
 
     return serve
 
@@ -89,3 +123,15 @@ def serve(proxy, models):
 @pytest.fixture
 def attach(proxy):
     return lambda engine, **more: proxy(["--upstream", engine.url, "--slot-dir", engine.slots], **more)
+
+
+@pytest.fixture
+def strata(started, tmp_path):
+    def strata(key="", is_on=True):
+        (slots := tmp_path / f"slots{len(started)}").mkdir()
+        arguments = [(port := free_port()), slots if is_on else "-", key, "1.0"]
+        started.append(Server([sys.executable, "-m", "tests.support.strata_standin", *arguments], port, tmp_path, key))
+        started[-1].slots = slots
+        return started[-1].start()
+
+    return strata

@@ -1,5 +1,7 @@
 """Each API through its official client, with tools, across a switch and a crash."""
 
+import re
+
 import anthropic
 import openai
 import pytest
@@ -74,8 +76,10 @@ def test_across_a_switch_and_a_crash(serve, api):
     for turn, interruption in enumerate([lambda: proxy.chat(opening(9)), lambda: proxy.saved().restart()], 1):
         interruption()
         (length, reused), before = api(proxy.url, turn, turn == 2), length
-        assert before - 4 <= reused < length
-    assert f"{length:,} = {reused:,} reused + {length - reused} read, from disk" in proxy.lines(1)[0]
+        # The reply also counts as reused what we had the engine read ahead, which our line does not.
+        line = proxy.lines(3 if turn == 1 else 1)[-1].replace(",", "")
+        assert before - 4 <= int(re.search(rf" {length} = (\d+) reused", line)[1]) <= reused < length
+    assert "from disk" in line
     assert "we made" not in proxy.output()
 
 

@@ -11,16 +11,10 @@ from strata_tiers.cli import main
 from strata_tiers.tiers.directory import slab_files
 
 from ..support.disks import flip
+from ..support.network import Network
 from ..support.servers import free_port, is_running
 from ..support.waiting import eventually, in_background
-from .chats import assert_same, opening, user, went_on
-
-
-def endless(proxy, messages):
-    """A stream that has begun, and would take minutes."""
-    response = proxy.request("/v1/chat/completions", {"messages": messages, "stream": True, "ignore_eos": True})
-    assert response.readline().startswith(b"data:")
-    return response
+from .chats import assert_same, endless, opening, user, went_on
 
 
 def test_the_engine_is_started_again_after_kill_9(serve):
@@ -56,6 +50,40 @@ def test_sigterm_saves_even_a_reply_that_is_under_way(serve):
     assert proxy.start().chat(opening()).read == 1
 
 
+@pytest.mark.parametrize("kind", ["not streamed", "resumable"])
+def test_sigterm_during_a_reply_that_a_hang_up_does_not_end_at_once_saves_every_slot(each_version, serve, kind):
+    proxy = serve("dense", "-np 2 -c 65536", idle=3600, engine_close_s=30)
+    first, body = proxy.chat(opening()), {"messages": [user(600, 1)], "ignore_eos": True, "stream": kind == "resumable"}
+    in_background(lambda: proxy.request("/v1/chat/completions", body, {"X-Conversation-Id": "c"}).read())
+    eventually(lambda: any(slot.get("next_token", [{}])[0].get("n_decoded", 0) > 20 for slot in proxy.call("/slots")))
+    assert proxy.stop() == 0 and "ran out" not in proxy.output()
+    assert proxy.start().chat(went_on(opening(), first)).reused >= first.prompt - 4
+    assert proxy.chat(body["messages"]).read == 1
+
+
+def test_a_500_loses_no_unsaved_slot(serve):
+    first = (proxy := serve(idle=3600)).chat(opening())
+    image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]}
+    assert proxy.request("/v1/chat/completions", {"messages": [*opening(), first.message, image]}).status == 500
+    proxy.stop()
+    assert proxy.start().chat(went_on(opening(), first)).reused >= first.prompt - 4
+
+
+def test_a_503_from_props_loses_no_unsaved_slot_and_no_request(engine, proxy):
+    upstream = engine("dense", "-np 2")
+    with Network(upstream.port) as network:
+        served = proxy(["--upstream", network.url, "--slot-dir", upstream.slots], idle=3600)
+        firsts = [served.chat(opening())]
+        network.fault = lambda request: 503 if request.path == "/props" else None
+        firsts.append(served.chat([user(700, 1)]))
+        network.heal()
+        served.stop()
+        served.start()
+        for messages, first in zip([opening(), [user(700, 1)]], firsts, strict=True):
+            assert served.chat(went_on(messages, first)).reused >= first.prompt - 4
+        served.stop()
+
+
 def test_sigterm_keeps_its_deadline_when_the_engine_hangs(serve):
     (proxy := serve(idle=3600, engine_close_s=1)).chat(opening())
     (engine,) = proxy.children()
@@ -76,7 +104,7 @@ def test_a_disconnect_cancels_the_request_and_keeps_its_prompt(serve):
 def test_a_flipped_bit_shortens_the_hit(serve, engine, directory):
     first = (proxy := serve()).chat(opening())
     proxy.stop()
-    flip(slab_files(directory)[1], 6 * 65536 + 99)
+    flip(slab_files(directory)[1], 12 * 65536 + 99)
     answer = proxy.start().chat(messages := went_on(opening(), first))
     assert 0 < answer.reused < 500 and "damaged" in proxy.lines(1)[0]
     assert_same(answer, engine().chat(messages))
@@ -109,6 +137,12 @@ def test_several_agents_at_once(serve, engine, flags):
     with ThreadPoolExecutor(5) as pool:
         for messages, answer in pool.map(agent, range(5)):
             assert_same(answer, plain.chat(messages))
+
+
+def test_an_idle_slot_is_saved_before_a_shared_context_fills(serve):
+    proxy, chats = serve("dense", "-np 3 -kvu -c 2048", idle=3600), [[user(800, seed)] for seed in range(3)]
+    first, *_ = [proxy.chat(messages) for messages in chats]
+    assert proxy.chat(went_on(chats[0], first)).reused >= first.prompt - 4
 
 
 def test_a_reply_in_one_slot_holds_up_no_other_and_is_not_held_up_by_a_save(serve):
@@ -153,7 +187,11 @@ def test_mistakes_in_the_options(directory, capsys, words, message):
     ("command", "message"),
     [
         (["no-such-program"], "cannot start no-such-program"),
-        (["llama-server", "--port", "9"], "leave --port out"),
+        (["llama-server", "--port", "http"], "--port must be a number"),
+        (
+            ["llama-server", "--ssl-key-file", "none", "--ssl-cert-file", "none"],
+            "cannot use the engine's --ssl-key-file",
+        ),
         ([sys.executable, "-c", "exit('no model')"], "ended with code 1 before it was ready"),
     ],
 )

@@ -3,7 +3,7 @@
 import asyncio
 import base64
 import gzip
-import http.client
+import json
 import shutil
 import threading
 
@@ -15,8 +15,8 @@ from playwright.sync_api import sync_playwright
 
 from strata_tiers import limits
 
-from ..support.servers import free_port
-from .chats import SYSTEM, opening, went_on
+from ..support.servers import free_port, text
+from .chats import INFILL_FLAGS, SYSTEM, opening, raw, went_on
 
 PAGE = gzip.compress(b"<html>the engine's own</html>")
 
@@ -26,7 +26,7 @@ def echoed(proxy, tmp_path):
     """A proxy in front of a server that is no engine, and that says what it was sent."""
 
     async def echo(request):
-        if request.path in ("/props", "/slots/0") and "raw" not in request.query:
+        if request.path in ("/props", "/slots/0"):
             raise web.HTTPNotFound
         if (socket := web.WebSocketResponse(protocols=["realtime"])).can_prepare(request):
             await socket.prepare(request)
@@ -48,12 +48,6 @@ def echoed(proxy, tmp_path):
     yield proxy(["--upstream", f"127.0.0.1:{port}", "--slot-dir", slots])
     asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
     loop.call_soon_threadsafe(loop.stop)
-
-
-def raw(proxy, method, target, body=None, headers=None):
-    connection = http.client.HTTPConnection("127.0.0.1", proxy.port, timeout=60)
-    connection.request(method, target, body, headers or {})
-    return connection.getresponse()
 
 
 def test_methods_targets_headers_and_bodies_pass_unchanged(echoed):
@@ -90,7 +84,14 @@ def test_a_websocket_passes(echoed):
 
 
 def test_slot_actions_large_bodies_and_foreign_host_names_are_refused(echoed):
-    for target in ("/slots/0?action=save", "/%73lots/0?action=erase", "//slots/0", "/upstream/m/slots/0", "/slots%2F0"):
+    for target in (
+        "/slots/0?action=save",
+        "/%73lots/0?action=erase",
+        "//slots/0",
+        "/upstream/m/slots/0",
+        "/slots%2F0",
+        "/%u0073lots/0",
+    ):
         assert raw(echoed, "POST", target, b"{}").status == 403
     response = raw(echoed, "POST", "/v1/messages", b"{", {"Content-Length": str(limits.MAX_BODY_BYTES + 1)})
     assert response.status == 413 and b"100 MiB" in response.read()
@@ -121,12 +122,45 @@ def test_a_request_that_is_not_cached_costs_no_conversation(serve):
     assert "several replies" in proxy.lines(2)[1]
 
 
-def test_a_route_that_the_engine_lacks_empties_the_slots_only_once(serve):
-    proxy = serve(idle=3600)
-    for _ in range(2):
-        assert proxy.request("/api/telemetry", {}).status == 404
-        proxy.chat(opening())
-    assert "from the slot" in proxy.lines(3)[2]
+def test_a_post_that_the_engine_does_not_know_touches_no_slot(serve):
+    first = (proxy := serve(idle=3600)).chat(opening())
+    assert proxy.request("/api/telemetry", {}).status == 404
+    assert proxy.metrics()["strata_unsaved_slots"] == 1
+    assert proxy.chat(went_on(opening(), first)).reused >= first.prompt - 4 and "from the slot" in proxy.lines(2)[1]
+
+
+def test_an_editors_infills_and_a_chat_each_keep_their_slot(serve):
+    proxy, messages = serve("dense", [*INFILL_FLAGS, "-np", 2], idle=3600), opening()
+    for turn in range(3):
+        body = {"input_prefix": text(500) + "x" * turn, "input_suffix": "", "n_predict": 2}
+        assert (proxy.call("/infill", body)["timings"]["cache_n"] >= 500) == (turn > 0)
+        messages = went_on(messages, proxy.chat(messages))
+    assert "from the slot" in proxy.lines(6)[5] and proxy.metrics()["strata_restored_tokens_total"] == 0
+
+
+def test_no_spelling_of_a_path_or_a_key_gets_at_another_keys_tokens(each_version, serve):
+    proxy = serve("dense", [*INFILL_FLAGS, "--api-key", "one,clé"], key="one")
+    body = {"prompt": text(300), "input_prefix": text(300), "input_suffix": "", "n_predict": 1}
+    other, reused = {"Authorization": "Bearer clé".encode()}, {}
+    for target in ["/completion", "/completion#/control", "/%u0063ompletion", "/%63ompletion?/tokenize", "/infill"]:
+        body["prompt"] = body["input_prefix"] = text(300, target)
+        proxy.call("/infill" if target == "/infill" else "/completion", body)
+        assert proxy.request("/v1/infill", body).status == 404
+        response = raw(proxy, "POST", target, json.dumps(body), other)
+        reused[target] = json.load(response)["timings"]["cache_n"] if response.status == 200 else response.status
+    assert reused.pop("/completion#/control") in (0, 400), "version 4 refuses a # itself"
+    assert set(reused.values()) == {0}
+    assert json.load(raw(proxy, "POST", "/completion", json.dumps(body), other))["timings"]["cache_n"] < 10
+    assert json.load(raw(proxy, "POST", "/completion", json.dumps(body), other))["timings"]["cache_n"] == 299
+
+
+def test_a_wrong_key_is_refused_before_its_body_has_come(engine, attach):
+    proxy = attach(upstream := engine("dense", "--api-key right", key="right"), key="right")
+    headers = {"Authorization": "Bearer wrong", "Origin": "http://localhost:3000"}
+    ours = raw(proxy, "POST", "/v1/chat/completions", b"{", headers | {"Content-Length": str(20 << 20)})
+    theirs = raw(upstream, "POST", "/v1/chat/completions", b"{}", headers)
+    assert (ours.status, ours.read()) == (401, theirs.read())
+    assert ours.headers["access-control-allow-origin"] == theirs.headers["access-control-allow-origin"]
 
 
 @pytest.mark.parametrize("flags", ["", "-np 2"])
@@ -134,8 +168,8 @@ def test_keys_share_nothing(serve, flags):
     proxy = serve("dense", f"--api-key one,two {flags}", key="one")
     two = {"Authorization": "", "X-Api-Key": "two"}
     first = proxy.chat(opening())
-    assert proxy.saved().chat(opening(), headers=two).reused == 0
-    assert proxy.chat(opening(1), headers=two, n_cache_reuse=8).reused == 0
+    assert proxy.saved().chat(opening(1), headers=two, n_cache_reuse=8).reused == 0
+    assert proxy.chat(opening(), headers=two).reused == 0
     assert proxy.chat(went_on(opening(), first)).reused >= first.prompt - 4
     proxy.chat([SYSTEM, {"role": "user", "content": "PRIVATE"}])
     proxy.lines(5)

@@ -5,9 +5,10 @@ import time
 
 import pytest
 
-from ..support.servers import ENGINE_FLAGS, LLAMA_SERVER, text
+from ..support.servers import ENGINE_FLAGS, text
 from ..support.waiting import eventually
-from .chats import SYSTEM, assert_same, opening, user, went_on
+from .chats import SYSTEM, assert_same, opening, went_on
+from .conftest import engine_arguments
 
 
 def test_other_weights_or_settings_miss_and_other_slots_or_contexts_hit(serve):
@@ -16,7 +17,7 @@ def test_other_weights_or_settings_miss_and_other_slots_or_contexts_hit(serve):
         {},
         {"seed": 1},
         {"flags": "--rope-freq-base 20000"},
-        {"flags": "-ctk q8_0"},
+        {"flags": "-ctk f16"},
         {"flags": "-np 2 -c 4096"},
     ):
         outcomes.append((proxy := serve(**changes)).chat(opening()).reused > 0)
@@ -51,8 +52,8 @@ def test_an_engine_that_comes_back_with_another_model_is_noticed(engine, attach,
         assert (proxy.chat(messages).reused > 0) == hits
 
 
-def test_an_engine_that_slept_gets_its_conversation_back(serve):
-    proxy = serve("dense", "--sleep-idle-seconds 1")
+def test_an_engine_that_sleeps_before_the_idle_save_gets_its_conversation_back(serve):
+    proxy = serve("dense", "--sleep-idle-seconds 1", idle=3600)
     messages = went_on(opening(), proxy.chat(opening()))
     for wakes_first in (False, True):
         eventually(lambda: time.sleep(0.2) or proxy.call("/props")["is_sleeping"])
@@ -63,17 +64,45 @@ def test_an_engine_that_slept_gets_its_conversation_back(serve):
         messages = went_on(messages, answer)
 
 
-def test_a_router_swaps_models(proxy, models, tmp_path):
+def test_an_engine_whose_flag_for_sleep_is_hidden_is_kept_awake_until_it_is_saved(engine, attach, tmp_path):
+    proxy = attach_unseen(engine("dense", "--sleep-idle-seconds 1"), attach, tmp_path, idle=2.5)
+    messages = went_on(opening(), proxy.chat(opening()))
+    eventually(lambda: time.sleep(0.2) or proxy.call("/props")["is_sleeping"])
+    assert proxy.chat(messages).reused > 800
+
+
+def test_a_router_swaps_models(program, proxy, models, tmp_path):
     (folder := tmp_path / "models").mkdir()
     for name, seed in [("one", 0), ("two", 1)]:
         shutil.copy(models("dense", seed), folder / f"{name}.gguf")
     flags = ["--models-dir", folder, "--models-max", 1, "-c", 4096, "-np", 1]
-    router = proxy(["--", LLAMA_SERVER, *ENGINE_FLAGS, *flags], idle=3600)
+    router = proxy(["--", program, *ENGINE_FLAGS, *flags], idle=3600)
     firsts = {name: router.chat(opening(), model=name) for name in ("one", "two")}
     for name, first in firsts.items():
         assert first.reused == 0 and router.chat(went_on(opening(), first), model=name).reused >= first.prompt - 4
+    for name, other, path, body in [
+        ("two", "one", "/props?model=one", None),
+        ("one", "two", "/tokenize", {"model": "two"}),
+    ]:
+        first = router.chat(opening(1), model=name)
+        router.call(path, body)
+        assert router.chat(went_on(opening(1), first), model=name).reused >= first.prompt - 4, (
+            f"lost by loading {other}"
+        )
     assert router.request("/v1/chat/completions", {"model": "three", "messages": opening()}).status in (400, 404)
     assert router.restart().chat(opening(), model="one").read == 1
+
+
+def test_a_form_that_hides_its_model_from_us_gets_at_no_other_keys_tokens(version_4, proxy, models, tmp_path):
+    (folder := tmp_path / "models").mkdir()
+    shutil.copy(models("dense"), folder / "one.gguf")
+    router = proxy(["--", version_4, *ENGINE_FLAGS, "--models-dir", folder, "-c", 512, "-np", 1], idle=3600)
+    fields = {"model": "one", "prompt": text(400)}
+    router.call("/completion", fields | {"n_predict": 1})
+    form = "".join(f'--b\r\nContent-Disposition: form-data; name="{k}"\r\n\r\n{v}\r\n' for k, v in fields.items())
+    headers = {"Content-Type": "multipart/form-data; boundary=b", "Authorization": "Bearer other"}
+    assert router.call("/completion", f"{form}--b--\r\n".encode(), headers=headers)["timings"]["cache_n"] == 0
+    assert router.call("/completion", fields | {"n_predict": 1})["timings"]["prompt_n"] == 1
 
 
 def test_a_shifted_context_is_not_parked(serve, run, directory):
@@ -83,18 +112,28 @@ def test_a_shifted_context_is_not_parked(serve, run, directory):
     assert run("ls", directory)["conversations"] == []
 
 
-@pytest.mark.parametrize("sees_flags", [True, False], ids=["its flags are read", "it is probed"])
-def test_rows_are_never_moved(engine, attach, tmp_path, sees_flags):
-    upstream = engine("dense", "--cache-reuse 16")
-    if not sees_flags:  # Under another name it is not found, as one in a container is not.
-        upstream.kill()
-        (renamed := tmp_path / "engine").symlink_to(LLAMA_SERVER)
-        upstream.command[0] = str(renamed)
-        upstream.start()
-    proxy = attach(upstream)
-    assert "remove --cache-reuse" in proxy.output() and ("flags cannot be read" in proxy.output()) != sees_flags
-    proxy.chat([SYSTEM, user(100), user(300, 1)])
-    assert proxy.chat([SYSTEM, user(300, 1)]).read >= 300
+def attach_unseen(upstream, attach, tmp_path, **more):
+    """Under another name the engine is not found, as one in a container is not."""
+    upstream.kill()
+    (renamed := tmp_path / "engine").symlink_to(upstream.command[0])
+    upstream.command[0] = str(renamed)
+    proxy = attach(upstream.start(), **more)
+    assert "flags cannot be read" in proxy.output()
+    return proxy
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages", "/v1/responses"])
+def test_rows_are_never_moved_though_the_flag_for_that_is_hidden(program, proxy, engine, models, path):
+    command = ["env", "LLAMA_ARG_CACHE_REUSE=16", program, *ENGINE_FLAGS, *engine_arguments(models("dense"), "")]
+    served = proxy(["--", *command], idle=3600)
+    whole, cut = text(100, 1) + text(200, 2) + text(300, 3), text(100, 1) + text(300, 3)
+    for content in (whole, cut):
+        messages = [{"role": "user", "content": content}]
+        served.call(path, {"messages": messages, "input": content, "max_tokens": 2, "max_output_tokens": 2})
+    served.stop()
+    answer = served.start().chat(messages)
+    assert answer.read == 1
+    assert_same(answer, engine().chat(messages))
 
 
 def test_the_full_window_flag_never_gives_a_wrong_answer(version, serve, engine):
@@ -104,6 +143,20 @@ def test_the_full_window_flag_never_gives_a_wrong_answer(version, serve, engine)
     edited = [SYSTEM, {"role": "user", "content": text(500)[:-30]}]
     assert_same(proxy.chat(edited), plain.chat(edited))
     assert ("remove --swa-full" in proxy.lines(2)[1]) == (version >= 4)
+
+
+def test_a_full_window_whose_flag_cannot_be_seen_is_found_in_the_first_long_file(version_4, engine, attach, tmp_path):
+    proxy = attach_unseen(engine("window", "--swa-full"), attach, tmp_path)
+    assert "kept as rows" in proxy.output()
+    first = proxy.chat(opening())
+    assert "remove --swa-full" in proxy.saved().output()
+    assert proxy.restart().chat(went_on(opening(), first)).reused == 0 and "remove --swa-full" in proxy.lines(1)[0]
+
+
+def test_an_engine_whose_flags_cannot_be_seen_is_cached(engine, attach, tmp_path):
+    proxy = attach_unseen(engine("window"), attach, tmp_path)
+    first = proxy.chat(opening())
+    assert proxy.saved().restart().chat(went_on(opening(), first)).reused >= first.prompt - 4
 
 
 def test_a_layout_that_is_not_understood_is_kept_as_whole_files(serve, engine):

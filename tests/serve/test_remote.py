@@ -6,7 +6,6 @@ from ..support import servers
 from ..support.network import HANG
 from .chats import SYSTEM, assert_same, opening, went_on
 from .test_rows import with_pictures
-from .test_strata import strata  # noqa: F401 - a fixture.
 
 
 @pytest.fixture
@@ -39,7 +38,7 @@ def test_images_go_too(version_4, machine, serve, models):
     assert serve("dense", flags, **machine("two")).chat(went_on(messages, first)).reused >= first.prompt - 4
 
 
-def test_whole_files_go_too_and_only_the_newest_stays(bucket, machine, strata, attach):  # noqa: F811
+def test_whole_files_go_too_and_only_the_newest_stays(bucket, machine, strata, attach):
     proxies, plain, messages = [attach(strata(), **machine(name)) for name in ("one", "two")], strata(), opening()
     for turn in range(4):
         answer = (proxy := proxies[turn % 2]).chat(messages)
@@ -57,12 +56,12 @@ def test_a_bucket_that_hangs_costs_one_deadline(bucket, machine, serve):
     assert proxy.stop() == 0 and "not uploaded: they go after the next start" in proxy.output()
 
 
-def test_smollm2(bucket, models, started, tmp_path):
+def test_smollm2(bucket, program, started, tmp_path):
     from bench.serve import convert_smollm2
 
     def serve(name):
         options = ["--cache-dir", tmp_path / name, "--remote", bucket.url, "--idle", 0, "--"]
-        started.append(servers.Proxy([*options, servers.LLAMA_SERVER, *flags], tmp_path))
+        started.append(servers.Proxy([*options, program, *flags], tmp_path))
         return started[-1].start()
 
     flags = [*servers.ENGINE_FLAGS, "-m", convert_smollm2(tmp_path / "smollm2.gguf"), "-c", 2048, "-np", 1]

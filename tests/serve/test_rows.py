@@ -2,34 +2,40 @@
 
 import base64
 import io
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 from PIL import Image
 
-from ..support.gguf_models import TEMPLATE
-from ..support.servers import text
-from .chats import SYSTEM, TOOLS, assert_same, opening, tool_step, user, went_on
+from strata_tiers.engines.llama import mapping, slot_file
 
-QUANTISED = "-fa on -ctk q8_0 -ctv q4_0"
+from ..support.gguf_models import TEMPLATE, TEMPLATE_THAT_KEEPS_THINKING, WINDOW
+from ..support.servers import text
+from ..support.waiting import in_background
+from .chats import FLASH, QUANTISED, SYSTEM, TOOLS, assert_same, opening, rounding_with, tool_step, user, went_on
+
 KINDS = [
-    ("dense", "-fa on"), ("dense", "-fa off"), ("dense", QUANTISED), ("dense", "-np 2 -kvu"), ("window", "-fa on"),
-    ("window", "-fa off -np 2"), ("hybrid", "-fa off"), ("hybrid", f"{QUANTISED} -np 2"), ("recurrent", ""),
-    ("qwen4exp", "-fa on"), ("qwen4exp", "-fa off -np 2"),
+    ("dense", FLASH), ("dense", "-ctk f16 -ctv f16"), ("dense", QUANTISED), ("dense", "-np 2 -kvu"), ("window", FLASH),
+    ("window", "-np 2"), ("hybrid", ""), ("hybrid", f"{QUANTISED} -np 2"), ("recurrent", ""),
 ]  # fmt: skip
 
 
 @pytest.mark.parametrize(("kind", "flags"), KINDS)
-def test_a_conversation_survives_kill_9_of_both_processes(request, serve, engine, kind, flags):
-    if kind == "qwen4exp":
-        request.getfixturevalue("version_4")
+def test_a_conversation_survives_kill_9_of_both_processes(serve, engine, kind, flags):
     proxy, plain = serve(kind, flags), engine(kind, flags)
     assert "kept as rows" in proxy.output()
     messages = went_on(opening(), first := proxy.chat(opening()))
-    assert_same(first, plain.chat(opening()))
+    assert_same(first, plain.chat(opening()), rounding_with(flags))
     answer = proxy.saved().restart().chat(messages)
     assert first.prompt - 4 <= answer.reused
-    assert_same(answer, plain.chat(messages), 0.3 if "q4_0" in flags else 0.05)
+    assert_same(answer, plain.chat(messages), rounding_with(flags))
     assert f"{answer.prompt:,} = {answer.reused:,} reused + {answer.read} read, from disk" in proxy.lines(1)[0]
+
+
+@pytest.mark.parametrize("flags", [FLASH, "-np 2"])
+def test_so_does_one_with_an_indexer(version_4, serve, engine, flags):
+    test_a_conversation_survives_kill_9_of_both_processes(serve, engine, "qwen4exp", flags)
 
 
 @pytest.mark.parametrize("kind", ["dense", "window", "hybrid"])
@@ -67,7 +73,7 @@ def test_a_template_that_drops_thinking_hits_in_a_tool_loop_and_after_it(serve, 
     "is_agent", [False, True], ids=["a chat that drops thinking", "an agent that keeps its replies"]
 )
 def test_states_stay_few_however_many_turns_there_are(serve, run, directory, tmp_path, is_agent):
-    template = TEMPLATE.replace("loop.index0 > latest.user", "true") if is_agent else TEMPLATE
+    template = TEMPLATE_THAT_KEEPS_THINKING if is_agent else TEMPLATE
     (path := tmp_path / "template.jinja").write_text(template)
     proxy, messages = serve("hybrid", ["--chat-template-file", path], checkpoints=3), opening()
     for _ in range(10):
@@ -100,11 +106,11 @@ def test_a_turn_writes_only_its_new_rows(serve):
     assert 0 < proxy.saved().metrics()["strata_disk_written_bytes_total"] < before / 20
 
 
-def test_a_window_that_is_not_full_yet(version, serve, engine):
+def test_a_window_that_is_not_full_yet(each_version, serve, engine):
     proxy, plain = serve("window"), engine("window")
     messages = went_on([user(40)], first := proxy.chat([user(40)]), 5)
     answer = proxy.saved().restart().chat(messages)
-    assert answer.reused == proxy.metrics()["strata_restored_tokens_total"] >= (first.prompt - 4) * (version < 4)
+    assert first.prompt < WINDOW and answer.reused >= first.prompt - 5 and "from disk" in proxy.lines(1)[0]
     assert_same(answer, plain.chat(messages))
 
 
@@ -136,6 +142,41 @@ def test_a_rewind_to_the_very_place_of_a_checkpoint_does_not_abort_the_engine(se
     first = (proxy := serve("hybrid", ["--chat-template-file", path])).chat(opening())
     assert "starting it again" not in proxy.saved().output()
     assert proxy.restart().chat(went_on(opening(), first)).reused >= first.prompt - 516
+
+
+def test_a_template_that_refuses_our_made_up_turns_still_gets_its_state(each_version, serve, tmp_path):
+    refusal = '{%- for m in messages if m.content == "~" -%}{{ raise_exception("no") }}{%- endfor -%}'
+    (path := tmp_path / "template.jinja").write_text(refusal + TEMPLATE)
+    first = (proxy := serve("hybrid", ["--chat-template-file", path])).chat(opening(), tools=TOOLS)
+    assert "cannot" not in proxy.saved().output()
+    assert proxy.restart().chat(went_on(opening(), first), tools=TOOLS).reused >= first.prompt - 516 > 0
+
+
+def test_a_raw_prompt_whose_end_is_rewritten_hits_on_a_hybrid(each_version, serve):
+    proxy, history = serve("hybrid", "--metrics", idle=3600), text(900)
+    proxy.call("/completion", {"prompt": f"{history}<think>\n\n</think>\n\n", "n_predict": 4})
+    proxy.stop()
+    before = proxy.start().tokens_read()
+    proxy.call("/completion", {"prompt": f"{history}an answer, and more", "n_predict": 1})
+    assert proxy.tokens_read() - before < 40
+
+
+def test_a_reply_that_was_cut_short_can_be_continued_after_a_save(serve):
+    first = (proxy := serve("hybrid")).chat(opening(), max_tokens=200)
+    assert proxy.saved().chat([*opening(), first.message]).read < 10
+
+
+def test_the_states_of_a_tool_loop_go_once_the_template_has_dropped_it(each_version, serve, run, directory):
+    proxy, messages = serve("hybrid", checkpoints=99), opening(length=50)
+    for _ in range(3):
+        for number in range(3):
+            proxy.saved().chat(messages, tools=TOOLS)
+            messages = [*messages, *tool_step(number)]
+        messages = went_on(messages, proxy.saved().chat(messages, tools=TOOLS))
+    proxy.saved().chat(messages, tools=TOOLS)
+    proxy.stop()
+    # One for the system prompt, one for each user's turn, and one for the last reply.
+    assert 4 <= sum(each["states"] for each in run("ls", directory)["conversations"]) <= 7
 
 
 def picture(colour):
@@ -172,6 +213,44 @@ def test_a_build_that_cannot_save_with_a_projector_says_so_and_still_answers(ver
     proxy = serve("dense", ["--mmproj", models("projector")])
     assert proxy.chat(with_pictures("red")).text
     assert "--no-mmproj" in proxy.lines(1)[0]
+
+
+def test_an_mtp_head_gets_its_rows_back(version_4, engine, attach):
+    """Its weights are random, so its drafts are seldom accepted. But the engine's file shows its rows."""
+    upstream = engine("mtp", "--spec-type draft-mtp")
+    first = (proxy := attach(upstream)).chat(opening())
+    answer = proxy.saved().restart().chat(messages := went_on(opening(), first))
+    proxy.saved()
+    upstream.call("/slots/0?action=save", {"filename": "after"})
+    draft = slot_file.parse(mapping.mapped(upstream.slots / "after")).draft
+    assert answer.reused >= first.prompt - 4 and len(draft.sections[0].positions) >= answer.prompt
+    assert answer.text == upstream.chat(messages, cache_prompt=False).text
+
+
+def test_a_draft_that_cannot_be_kept_is_named(version_4, serve, models):
+    assert (
+        "draft model's KV cannot be kept"
+        in serve("dense", ["-md", models("hybrid"), "--spec-type", "draft-simple"]).output()
+    )
+
+
+def test_an_images_url_is_fetched_once(version_4, serve, models, tmp_path):
+    Image.new("RGB", (112, 84), "red").save(tmp_path / "red.png")
+    fetched = []
+
+    class Pictures(SimpleHTTPRequestHandler):
+        def log_message(self, *arguments):
+            fetched.append(self.path)
+
+    with HTTPServer(("127.0.0.1", 0), partial(Pictures, directory=tmp_path)) as pictures:
+        in_background(pictures.serve_forever)
+        image = {"type": "image_url", "image_url": {"url": f"http://127.0.0.1:{pictures.server_port}/red.png"}}
+        messages = [SYSTEM, {"role": "user", "content": [image, {"type": "text", "text": text(200)}]}]
+        proxy = serve("hybrid", ["--mmproj", models("projector"), "--media-allow-private-urls"])
+        first = proxy.chat(messages)
+        assert proxy.saved().restart().chat(went_on(messages, first)).reused >= first.prompt - 4
+        pictures.shutdown()
+    assert fetched == ["/red.png"] * 2
 
 
 @pytest.mark.parametrize("kind", ["dense", "hybrid"])

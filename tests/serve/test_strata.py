@@ -1,27 +1,14 @@
 """Whole files, against a stand-in for Strata."""
 
 import json
-import sys
 
 import pytest
 
 from strata_tiers.tiers.directory import bytes_used, slab_files
 
 from ..support.disks import flip
-from ..support.servers import Proxy, Server, free_port
+from ..support.servers import Proxy
 from .chats import opening, went_on
-
-
-@pytest.fixture
-def strata(started, tmp_path):
-    def strata(key="", is_on=True):
-        (slots := tmp_path / f"slots{len(started)}").mkdir()
-        arguments = [(port := free_port()), slots if is_on else "-", key, "1.0"]
-        started.append(Server([sys.executable, "-m", "tests.support.strata_standin", *arguments], port, tmp_path, key))
-        started[-1].slots = slots
-        return started[-1].start()
-
-    return strata
 
 
 def restarted(engine):
@@ -95,3 +82,22 @@ def test_it_takes_stratas_config(strata, started, tmp_path, run, directory):
     assert proxy.stop() == 0 and json.loads(proxy.output())["requests"] == 1
     assert not directory.exists(), "that folder is the engine's"
     assert [each["title"] for each in run("ls", "--config", config)["conversations"]] == [opening()[1]["content"][:80]]
+
+
+def test_after_a_500_its_session_is_not_stored_under_another_key(strata, attach, run, directory):
+    proxy, other = attach(engine := strata(), idle=3600), {"Authorization": "Bearer other"}
+    proxy.chat(opening())
+    assert proxy.request("/v1/chat/completions", {"messages": opening(1), "fail": True}, other).status == 500
+    proxy.stop()
+    assert [each["title"] for each in run("ls", directory)["conversations"]] == [opening()[1]["content"][:80]]
+    restarted(engine)
+    assert proxy.start().chat(opening(1), other).reused == 0
+
+
+def test_a_500_in_its_next_turn_does_not_lose_an_unsaved_session(strata, attach):
+    proxy = attach(engine := strata(), idle=3600)
+    messages = went_on(opening(), proxy.chat(opening()))
+    assert proxy.request("/v1/chat/completions", {"messages": messages, "fail": True}).status == 500
+    proxy.stop()
+    restarted(engine)
+    assert proxy.start().chat(messages).read < 50

@@ -26,6 +26,7 @@ TEMPLATE = r"""
 {%- endfor -%}
 {%- if add_generation_prompt -%}{{ "<|im_start|>assistant\n<think></think>" }}{%- endif -%}
 """  # noqa: E501
+TEMPLATE_THAT_KEEPS_THINKING = TEMPLATE.replace("loop.index0 > latest.user", "true")
 
 
 def write(path, architecture, settings, tensors, whole_names=None):
@@ -111,8 +112,15 @@ def _layer(kind, layer):
     return shapes
 
 
-def _settings(kind):
-    settings = {"context_length": 65536, "embedding_length": WIDTH, "block_count": LAYERS, "rope.freq_base": 1e4}
+def _mtp_head():
+    own = {"eh_proj": (WIDTH, 2 * WIDTH), "enorm": WIDTH, "hnorm": 2 * WIDTH} | _hyper_connection(
+        "hc_head", inject=False
+    )
+    return _layer("qwen4exp", 1) | {f"nextn.{name}": shape for name, shape in own.items()}
+
+
+def _settings(kind, layers):
+    settings = {"context_length": 65536, "embedding_length": WIDTH, "block_count": layers, "rope.freq_base": 1e4}
     settings |= {"attention.layer_norm_rms_epsilon": 1e-5, "ssm.conv_kernel": 4, "ssm.state_size": 32}
     settings |= {"ssm.time_step_rank": 4, "feed_forward_length": HIDDEN, "ssm.inner_size": 2 * WIDTH}
     if kind == "recurrent":
@@ -129,7 +137,7 @@ def _settings(kind):
         settings |= {"hyper_connection.count": 2, "hyper_connection.low_rank": 32, "attention.indexer.top_k": 256}
         settings |= {"attention.indexer.head_count": 2, "attention.indexer.key_length": HEAD}
         settings |= {
-            "attention.compress_ratios": [0, 4] * (LAYERS // 2),
+            "attention.compress_ratios": [0, 4] * (layers // 2),
             "embedding_length_per_layer_input": WIDTH // 2,
         }
         settings |= {"ple.layers": [0], "ple.ngram_size": 3, "ple.heads_per_ngram": 1, "ple.conv_kernel": 4}
@@ -138,14 +146,21 @@ def _settings(kind):
     return settings
 
 
-def language_model(path, kind, seed=0):
+def language_model(path, kind, seed=0, layers=LAYERS):
+    """The kind "mtp" is a qwen4exp with a head that drafts."""
+    has_mtp, kind = kind == "mtp", kind.replace("mtp", "qwen4exp")
     pieces = [*_byte_pieces(), *CONTROL, *WORDS]
     shapes = {"token_embd": (len(pieces), WIDTH), "output": (len(pieces), WIDTH)}
     if kind == "qwen4exp":
         shapes |= _hyper_connection("output_hc", inject=False) | {"per_layer_token_embd": (204, WIDTH // 2)}
     else:
         shapes["output_norm"] = WIDTH
-    shapes |= {f"blk.{layer}.{name}": shape for layer in range(LAYERS) for name, shape in _layer(kind, layer).items()}
+    shapes |= {f"blk.{layer}.{name}": shape for layer in range(layers) for name, shape in _layer(kind, layer).items()}
+    settings = _settings(kind, layers)
+    if has_mtp:
+        shapes |= {f"blk.{layers}.{name}": shape for name, shape in _mtp_head().items()}
+        settings |= {"block_count": layers + 1, "nextn_predict_layers": 1}
+        settings["attention.compress_ratios"].append(4)
     tensors = _filled(shapes, seed)
     tensors["token_embd.weight"] *= 4
     tensors["output.weight"] *= 4 * np.array([len(piece) == 1 and "a" <= piece <= "z" for piece in pieces])[:, None]
@@ -153,7 +168,7 @@ def language_model(path, kind, seed=0):
         tensors[name][...] = -0.005  # A state then remembers hundreds of tokens.
     kinds = [1] * 256 + [3] * len(CONTROL) + [1] + [4] * (len(WORDS) - 1)
     return write(
-        path, ARCHITECTURES[kind], _settings(kind), tensors, vocabulary(pieces, kinds, ["# #"], "gpt-2", 257, TEMPLATE)
+        path, ARCHITECTURES[kind], settings, tensors, vocabulary(pieces, kinds, ["# #"], "gpt-2", 257, TEMPLATE)
     )
 
 

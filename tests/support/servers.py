@@ -1,6 +1,7 @@
 """A real llama-server and a real `strata-tiers serve`, each a process on a loopback port."""
 
 import json
+import math
 import os
 import random
 import re
@@ -20,7 +21,13 @@ from strata_tiers.serve.process import free_port
 from .waiting import eventually
 
 LLAMA_SERVER = os.environ.get("STRATA_TEST_LLAMA_SERVER") or shutil.which("llama-server")
+# `make llama-4` builds it, outside the checkout so that every clone shares it.
+_BUILT_4 = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "strata_tiers/llama-4/bin/llama-server")
+LLAMA_SERVER_4 = os.environ.get("STRATA_TEST_LLAMA_SERVER_4") or shutil.which(_BUILT_4)
 ENGINE_FLAGS = ["--offline", "--no-ui", "--fit", "off", "-t", "1", "-tb", "1"]
+# With these, logprobs hardly depend on how a prompt was cut into batches.
+EXACT_FLAGS = ["-fa", "off", "-ctk", "f32", "-ctv", "f32"]
+TOP_LOGPROBS = 8
 _http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -34,7 +41,9 @@ class Server:
         self.command, self.port, self.key = [*map(str, command)], port, key
         self.url, self.folder = f"http://127.0.0.1:{port}", Path(tempfile.mkdtemp(dir=folder))
         private = {"XDG_CACHE_HOME": str(folder), "LLAMA_CACHE": str(folder / "downloads"), "MKL_NUM_THREADS": "1"}
-        self.environment = os.environ | private | {"OMP_NUM_THREADS": "1"} | (environment or {})
+        quiet = {"OMP_NUM_THREADS": "1", "GGML_NO_BACKTRACE": "1"}  # An engine that aborts would start a debugger.
+        self.environment = os.environ | private | quiet | (environment or {})
+        self.environment.pop("PYTHONDONTWRITEBYTECODE", None)  # Compiling the package would double each start.
         self.process = None
 
     def start(self):
@@ -75,24 +84,55 @@ class Server:
         assert response.status == 200, content
         return json.loads(content)
 
+    def tokens_read(self):
+        """By the engine's own count, which needs --metrics. A reply counts as reused what `serve` had it read ahead."""
+        metrics = self.request("/metrics").read().decode()
+        return int(float(re.search(r"^llamacpp:prompt_tokens_total (\S+)", metrics, re.MULTILINE)[1]))
+
     def chat(self, messages, headers=None, **more):
-        body = {"messages": messages, "temperature": 0, "max_tokens": 12, "logprobs": True, "top_logprobs": 1}
+        body = {
+            "messages": messages,
+            "temperature": 0,
+            "max_tokens": 12,
+            "logprobs": True,
+            "top_logprobs": TOP_LOGPROBS,
+        }
         return Answer(self.call("/v1/chat/completions", body | more, headers=headers))
+
+
+def likeliest_tokens(positions):
+    """For each token of a reply, the logprobs of the likeliest ones by their ids, the likeliest first."""
+    return [{each["id"]: each["logprob"] for each in position["top_logprobs"]} for position in positions]
+
+
+def logprob_gap(ours, theirs):
+    """The largest difference between two greedy replies' logprobs, up to the first token at which they part.
+
+    Rounding can tip a near tie. A token that only one reply lists was no likelier in the other than its last.
+    """
+    assert ours and theirs
+    gap = 0.0
+    for one, other in zip(ours, theirs, strict=False):
+        for listed, rival in [(one, other), (other, one)]:
+            gap = max(gap, *(logprob - rival.get(token, min(rival.values())) for token, logprob in listed.items()))
+        if max(one, key=one.get) != max(other, key=other.get):
+            return gap
+    return gap if len(ours) == len(theirs) else math.inf
 
 
 class Answer:
     def __init__(self, body):
         choice, timings = body["choices"][0], body["timings"]
         self.text, self.reused, self.read = choice["message"]["content"], timings["cache_n"], timings["prompt_n"]
-        self.logprobs = [each["logprob"] for each in (choice.get("logprobs") or {}).get("content", ())]
+        self.logprobs = likeliest_tokens((choice.get("logprobs") or {}).get("content", ()))
         self.message, self.prompt = {"role": "assistant", "content": self.text}, self.reused + self.read
 
 
-def engine(arguments, folder, **more):
+def engine(arguments, folder, program=None, **more):
     """On its own, with a folder for its slots."""
     port, slots = free_port(), tempfile.mkdtemp(dir=folder)
     ours = ["--host", "127.0.0.1", "--port", port, "--slot-save-path", f"{slots}/"]
-    server = Server([LLAMA_SERVER, *ENGINE_FLAGS, *ours, *arguments], port, folder, **more)
+    server = Server([program or LLAMA_SERVER, *ENGINE_FLAGS, *ours, *arguments], port, folder, **more)
     server.slots = Path(slots)
     return server
 
@@ -111,7 +151,8 @@ class Proxy(Server):
         found = []
         for child in psutil.Process(self.process.pid).children(recursive=True):
             with suppress(psutil.Error):
-                found += [child] * (name in " ".join(child.cmdline()))
+                if name in " ".join(child.cmdline()):
+                    found.append(child)
         return found
 
     def metrics(self):

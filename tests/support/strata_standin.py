@@ -76,6 +76,8 @@ class Handler(BaseHTTPRequestHandler):
             return 401, "key"
         if path == "/v1/status":
             return 200, {"started": engine.started}
+        if path == "/v1/chat/completions" and body.get("fail"):
+            return 500, "it was asked to fail"
         if path == "/v1/chat/completions":
             return (400, "unknown field") if "id_slot" in body else (200, engine.answer(body["messages"]))
         if path != "/slots/0":

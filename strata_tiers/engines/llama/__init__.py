@@ -1,1 +1,1 @@
-"""llama-server's formats: its slot files, its flags and its request bodies. `serve` does the talking."""
+"""llama.cpp's llama-server: its slot files, its flags, and one class for each version of it."""

@@ -1,51 +1,58 @@
-"""Which of a slot file's sections are rows and which a state, as a `Layout`."""
+"""Takes slot files apart into the rows and the state of a `Layout`, and puts them together again."""
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from ...layout import Layout, Part
+from ..servers.tokens import Tokens
 from . import mapping
-from .slot_file import Array, Checkpoint, Draft, Section, SlotFile, UnknownLayout, parse, size_of
-from .tokens import Tokens
-
-Arrays = dict[str, Array]
+from .gguf import Window
+from .roles import Arrays, Role, roles_of
+from .sections import Array, Kind, Section, UnknownLayout, size_of
+from .slot_file import Checkpoint, SlotFile, parse
 
 _SORT_BYTES = 16 << 20
+# A layout needs a part with a row for each token, so a purely recurrent model gets this one, of a zero byte.
+_NOTHING = "nothing"
+_DRAFTER = "drafter"
 
 
-class Snapshot(NamedTuple):
+class UnexpectedWindow(UnknownLayout):
+    """A section that had a row for every token has lost its first ones."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
     """A slot after some of its tokens."""
 
     tokens: Tokens
-    kv: Arrays
-    state: Arrays
+    kv: Arrays = field(default_factory=dict)
+    state: Arrays = field(default_factory=dict)
+
+    def add(self, role: Role, arrays: Arrays) -> None:
+        (self.state if role.is_state else self.kv).update(arrays)
 
 
-class _Role(NamedTuple):
-    name: str
-    like: Section
-    state_cells: int  # 0 for a section that has a row for every token.
+def has_gaps(sections: Sequence[Section]) -> bool:
+    """Whether any is DeepSeek V4's, or has no layers or an empty tensor.
 
-    def named(self, arrays: Sequence[Array]) -> Arrays:
-        return {f"{self.name}.{index}": array for index, array in enumerate(arrays)}
+    The first release could not read such sections. What it stored for those models is named accordingly.
+    """
+    for section in sections:
+        if section.cells is None or not section.tensors or not all(tensor.row_bytes for tensor in section.tensors):
+            return True
+    return False
 
-    def cells(self, tokens: int) -> int:
-        return min(tokens, self.state_cells or tokens)
 
-
-def _roles(prefix: str, sections: Sequence[Section], window: int) -> list[_Role]:
-    """A sliding window follows the full attention section directly. An indexer follows the recurrent one."""
-    has_window = window and len(sections) > 1 and sections[0].streams and sections[1].streams
-    return [
-        _Role(f"{prefix}{index}", section, window if has_window and index == 1 else int(not section.streams))
-        for index, section in enumerate(sections)
-    ]
+def _is_placeholder(section: Section) -> bool:
+    """An MTP head's recurrent section, which has a position and no state."""
+    return section.kind is Kind.RECURRENT and not section.tensors
 
 
 def _digest(sections: Sequence[Section]) -> str:
@@ -59,13 +66,15 @@ def _digest(sections: Sequence[Section]) -> str:
 def _sort(section: Section) -> None:
     """Cells come in the order of the engine's memory. Put them in that of the tokens, in place."""
     cells = section.cells
-    # Under M-RoPE an image's cells share a position, and go by y and x.
+    if cells is None:
+        return
+    # Under M-RoPE an image's cells share a position, and go by y and x. The last key is the one that counts most.
     order = np.lexsort(cells[:, [2, 3, 0] if cells.shape[1] > 3 else [0]].T)
-    if len(moved := np.flatnonzero(order != np.arange(len(order)))):
-        for array in section.arrays:
-            step = max(1, _SORT_BYTES // (len(moved) * array.itemsize))
-            for column in range(0, array.shape[1], step):
-                array[moved, column : column + step] = array[order[moved], column : column + step]
+    moved = np.flatnonzero(order != np.arange(len(order)))
+    for array in section.arrays if len(moved) else ():
+        columns = max(1, _SORT_BYTES // (len(moved) * array.itemsize))
+        for first in range(0, array.shape[1], columns):
+            array[moved, first : first + columns] = array[order[moved], first : first + columns]
 
 
 def _padded(array: Array, rows: int) -> Array:
@@ -73,37 +82,63 @@ def _padded(array: Array, rows: int) -> Array:
 
 
 class Codec:
-    def __init__(self, probe: SlotFile, window: int) -> None:
-        """`probe` shows the engine's shapes. `window` is the model's sliding window in tokens, or 0."""
-        self._like = like = probe.without_data()
-        self._target = _roles("", like.sections, window)
-        self.has_state = any(role.state_cells for role in self._target)
-        has_window = any(role.state_cells and role.like.streams for role in self._target)
-        # Version 4 makes no use of a restored window that is not full.
-        self.least_tokens = window if has_window and probe.version >= 4 else 1
+    def __init__(self, probe: SlotFile, window: Window | None) -> None:
+        """`probe` shows the engine's shapes. `window` is given if one of its sections is a sliding window."""
         for section in (*probe.sections, *(probe.draft.sections if probe.draft else ())):
             _sort(section)
         self.digest = _digest(probe.sections)
-        # Optional parts are no part of a key. So with another draft model, only the draft's rows miss.
-        prefix = f"draft {_digest(probe.draft.sections if probe.draft else ())[:16]} "
-        draft = _roles(prefix, like.draft.sections, 0) if like.draft else None
-        # A state would cost a model that has none all of its shorter prefixes.
-        is_usable = self.has_state or not any(role.state_cells for role in draft or ())
-        self._draft = draft if is_usable else None
-        self._drafter_bytes = len(probe.draft.drafter) if probe.draft and self.has_state else 0
-        self.layout = Layout(dict(self._parts(state=False)) or {"nothing": ((1,), "uint8")}, dict(self._parts(True)))
+        self._like = probe.without_data()
+        self._target = roles_of("", self._like.sections, window)
+        self._states = [role for role in self._target if role.is_state]
+        self.has_state = bool(self._states)
+        self._draft, self._drafter_bytes = self._draft_roles(probe), 0
+        # The drafter's state only improves the first draft after a restore. Adding it for a draft that the first
+        # release left out would change the layout, and so void what that release stored.
+        if probe.draft and self.has_state and not has_gaps(probe.draft.sections):
+            self._drafter_bytes = len(probe.draft.drafter)
+        states = [role for role in (*self._target, *(self._draft or ())) if role.is_state]
+        self.has_only_windows = self.has_state and all(role.window for role in states)
+        self.drops_draft = probe.has_unknown_draft or (probe.draft is not None and self._draft is None)
+        self.layout = self._layout()
 
-    def _parts(self, state: bool) -> Iterator[tuple[str, Part]]:
-        for role in (*self._target, *(self._draft or ())):
-            for name, array in role.named(role.like.arrays).items() if bool(role.state_cells) == state else ():
-                shape = (role.state_cells, array.shape[1]) if state else array.shape[1:]
-                yield name, Part(shape, array.dtype, optional=not state and role.name.startswith("draft"))
-        if state and self._drafter_bytes:
-            yield "drafter", Part((self._drafter_bytes,), "uint8")
+    def _draft_roles(self, probe: SlotFile) -> list[Role] | None:
+        if not probe.draft or not self._like.draft:
+            return None
+        # Optional parts are no part of a key. So with another draft model, only the draft's rows miss.
+        # qwen4exp's MTP head is named by its shapes alone, because its first rows depend on what the slot held before.
+        named_by = self._like.draft if has_gaps(probe.draft.sections) else probe.draft
+        prefix = f"draft {_digest(named_by.sections)[:16]} "
+        roles = [role for role in roles_of(prefix, self._like.draft.sections, None) if not _is_placeholder(role.like)]
+        if any(role.is_state for role in roles) and not self.has_state:
+            return None  # A state would cost a model that has none all of its shorter prefixes.
+        for checkpoint in probe.checkpoints:
+            if checkpoint.draft and any(each.kind is Kind.ATTENTION for each in checkpoint.draft.sections):
+                return None  # It has a sliding window, whose size we do not know.
+        return roles
+
+    def _layout(self) -> Layout:
+        per_token, per_state = {}, {}
+        draft = self._draft or []
+        for role in (*self._target, *draft):
+            for name, array in role.named(role.like.arrays).items():
+                if role.is_state:
+                    per_state[name] = Part((role.state_rows, array.shape[1]), array.dtype)
+                else:
+                    is_draft = any(role is each for each in draft)
+                    per_token[name] = Part(
+                        array.shape[1:], array.dtype, every=role.like.tokens_a_row, optional=is_draft
+                    )
+        if all(part.optional for part in per_token.values()):
+            per_token[_NOTHING] = Part((1,), "uint8")
+        if self._drafter_bytes:
+            per_state[_DRAFTER] = Part((self._drafter_bytes,), "uint8")
+        return Layout(per_token, per_state)
 
     def file_bytes(self, tokens: int, checkpoints: int) -> int:
-        rows, state = self.layout.per_token.values(), self.layout.per_state.values()
-        return tokens * sum(part.row_bytes + 4 for part in rows) + (1 + checkpoints) * sum(p.row_bytes for p in state)
+        """About how large a file is."""
+        row_bytes = sum(part.row_bytes // part.every + 4 for part in self.layout.per_token.values())
+        state_bytes = sum(part.row_bytes for part in self.layout.per_state.values())
+        return tokens * row_bytes + (1 + checkpoints) * state_bytes
 
     # From a file.
 
@@ -111,100 +146,158 @@ class Codec:
         """The longest that the file has of at most `limit` tokens."""
         if [section.shape for section in file.sections] != [role.like.shape for role in self._target]:
             raise UnknownLayout("its sections differ from those of the first file")
-        states = [section for role, section in zip(self._target, file.sections, strict=True) if role.state_cells]
-        draft = file.draft and file.draft._replace(sections=[each for each in file.draft.sections if not each.streams])
-        end = Checkpoint(len(file.tokens) if self.has_state else min(limit, len(file.tokens)), states, draft)
-        points = [point for point in (*file.checkpoints, end) if 0 < point.tokens <= min(limit, len(file.tokens))]
-        snapshots = (self._at(file, point) for point in sorted(points, key=lambda point: -point.tokens))
-        return next(filter(None, snapshots), None)
+        limit = min(limit, len(file.tokens))
+        end = self._end_of(file, limit if self.reaches(file, limit) else len(file.tokens))
+        points = [point for point in (*file.checkpoints, end) if 0 < point.tokens <= limit]
+        for point in sorted(points, key=lambda point: -point.tokens):
+            if snapshot := self._snapshot_at(file, point):
+                return snapshot
+        return None
 
-    def _at(self, file: SlotFile, point: Checkpoint) -> Snapshot | None:
+    def reaches(self, file: SlotFile, tokens: int) -> bool:
+        """Whether the file's own sections can be cut at this token. Those of a model that has no state always can.
+
+        So can a sliding window, as far back as it has cells: version 2 saves some hundreds more than it needs.
+        """
+        if not self.has_state or tokens == len(file.tokens):
+            return True
+        if not self.has_only_windows or file.tokens.media:
+            return False
+        windows = [pair for pair in zip(self._target, file.sections, strict=False) if pair[0].window]
+        return all(np.isin(role.positions(tokens), section.positions).all() for role, section in windows)
+
+    def _end_of(self, file: SlotFile, tokens: int) -> Checkpoint:
+        """The file's own states as one more checkpoint."""
+        states = [section for role, section in zip(self._target, file.sections, strict=True) if role.is_state]
+        draft = file.draft
+        if draft:
+            draft = replace(draft, sections=[each for each in draft.sections if each.kind is Kind.RECURRENT])
+        return Checkpoint(tokens, states, draft)
+
+    def _snapshot_at(self, file: SlotFile, point: Checkpoint) -> Snapshot | None:
         tokens = file.tokens.cut(0, point.tokens)
-        if (target := self._arrays(self._target, file.sections, point.sections, tokens)) is None:
-            return None
-        snapshot = Snapshot(tokens, *target)
-        if self._draft is not None and file.draft and point.draft:
-            kv, state = self._arrays(self._draft, file.draft.sections, point.draft.sections, tokens, True) or ({}, {})
-            snapshot.kv.update(kv)
-            snapshot.state.update(state)
+        self._check_windows(file)
+        snapshot = _cut(self._target, file.sections, point.sections, tokens)
+        if snapshot and self._draft is not None and file.draft and point.draft:
+            if draft := _cut(self._draft, _real(file.draft.sections), _real(point.draft.sections), tokens):
+                snapshot.kv.update(draft.kv)
+                snapshot.state.update(draft.state)
             if self._drafter_bytes and len(point.draft.drafter) == self._drafter_bytes:
-                snapshot.state["drafter"] = point.draft.drafter
-        return self._completed(snapshot)
+                snapshot.state[_DRAFTER] = point.draft.drafter
+        return snapshot and self._completed(snapshot)
+
+    def _check_windows(self, file: SlotFile) -> None:
+        for role, section in zip(self._target, file.sections, strict=True):
+            if section.kind is not Kind.ATTENTION:
+                continue
+            if not role.window and section.positions.min() != 0:
+                raise UnexpectedWindow("it has a sliding window of unknown size")
+            # Version 2 saves spare cells too.
+            if role.window and file.version >= 4 and len(section.positions) > role.state_rows:
+                raise UnknownLayout("its sliding window is larger than the model says")
 
     def _completed(self, snapshot: Snapshot) -> Snapshot:
-        """Add zeros for a draft state that is not there, and for the rows of a model that has none."""
-        for name in self.layout.per_state.keys() - snapshot.state.keys():
-            snapshot.state[name] = np.zeros(self.layout.per_state[name].shape, self.layout.per_state[name].dtype)
-        if "nothing" in self.layout.per_token:
-            snapshot.kv["nothing"] = np.zeros((len(snapshot.tokens), 1), np.uint8)
+        """Add zeros for a draft's state that is not there, and for the rows of a model that has none."""
+        for name, part in self.layout.per_state.items():
+            if name not in snapshot.state:
+                snapshot.state[name] = np.zeros(part.shape, part.dtype)
+        if _NOTHING in self.layout.per_token:
+            snapshot.kv[_NOTHING] = np.zeros((len(snapshot.tokens), 1), np.uint8)
         return snapshot
-
-    def _arrays(
-        self, roles: Sequence[_Role], whole: Sequence[Section], states: Sequence[Section], tokens: Tokens,
-        is_draft: bool = False,
-    ) -> tuple[Arrays, Arrays] | None:  # fmt: skip
-        """Rows from the `whole` file, and the `states`. Returns None unless they all end at the last token."""
-        pairs = [(role, section) for role, section in zip(roles, whole, strict=False) if not role.state_cells]
-        pairs += zip((role for role in roles if role.state_cells), states, strict=False)
-        if len(pairs) != len(roles) or any(role.like.shape != section.shape for role, section in pairs):
-            return None
-        kv, state, ends = Arrays(), Arrays(), set()
-        for role, section in pairs:
-            _sort(section)
-            count = role.cells(len(tokens))
-            if not is_draft:
-                self._check_role(role, section)
-            if len(section.cells) < count:
-                return None
-            chosen = slice(-count, None) if role.state_cells else slice(count)
-            if not tokens.media and (section.positions[chosen] != np.arange(len(tokens) - count, len(tokens))).any():
-                return None
-            ends.add(int(section.positions[chosen][-1]))
-            arrays = [_padded(array[chosen], role.state_cells or count) for array in section.arrays]
-            (state if role.state_cells else kv).update(role.named(arrays))
-        return (kv, state) if len(ends) <= 1 else None
-
-    def _check_role(self, role: _Role, section: Section) -> None:
-        if not role.state_cells and section.positions[0] != 0:
-            raise UnknownLayout("it has a sliding window of unknown size")
-        if role.state_cells and self._like.version >= 4 and len(section.cells) > role.state_cells:
-            raise UnknownLayout("its sliding window is larger than the model says")  # Version 2 saves spare cells too.
 
     # To a file.
 
     def rebuild(self, path: Path, tokens: Tokens, with_draft: bool, fill: Callable[[Arrays, Arrays], None]) -> Array:
-        """Write the file of some tokens. `fill` is given its rows and state, mostly as views of it."""
-        draft = self._draft if with_draft else None
-        counts = [role.cells(len(tokens)) for role in self._target]
-        draft_counts = None if draft is None else [role.cells(len(tokens)) for role in draft]
-        data = mapping.create(path, list(self._like.blank(tokens, counts, draft_counts)))
-        file, snapshot, short = parse(data), Snapshot(tokens, {}, {}), Arrays()
-        own: Draft | None = file.draft
-        for role, section in zip(
-            [*self._target, *(draft or ())], [*file.sections, *(own.sections if own else ())], strict=True
-        ):
-            arrays = role.named(section.arrays)
-            if len(section.cells) < role.state_cells:  # A window that is not full yet.
-                short |= arrays
-            else:
-                (snapshot.state if role.state_cells else snapshot.kv).update(arrays)
-        if own and self._drafter_bytes:
-            snapshot.state["drafter"] = own.drafter
-        fill(*self._completed(snapshot)[1:])
-        for name, array in short.items():
-            array[:] = snapshot.state[name][: len(array)]
+        """Write the file of some tokens. `fill` is given its rows and its state to fill, mostly as views of it."""
+        like, length = self._like, len(tokens)
+        pieces = list(like.blank(tokens, [role.rows(length) for role in self._target]))
+        if self._needs_checkpoint(tokens):
+            pieces += like.blank_checkpoint(length, length - 1, [role.rows(length) for role in self._states])
+        if with_draft and self._draft is not None and like.draft:
+            counts = [length if each.kind is Kind.ATTENTION else 1 for each in like.draft.sections]
+            pieces += like.blank_draft(counts, self._drafter_bytes)
+        data = mapping.create(path, pieces)
+        self._fill(parse(data), fill)
         return data
 
+    def _needs_checkpoint(self, tokens: Tokens) -> bool:
+        """Version 4 makes no use of a restored window that is not full, unless it is also there as a checkpoint.
+
+        The engine reads a checkpoint's last token again, which only a window allows, and no other kind of state.
+        """
+        if not self._like.checkpoints or tokens.media:
+            return False
+        if not self.has_state:  # The engine does the same for a model that names a window, and has no layer with one.
+            return not self._like.checkpoints[0].sections
+        return self.has_only_windows and all(role.rows(len(tokens)) < role.state_rows for role in self._states)
+
+    def _fill(self, file: SlotFile, fill: Callable[[Arrays, Arrays], None]) -> None:
+        snapshot, short_windows = Snapshot(file.tokens), Arrays()
+        pairs = list(zip(self._target, file.sections, strict=True))
+        if file.draft:
+            pairs += zip(self._draft or (), _real(file.draft.sections), strict=True)
+            if self._drafter_bytes:
+                snapshot.state[_DRAFTER] = file.draft.drafter
+        for role, section in pairs:
+            if role.window and len(section.positions) < role.state_rows:
+                short_windows |= role.named(section.arrays)  # Their states are filled elsewhere, and then cut.
+            else:
+                snapshot.add(role, role.named(section.arrays))
+        self._completed(snapshot)
+        fill(snapshot.kv, snapshot.state)
+        copies = list(short_windows.items())
+        for checkpoint in file.checkpoints:
+            for role, section in zip(self._states, checkpoint.sections, strict=True):
+                copies += role.named(section.arrays).items()
+        for name, array in copies:
+            array[:] = snapshot.state[name][: len(array)]
+        for section in file.draft.sections if file.draft else ():
+            if _is_placeholder(section):
+                section.positions[:] = file.sections[0].positions[-1]
+
     def check(self, probe: SlotFile, original: Array, path: Path) -> None:
-        """Take the probe's file apart, put it together at `path`, and compare."""
-        if not (snapshot := self.snapshot(probe, len(probe.tokens))):
+        """Take the probe's file apart, put it together at `path`, and compare all but their appendices."""
+        snapshot = self.snapshot(probe, len(probe.tokens))
+        if not snapshot or len(snapshot.tokens) < len(probe.tokens):
             raise UnknownLayout("its cells are not one for each token")
+        source = snapshot.kv | snapshot.state
 
         def copy(kv: Arrays, state: Arrays) -> None:
             for name, array in (kv | state).items():
-                array[:] = (snapshot.kv | snapshot.state)[name]
+                array[:] = source[name]
 
         rebuilt = self.rebuild(path, snapshot.tokens, False, copy)
-        counts = [len(section.cells) for section in probe.sections]
-        if not np.array_equal(rebuilt, original[: size_of(list(probe.blank(probe.tokens, counts, None)))]):
+        size = size_of(list(probe.blank(probe.tokens, [role.rows(len(probe.tokens)) for role in self._target])))
+        if not np.array_equal(rebuilt[:size], original[:size]):
             raise UnknownLayout("it was not rebuilt byte for byte")
+
+
+def _real(sections: Sequence[Section]) -> list[Section]:
+    return [section for section in sections if not _is_placeholder(section)]
+
+
+def _cut(roles: Sequence[Role], whole: Sequence[Section], states: Sequence[Section], tokens: Tokens) -> Snapshot | None:
+    """Rows from the `whole` file, and the `states` of one checkpoint. None unless they all end at the last token."""
+    pairs = [(role, section) for role, section in zip(roles, whole, strict=False) if not role.is_state]
+    pairs += zip((role for role in roles if role.is_state), states, strict=False)
+    if len(pairs) != len(roles) or any(role.like.shape != section.shape for role, section in pairs):
+        return None
+    snapshot, last_positions = Snapshot(tokens), set()
+    for role, section in pairs:
+        _sort(section)
+        count = role.rows(len(tokens))
+        if any(len(array) < count for array in section.arrays):
+            return None
+        chosen = slice(count)
+        if role.window:
+            end = len(section.positions) if tokens.media else int(np.searchsorted(section.positions, len(tokens)))
+            chosen = slice(max(0, end - count), end)
+        if section.cells is not None:
+            positions = section.positions[chosen]
+            # An image's tokens do not have one position each.
+            if not tokens.media and not np.array_equal(positions, role.positions(len(tokens))):
+                return None
+            last_positions.add(int(positions[-1]))
+        rows = role.state_rows if role.is_state else count
+        snapshot.add(role, role.named([_padded(array[chosen], rows) for array in section.arrays]))
+    return snapshot if len(last_positions) <= 1 else None

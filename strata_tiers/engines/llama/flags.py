@@ -1,12 +1,14 @@
-"""The flags of llama-server that matter to a cache."""
+"""llama-server's command line: the flags that matter to a cache, and those that `serve` takes over."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+import csv
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...errors import ConfigError
+from ..servers.kind import Command
 
 _SPELLINGS = {
     "--cache-ram": ("-cram",),
@@ -14,61 +16,117 @@ _SPELLINGS = {
     "--ctx-checkpoints": ("-ctxcp", "--swa-checkpoints"),
     "--hf-repo": ("-hf", "-hfr"),
 }
-_VARIABLES = {"--api-key": "LLAMA_API_KEY"}
-_NOT_ITS_TO_CHOOSE = {
-    "--host": "give it to `strata-tiers serve`, before the --",
-    "--port": "give it to `strata-tiers serve`, before the --",
-    "--slot-save-path": "`strata-tiers serve` makes a private one",
-    "--api-prefix": "put a reverse proxy in front of `strata-tiers serve` for that",
-    "--ssl-key-file": "put a reverse proxy in front of `strata-tiers serve` for that",
-    "--ssl-cert-file": "put a reverse proxy in front of `strata-tiers serve` for that",
-}
+_VARIABLES = {"--api-key": "LLAMA_API_KEY", "--slots": "LLAMA_ARG_ENDPOINT_SLOTS"}
+# Clients connect to `serve`, so these now describe it. The engine gets a private port and folder.
+_TAKEN_OVER = ("--host", "--port", "--ssl-key-file", "--ssl-cert-file", "--slot-save-path")
+_NO_SLOTS_VARIABLE = "LLAMA_ARG_NO_ENDPOINT_SLOTS"
+_FALSE_WORDS = ("0", "false", "off", "disabled")
+
+
+def _names(flag: str) -> tuple[str, ...]:
+    return flag, *_SPELLINGS.get(flag, ())
+
+
+def _variable(flag: str) -> str:
+    return _VARIABLES.get(flag, "LLAMA_ARG_" + flag.removeprefix("--").upper().replace("-", "_"))
+
+
+def _as_flag(word: str) -> str:
+    """The engine reads _ in a flag as -."""
+    return word.replace("_", "-")
+
+
+def values(command: Command, flag: str) -> list[str]:
+    """The word after each use of a flag, or else the value of its environment variable."""
+    following = [*command.arguments[1:], ""]
+    given = [value for word, value in zip(command.arguments, following, strict=False) if _as_flag(word) in _names(flag)]
+    if not given and _variable(flag) in command.environment:
+        return [command.environment[_variable(flag)]]
+    return given
+
+
+def value(command: Command, flag: str, default: str = "") -> str:
+    """Of a repeated flag, the engine takes the last."""
+    given = values(command, flag)
+    return given[-1] if given else default
+
+
+def api_key(command: Command) -> str:
+    """One of the keys that the engine accepts, or an empty one."""
+    keys = next(csv.reader([value(command, "--api-key")]))
+    if key_file := value(command, "--api-key-file"):
+        lines = (command.directory / key_file).read_text("utf-8").splitlines()
+        keys += [line for line in lines if not line.startswith("#")]
+    return next((key for key in keys if key), "")
+
+
+def projector_files(command: Command, model: Path) -> list[Path]:
+    """The files that may turn its images into embeddings. `-hf` downloads one beside the model."""
+    if named := value(command, "--mmproj"):
+        return [command.directory / named]
+    return sorted(model.parent.glob("*mmproj*.gguf")) if values(command, "--hf-repo") else []
+
+
+def sleep_after_s(command: Command) -> float | None:
+    seconds = value(command, "--sleep-idle-seconds")
+    return float(seconds) if seconds.isdigit() else None
+
+
+def warnings(command: Command) -> list[str]:
+    found = []
+    if value(command, "--cache-ram") != "0":
+        found.append("add --cache-ram 0: the engine's own prompt cache empties idle slots, and ignores API keys")
+    if value(command, "--cache-reuse", "0") != "0":
+        found.append("--cache-reuse is off for cached requests: it moves rows that were computed after other text")
+    if value(command, "--ctx-checkpoints") == "0":
+        found.append(
+            "remove --ctx-checkpoints 0: hybrid and sliding-window models then hit only after an unchanged reply"
+        )
+    return found
 
 
 @dataclass(frozen=True)
-class Flags:
-    arguments: Sequence[str]
-    environment: Mapping[str, str] = field(default_factory=dict)
-    directory: Path = Path()  # What its relative paths start from.
+class Front:
+    """How a command says that clients reach the engine. They now reach `serve` in the same way."""
 
-    def values(self, flag: str) -> list[str]:
-        """The word after each use of a flag. The engine reads _ in a flag as -."""
-        names, words = (flag, *_SPELLINGS.get(flag, ())), [*self.arguments, ""]
-        given = [words[index + 1] for index, word in enumerate(self.arguments) if word.replace("_", "-") in names]
-        variable = _VARIABLES.get(flag, "LLAMA_ARG_" + flag[2:].upper().replace("-", "_"))
-        return given or ([self.environment[variable]] if variable in self.environment else [])
-
-    def value(self, flag: str, default: str = "") -> str:
-        return [default, *self.values(flag)][-1]
-
-    @property
-    def api_key(self) -> str:
-        if key_file := self.value("--api-key-file"):
-            return next(iter((self.directory / key_file).read_text("utf-8").split()), "")
-        return self.value("--api-key").partition(",")[0]
-
-    @property
-    def moves_rows(self) -> bool:
-        return self.value("--cache-reuse", "0") != "0"
-
-    def projector(self, model: Path) -> list[Path]:
-        """The files that may turn its images into embeddings. `-hf` downloads one beside the model."""
-        if named := self.value("--mmproj"):
-            return [self.directory / named]
-        return sorted(model.parent.glob("*mmproj*.gguf")) if self.values("--hf-repo") else []
-
-    def warnings(self) -> Iterator[str]:
-        if self.value("--cache-ram") != "0":
-            yield "add --cache-ram 0: the engine's own prompt cache empties idle slots, and ignores API keys"
-        if self.moves_rows:
-            yield "remove --cache-reuse: it moves rows that were computed after other text, so chats do without it"
-        if self.value("--ctx-checkpoints") == "0":
-            yield "remove --ctx-checkpoints 0: hybrid and sliding-window models then hit only after an unchanged reply"
+    hosts: Sequence[str] = ()
+    port: int | None = None
+    key_file: str | None = None  # For TLS, as is the certificate.
+    certificate_file: str | None = None
+    api_prefix: str = ""
+    shows_slots: bool = True  # Whether clients may GET /slots.
 
 
-def with_our_flags(command: Sequence[str], port: int, slot_directory: Path) -> list[str]:
-    for flag, advice in _NOT_ITS_TO_CHOOSE.items():
-        if Flags(command).values(flag):
-            raise ConfigError(f"leave {flag} out of the engine's command: {advice}")
-    ours = {"--host": "127.0.0.1", "--port": port, "--slot-save-path": f"{slot_directory}/", "--cache-ram": 0}
-    return [*command, *(str(word) for pair in ours.items() for word in pair), "--slots"]
+def front_of(command: Command) -> Front:
+    port = value(command, "--port")
+    if values(command, "--port") and not (port.isascii() and port.isdigit() and int(port) <= 65535):
+        raise ConfigError(f"the engine's --port must be a number up to 65535, not {port!r}")
+    switches = [word for word in map(_as_flag, command.arguments) if word in ("--slots", "--no-slots")]
+    if switches:
+        shows_slots = switches[-1] == "--slots"
+    else:
+        is_turned_off = command.environment.get(_variable("--slots")) in _FALSE_WORDS
+        shows_slots = not is_turned_off and _NO_SLOTS_VARIABLE not in command.environment
+    return Front(
+        hosts=[host.strip() for host in value(command, "--host").split(",") if host.strip()],
+        port=int(port) if port else None,
+        key_file=value(command, "--ssl-key-file") or None,
+        certificate_file=value(command, "--ssl-cert-file") or None,
+        api_prefix=value(command, "--api-prefix"),
+        shows_slots=shows_slots,
+    )
+
+
+def behind_proxy(command: Command, port: int, slot_directory: Path) -> Command:
+    """The same engine on a private port, with its slots open to `serve`, and with no prompt cache of its own."""
+    arguments, words = [], iter(command.arguments)
+    for word in words:
+        if _as_flag(word) in _TAKEN_OVER:
+            next(words, None)
+        elif _as_flag(word) != "--no-slots":
+            arguments.append(word)
+    arguments += ["--host", "127.0.0.1", "--port", str(port), "--slot-save-path", f"{slot_directory}/"]
+    arguments += ["--cache-ram", "0", "--slots"]
+    dropped = {*map(_variable, _TAKEN_OVER), _NO_SLOTS_VARIABLE}
+    environment = {name: text for name, text in command.environment.items() if name not in dropped}
+    return replace(command, arguments=arguments, environment=environment)

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import os
 import sys
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
-from .slot_file import Array, Piece, size_of
+from .sections import Array, Piece, size_of
+
+_MADV_POPULATE_WRITE = 23  # Since Linux 5.14.
+_STRIPE_BYTES = 16 << 20
+_MOST_THREADS = 8
 
 
 def mapped(path: Path) -> Array:
@@ -23,14 +30,41 @@ def mapped(path: Path) -> Array:
 
 def create(path: Path, pieces: Sequence[Piece]) -> Array:
     """Its space is reserved first: a write through a mapping to a full disk would end the process."""
+    size = size_of(pieces)
     with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         if sys.platform == "linux":
-            os.posix_fallocate(file.fileno(), 0, size_of(pieces))
-        for piece in pieces:
-            if isinstance(piece, bytes):
-                file.write(piece)
-            elif sys.platform == "linux":
-                file.seek(piece, os.SEEK_CUR)
-            else:
-                file.writelines(bytes(min(piece - at, 1 << 20)) for at in range(0, piece, 1 << 20))
-    return mapped(path)
+            file.truncate(size)
+            data = mapped(path)
+            if not _populate(data):
+                os.posix_fallocate(file.fileno(), 0, size)
+        else:
+            _write_zeros(file, size)
+            data = mapped(path)
+    at = 0
+    for piece in pieces:
+        if isinstance(piece, bytes):
+            data[at : at + len(piece)] = np.frombuffer(piece, np.uint8)
+        at += size_of([piece])
+    return data
+
+
+def _write_zeros(file: BinaryIO, size: int) -> None:
+    for at in range(0, size, _STRIPE_BYTES):
+        file.write(bytes(min(size - at, _STRIPE_BYTES)))
+    file.flush()
+
+
+def _populate(data: Array) -> bool:
+    """Get all its pages now. Returns False if there is no room for them, or the kernel cannot do that.
+
+    Getting new pages is half of a restore's time. This takes them on several cores, which fallocate does not, and
+    saves a fault for each. It calls libc, because Python's own madvise holds the GIL.
+    """
+    madvise = ctypes.CDLL(None).madvise
+    madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+    def populate_stripe(start: int) -> bool:
+        return bool(madvise(data.ctypes.data + start, min(len(data) - start, _STRIPE_BYTES), _MADV_POPULATE_WRITE) == 0)
+
+    with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:
+        return all(pool.map(populate_stripe, range(0, len(data), _STRIPE_BYTES)))

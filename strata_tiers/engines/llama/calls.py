@@ -1,0 +1,33 @@
+"""The two calls to llama-server that both the probe and the engine's classes make."""
+
+from __future__ import annotations
+
+import json
+
+from ..servers.connection import Connection, EngineError
+from ..servers.engine import Adapters
+from ..servers.tokens import Tokens
+
+_EVENT = b"data: "
+
+
+async def tokenize(connection: Connection, text: str, *, is_start: bool = True) -> Tokens:
+    body = {"content": text, "add_special": is_start, "parse_special": True}
+    return Tokens.of((await connection.call("/tokenize", body))["tokens"])
+
+
+async def read(connection: Connection, slot: int, tokens: Tokens, adapters: Adapters) -> int:
+    """A completion of no tokens leaves exactly its prompt in the slot. Returns how much of that was reused.
+
+    It is streamed with its progress, because the engine notices a closed connection when it writes to it.
+    """
+    body = {
+        "prompt": tokens.ids.tolist(), "id_slot": slot, "n_predict": 0, "cache_prompt": True, "n_cache_reuse": 0,
+        "stream": True, "return_progress": True, "response_fields": ["timings"],
+    }  # fmt: skip
+    content = await connection.fetch("POST", "/completion", body | ({"lora": adapters} if adapters else {}))
+    events = [line.removeprefix(_EVENT) for line in content.splitlines() if line.startswith(_EVENT)]
+    last = json.loads(events[-1].decode(errors="replace")) if events else {}
+    if "timings" not in last:
+        raise EngineError(f"the engine did not finish reading a prompt: {last.get('error', 'its stream ended')}")
+    return int(last["timings"]["cache_n"])

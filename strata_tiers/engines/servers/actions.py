@@ -1,0 +1,89 @@
+"""`POST /slots/N?action=...`, which every kind of engine has, with the checks that every kind needs."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from http import HTTPStatus
+
+from ...errors import StrataError
+from .connection import Connection, EngineError, Json
+from .scratch import Scratch, ScratchFile
+
+# Makes of an engine's /props a value that changes when it restarts, or serves another model.
+RunOf = Callable[[Connection, Json], Awaitable[str]]
+
+
+class EngineChanged(StrataError):
+    def __init__(self) -> None:
+        super().__init__("the engine has restarted, slept or changed its model")
+
+
+class SlotActions:
+    """They act on one run of the engine. It would accept another model's file, and then give wrong answers."""
+
+    def __init__(self, run: str, run_of: RunOf, scratch: Scratch) -> None:
+        self.run, self._run_of, self.scratch = run, run_of, scratch
+        self.has_ended = False  # Whether the engine is known to be in another run by now.
+
+    async def check_run(self, connection: Connection) -> None:
+        props = await connection.call("/props")
+        if props.get("is_sleeping") or await self._run_of(connection, props) != self.run:
+            self.has_ended = True
+        if self.has_ended:
+            raise EngineChanged
+
+    async def erase(self, connection: Connection, slot: int) -> None:
+        await act(connection, "erase", slot)
+
+    async def restore(self, connection: Connection, slot: int, file: ScratchFile) -> int:
+        """Returns the number of tokens in the file."""
+        result = await act(connection, "restore", slot, file.name)
+        await self.check_run(connection)
+        return int(result["n_restored"])
+
+    async def save(self, connection: Connection, slot: int, expected_bytes: int) -> ScratchFile | None:
+        """Returns None if the slot is empty. The caller removes the file."""
+        await self.check_run(connection)
+        file = self.scratch.new(expected_bytes)
+        try:
+            return await self._save_to(file, connection, slot)
+        except EngineError as error:
+            if error.status not in (HTTPStatus.OK, HTTPStatus.INTERNAL_SERVER_ERROR) or not file.could_spill:
+                raise
+        # The file may have been larger than expected, and than the room in RAM.
+        return await self._save_to(self.scratch.new(expected_bytes, spill=True), connection, slot)
+
+    async def _save_to(self, file: ScratchFile, connection: Connection, slot: int) -> ScratchFile | None:
+        is_kept = False
+        try:
+            result = await act(connection, "save", slot, file.name)
+            if not result.get("n_saved"):
+                return None
+            if not file.path.exists():
+                raise EngineError(f"its file is not in {self.scratch.directory}: give its own folder as --slot-dir")
+            # On a full disk, some builds report success for part of a file.
+            if not 0 < result.get("n_written", 0) == file.path.stat().st_size:
+                message = f"the engine wrote only part of its file: is {file.path.parent} full?"
+                raise EngineError(message, HTTPStatus.OK)
+            with suppress(PermissionError):  # The engine runs as another user.
+                file.path.chmod(0o600)
+            await self.check_run(connection)
+            is_kept = True
+            return file
+        finally:
+            if not is_kept:
+                file.remove()
+
+
+async def act(connection: Connection, action: str, slot: int, filename: str = "none") -> Json:
+    return await connection.call(f"/slots/{slot}", {"filename": filename}, action=action)
+
+
+async def refusal_of_unknown_action(connection: Connection) -> EngineError | None:
+    """A harmless way to see whether slot actions are on, and whether they are open to this key."""
+    try:
+        await act(connection, "probe", 0)
+    except EngineError as error:
+        return error
+    return None

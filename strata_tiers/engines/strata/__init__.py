@@ -1,0 +1,1 @@
+"""The Strata engine, as `serve` sees it."""

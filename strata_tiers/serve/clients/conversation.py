@@ -1,0 +1,108 @@
+"""Whose conversation a request is, as far as its messages tell. Nothing here needs the engine or its tokens."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import takewhile
+from os.path import commonprefix
+
+from ...engines.servers.connection import Json
+from . import chats
+
+RawPrompt = str | list[int]  # A completion's text, or its tokens.
+
+# The fields beside the messages that change a prompt. They and the digests below name whole files, so they are part of
+# the on-disk format.
+_TEMPLATE_KEYS = ("tools", "tool_choice", "chat_template_kwargs", "reasoning_effort", "response_format", "lora")
+# A raw prompt has no messages. Pieces of this many characters or tokens stand in for them.
+_PIECE_LENGTH = 256
+_OPENING_PIECES = 4
+# A host that renders the chat itself may rewrite this much of the end of a raw prompt in its next turn.
+_REWRITTEN_LENGTH = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Conversation:
+    chat: Json | None  # As a chat completion, whichever API it came by. None for a raw prompt.
+    raw: RawPrompt
+    digests: list[bytes]  # For each message, a digest of it and of all before it.
+    ends: list[int]  # For each message, the bytes of text up to its end.
+
+    @classmethod
+    def of_chat(cls, chat: Json) -> Conversation:
+        messages = [_canonical(message) for message in chat["messages"]]
+        if not messages or not all(isinstance(message["role"], str) for message in messages):
+            raise TypeError("a chat needs messages with roles")
+        return cls._chained(chat, "", chat, messages)
+
+    @classmethod
+    def of_raw(cls, prompt: RawPrompt, body: Json) -> Conversation:
+        ends = range(_PIECE_LENGTH, len(prompt) + 1, _PIECE_LENGTH)
+        return cls._chained(None, prompt, body, [prompt[end - _PIECE_LENGTH : end] for end in ends])
+
+    @classmethod
+    def _chained(
+        cls, chat: Json | None, raw: RawPrompt, fields: Json, pieces: list[Json] | list[RawPrompt]
+    ) -> Conversation:
+        digest = json.dumps([fields.get(key) for key in _TEMPLATE_KEYS]).encode()
+        size, digests, ends = len(digest), [], []
+        for piece in pieces:
+            text = json.dumps(piece, sort_keys=True).encode()
+            digest = hashlib.sha256(digest + text).digest()
+            size += len(text)
+            digests.append(digest)
+            ends.append(size)
+        return cls(chat, raw, digests, ends)
+
+    @cached_property
+    def roles(self) -> list[str]:
+        return [message["role"] for message in self.chat["messages"]] if self.chat else []
+
+    @property
+    def title(self) -> str | None:
+        return chats.title_of(self.chat) if self.chat else None
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.chat and self.chat.get("tools"))
+
+    @property
+    def is_in_tool_loop(self) -> bool:
+        """Whether the model has yet to answer a tool's result. An agent may add a user's message to that."""
+        since_last_reply = takewhile(lambda role: role != "assistant", reversed(self.roles))
+        return "tool" in since_last_reply
+
+    @property
+    def last_question(self) -> int:
+        """The index of the last user's message, or 0."""
+        return max((index for index, role in enumerate(self.roles) if role == "user"), default=0)
+
+    @cached_property
+    def opening_length(self) -> int:
+        """The messages up to the first user's. Two requests that share these are taken for one conversation."""
+        if not self.chat:
+            return _OPENING_PIECES
+        before_user = list(takewhile(lambda role: role != "user", self.roles))
+        return len(before_user) + 1
+
+    def shared_messages(self, other: Conversation) -> int:
+        return len(commonprefix([self.digests, other.digests]))
+
+    def continues(self, earlier: Conversation) -> bool:
+        """Whether this is the same conversation again, or a later turn of it."""
+        if self.chat:
+            return earlier.chat is not None and self.shared_messages(earlier) == len(earlier.digests)
+        if earlier.chat:
+            return False
+        settled = len(earlier.raw) - _REWRITTEN_LENGTH if len(earlier.raw) > _PIECE_LENGTH else len(earlier.raw)
+        return self.raw[:settled] == earlier.raw[:settled]
+
+
+def _canonical(message: Json) -> Json:
+    """Clients move cache markers between turns, and write the same text as a string or as a list."""
+    content = message.get("content") or []
+    parts = [content] if isinstance(content, str) else [part.get("text", part) for part in content]
+    return {key: value for key, value in message.items() if key != "cache_control"} | {"content": parts}

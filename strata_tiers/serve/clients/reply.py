@@ -1,0 +1,99 @@
+"""What the engine says that it reused and read, picked out of a reply as it passes."""
+
+from __future__ import annotations
+
+import json
+import re
+import time
+from http import HTTPStatus
+
+# Within a JSON string a quote has a backslash before it, and a line feed is escaped. So no text matches these.
+_COUNT = re.compile(
+    rb'"(cache_n|prompt_n|predicted_n|prompt_ms|cached_tokens|cache_read_input_tokens'
+    rb'|(?:prompt|input|output|completion)_tokens)": ?(\d+)[.,}\s]'
+)
+_END = re.compile(rb'\ndata: \[DONE\]|\nevent: (?:message_stop|response\.(?:completed|incomplete))|"stop":true')
+_CUT_SHORT = re.compile(
+    rb'"(?:finish_reason|stop_reason|stop_type|reason)": ?"(?:length|max_(?:output_)?tokens|limit)"'
+)
+_REUSED = ("cache_n", "cache_read_input_tokens", "cached_tokens")
+# A match can lie across two chunks, so this much of each is searched again with the next.
+_OVERLAP_BYTES = 64
+
+
+def error_body(status: int, message: str, kind: str = "proxy_error") -> bytes:
+    """An error of our own, in llama-server's form."""
+    return json.dumps({"error": {"code": status, "message": message, "type": kind}}, separators=(",", ":")).encode()
+
+
+class Reply:
+    def __init__(self) -> None:
+        self.status: int | None = None  # None until the engine's headers have come.
+        self.is_complete = False  # The engine has finished, though the last bytes may still be on their way.
+        self.is_cut_short = False  # It stopped at the client's limit of tokens.
+        self._counts: dict[str, int] = {}
+        self._overlap, self._is_stream = b"", False
+        self._sent_at: float | None = None
+        self._first_chunk_at: float | None = None
+
+    def note_sent(self) -> None:
+        self._sent_at = time.monotonic()
+
+    def note_headers(self, status: int, content_type: str) -> None:
+        self.status, self._is_stream = status, content_type == "text/event-stream"
+        self.is_complete = not self._is_stream
+
+    def note_chunk(self, chunk: bytes) -> None:
+        text = self._overlap + chunk
+        self._overlap = text[-_OVERLAP_BYTES:]
+        self._counts |= {name.decode(): int(digits) for name, digits in _COUNT.findall(text)}
+        self.is_complete |= bool(_END.search(text))
+        self.is_cut_short |= bool(_CUT_SHORT.search(text))
+        if self._first_chunk_at is None:
+            self._first_chunk_at = time.monotonic()
+
+    def _first_of(self, *names: str) -> int | None:
+        return next((self._counts[name] for name in names if name in self._counts), None)
+
+    @property
+    def is_sent(self) -> bool:
+        return self._sent_at is not None
+
+    @property
+    def is_refused(self) -> bool:
+        """The engine found fault with the request, and has not touched a slot for it."""
+        return self.status is not None and HTTPStatus.BAD_REQUEST <= self.status < HTTPStatus.INTERNAL_SERVER_ERROR
+
+    @property
+    def is_answered(self) -> bool:
+        return self.status == HTTPStatus.OK and self.is_complete
+
+    @property
+    def reused_tokens(self) -> int:
+        return self._first_of(*_REUSED) or 0
+
+    @property
+    def prompt_tokens(self) -> int | None:
+        """None unless the engine has said how many of them were reused."""
+        if self._first_of(*_REUSED) is None:
+            return None
+        if "prompt_n" in self._counts or "cache_read_input_tokens" in self._counts:  # These leave out what was reused.
+            return self.reused_tokens + (self._first_of("prompt_n", "input_tokens") or 0)
+        return self._first_of("prompt_tokens", "input_tokens")
+
+    @property
+    def total_tokens(self) -> int | None:
+        """Those of the prompt and of the whole reply."""
+        prompt, generated = self.prompt_tokens, self._first_of("predicted_n", "output_tokens", "completion_tokens")
+        if self.is_answered and prompt and generated is not None:
+            return prompt + generated
+        return None
+
+    @property
+    def read_s(self) -> float | None:
+        """How long the engine took to read the prompt."""
+        if "prompt_ms" in self._counts:
+            return self._counts["prompt_ms"] / 1000
+        if self._is_stream and self._first_chunk_at is not None and self._sent_at is not None:
+            return self._first_chunk_at - self._sent_at
+        return None

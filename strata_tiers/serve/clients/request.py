@@ -1,0 +1,89 @@
+"""Reads the body of a request that may use a slot, and decides how far it can be cached."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+
+from ...engines.servers.connection import Json
+from ...engines.servers.engine import Api
+from . import chats
+from .conversation import Conversation, RawPrompt
+
+# Without its field, the engine refuses a request before it looks for a slot.
+_REQUIRED_FIELDS = {Api.COMPLETION: "prompt", Api.CHAT: "messages", Api.MESSAGES: "messages", Api.RESPONSES: "input"}
+# What reading a body of an unexpected shape can raise. The engine may still accept such a body.
+_SHAPE_ERRORS = (KeyError, IndexError, TypeError, AttributeError, ValueError, RecursionError)
+
+
+@dataclass(frozen=True)
+class Request:
+    api: Api
+    content: bytes
+    body: Json | None = None  # None if the content could not be read as a JSON object.
+    conversation: Conversation | None = None  # None if it is not cached, and then `why_uncached` says why.
+    why_uncached: str = ""
+    fits_one_slot: bool = False  # Whether it is known to be one prompt with one reply.
+    is_invalid: bool = False  # Whether the engine is sure to refuse it, without touching a slot.
+
+    def field(self, name: str) -> object:
+        return self.body.get(name) if self.body else None
+
+
+def read_request(api: Api, content: bytes, *, is_encoded: bool = False) -> Request:
+    """`is_encoded` is for a form or a compressed body, which the engine reads and we do not."""
+    if is_encoded:
+        return Request(api, content, why_uncached="its body is not plain JSON")
+    try:
+        # The engine's parser takes a zero byte for the end of its input.
+        body = json.loads(content.partition(b"\0")[0].decode("utf-8-sig"))
+    except (json.JSONDecodeError, UnicodeDecodeError):
+        return Request(api, content, why_uncached="its body is not JSON", is_invalid=api is not Api.OTHER)
+    except (ValueError, RecursionError):  # These are limits of Python's, which the engine may not have.
+        return Request(api, content, why_uncached="its body was not understood")
+    if not isinstance(body, dict):
+        return Request(api, content, why_uncached="its body is not an object", is_invalid=api is not Api.OTHER)
+    if api is Api.OTHER:
+        return Request(api, content, body, why_uncached="it is no completion")
+    try:
+        return _read_completion(api, content, body)
+    except _SHAPE_ERRORS:
+        return Request(api, content, body, why_uncached="its body was not understood")
+
+
+def _read_completion(api: Api, content: bytes, body: Json) -> Request:
+    def uncached(reason: str, *, fits_one_slot: bool = True, is_invalid: bool = False) -> Request:
+        return Request(api, content, body, None, reason, fits_one_slot, is_invalid)
+
+    extra = body.get("extra_params") if api in (Api.MESSAGES, Api.RESPONSES) else None
+    extra = extra if isinstance(extra, dict) else {}
+    fields = body | extra
+    required = _REQUIRED_FIELDS.get(api)
+    if required and required not in fields:
+        return uncached(f"it has no {required}", is_invalid=True)
+    if any(fields.get(name) not in (None, 1) for name in ("n", "n_cmpl")):
+        return uncached("it asks for several replies", fits_one_slot=False)
+    if api is Api.INFILL:
+        return uncached("the engine makes an infill's prompt itself")
+    raw = _only_prompt(fields["prompt"]) if api is Api.COMPLETION else ""
+    if raw is None:
+        return uncached("its prompt is not one text or one list of tokens", fits_one_slot=False)
+    if fields.get("cache_prompt") is False or fields.get("n_cache_reuse"):
+        return uncached("it sets cache_prompt or n_cache_reuse")
+    if extra.get("lora"):
+        return uncached("it sets lora in extra_params")
+    try:
+        conversation = Conversation.of_raw(raw, fields) if raw else Conversation.of_chat(chats.as_chat(api, fields))
+    except _SHAPE_ERRORS:
+        return uncached("its messages were not understood")
+    return Request(api, content, body, conversation, fits_one_slot=True)
+
+
+def _only_prompt(prompt: object) -> RawPrompt | None:
+    if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
+        prompt = prompt[0]
+    if isinstance(prompt, str):
+        return prompt or None
+    if isinstance(prompt, list) and all(type(each) is int and 0 <= each < 2**31 for each in prompt):
+        return prompt or None
+    return None

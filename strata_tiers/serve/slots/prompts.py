@@ -1,0 +1,147 @@
+"""The tokens that the engine will make of a request, and where the conversation's next prompt will part from them.
+
+They are only ever a guess, and a wrong one costs a hit: the engine matches the prompt against the slot again, and a
+park uses the tokens in the engine's file.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterator
+
+from ...engines.servers.connection import EngineError, Json
+from ...engines.servers.engine import TokenEngine
+from ...engines.servers.tokens import Tokens
+from ...identity import Media
+from ..clients import chats
+from ..stores.notes import Notes
+from ..stores.rows import Stop
+from .turn import Prompt, Turn
+
+_MOST_CLOSING_TOKENS = 8  # After an image, such as <|vision_end|>.
+# Where no template tells, the next prompt is taken to share all but this many of the last tokens.
+UNSETTLED_TOKENS = 16
+
+
+def _image_keys(turn: Turn, chat: Json) -> Iterator[bytes]:
+    """An image's tokens can depend on the images before it."""
+    digest = hashlib.sha256(b"image" + turn.salt)
+    for part in chats.media_of(chat):
+        digest.update(json.dumps(part[part["type"]], sort_keys=True).encode())
+        yield digest.digest()
+
+
+def _end_of_image(held: Tokens, start: int, text: Tokens) -> int | None:
+    """Where the text after an image begins. One image can be several tiles, with tokens between them."""
+    for tile in held.media:
+        if tile.start >= start:
+            tile_end = tile.start + tile.length
+            for end in range(tile_end, min(tile_end + _MOST_CLOSING_TOKENS, len(held)) + 1):
+                if held.cut(end, end + len(text)).common(text) == len(text):
+                    return end
+    return None
+
+
+class Prompts:
+    """The engine tokenizes text on request, but shows what an image becomes only in a slot file. So that is noted."""
+
+    def __init__(self, engine: TokenEngine, images: Notes) -> None:
+        self._engine, self._images = engine, images
+
+    async def of(self, turn: Turn) -> Prompt:
+        if turn.prompt is None:
+            conversation = turn.conversation
+            if conversation.chat:
+                turn.prompt = await self._of_chat(turn, conversation.chat)
+            elif isinstance(conversation.raw, str):
+                turn.prompt = Prompt(await self._engine.tokenize(turn.connection, conversation.raw))
+            else:
+                turn.prompt = Prompt(Tokens.of(conversation.raw))
+        return turn.prompt
+
+    async def shared(self, turn: Turn, tokens: Tokens) -> int:
+        """How many tokens a turn's prompt shares with these. A request that the engine refuses shares none."""
+        try:
+            return (await self.of(turn)).tokens.common(tokens)
+        except EngineError as error:
+            if error.is_unavailable:
+                raise
+            return 0
+
+    async def _texts(self, turn: Turn, chat: Json) -> list[Tokens]:
+        return await self._engine.tokenize_chat(turn.connection, chats.without_media_data(chat))
+
+    async def _of_chat(self, turn: Turn, chat: Json) -> Prompt:
+        first, *texts = await self._texts(turn, chat)
+        pieces = [first]
+        for key, text in zip(_image_keys(turn, chat), texts, strict=False):
+            note = await self._images.get(key) if self._engine.description.caches_images else None
+            if not note:
+                break
+            tiles = [Media(start, length, bytes.fromhex(digest)) for start, length, digest in note["tiles"]]
+            pieces += [Tokens(Tokens.of(note["ids"]).ids, tiles), text]
+        return Prompt(Tokens.joined(pieces), is_whole=len(pieces) == 1 + 2 * len(texts))
+
+    async def learn_images(self, turn: Turn, held: Tokens) -> None:
+        """`held` is what the slot has after this turn."""
+        chat = turn.conversation.chat
+        if (await self.of(turn)).is_whole or not chat or not self._engine.description.caches_images:
+            return
+        first, *texts = await self._texts(turn, chat)
+        start = len(first)
+        if held.common(first) < start:
+            return
+        for key, text in zip(_image_keys(turn, chat), texts, strict=False):
+            end = _end_of_image(held, start, text)
+            if end is None:
+                break
+            image = held.cut(start, end)
+            tiles = [(tile.start, tile.length, tile.digest.hex()) for tile in image.media]
+            await self._images.put(key, {"ids": image.ids.tolist(), "tiles": tiles})
+            start = end + len(text)
+        turn.prompt = None
+
+    async def _shared_with(self, turn: Turn, made_up: Json) -> int | None:
+        """The tokens that a made-up chat shares with the turn's prompt. None if the template refuses that chat."""
+        prompt = await self.of(turn)
+        try:
+            return prompt.tokens.common((await self._of_chat(turn, made_up)).tokens)
+        except EngineError as error:
+            if error.is_unavailable:
+                raise
+            return None
+
+    async def opening_end(self, turn: Turn) -> int:
+        """Where its system prompt and tools end, or 0."""
+        chat = turn.conversation.chat
+        return (chat and await self._shared_with(turn, chats.with_other_opening(chat))) or 0
+
+    async def last_question_start(self, turn: Turn) -> int:
+        """Where its last user's message begins, which is the one that people edit, or 0."""
+        chat, index = turn.conversation.chat, turn.conversation.last_question
+        return (chat and await self._shared_with(turn, chats.with_other_question(chat, index))) or 0
+
+    async def next_turn_stops(self, turn: Turn) -> list[Stop]:
+        """Where the next prompt will part from this one, after a user's message and after a tool's result."""
+        conversation, length = turn.conversation, len((await self.of(turn)).tokens)
+        guess = max(0, length - UNSETTLED_TOKENS)
+        if not conversation.chat:
+            return [Stop(guess)]
+        after_user = await self._shared_with(turn, chats.with_user_turn(conversation.chat))
+        if after_user is None:
+            after_user = await self._shared_with(turn, chats.without_generation_prompt(conversation.chat))
+        # A long tool loop would thin away the state that the next user's turn resumes from, so that one is kept.
+        stops = [Stop(guess if after_user is None else after_user, keep=conversation.has_tools)]
+        if conversation.has_tools:
+            shared = [await self._shared_with(turn, chat) for chat in chats.with_tool_turns(conversation.chat)]
+            stops.append(Stop(min((each for each in shared if each is not None), default=guess)))
+        return stops
+
+    async def drops_tool_loop(self, turn: Turn) -> bool:
+        """Whether the template will rewrite this tool loop once the user speaks, as one that drops thinking does."""
+        chat = turn.conversation.chat
+        assert chat
+        now = await self._shared_with(turn, chats.without_generation_prompt(chat))
+        later = await self._shared_with(turn, chats.with_user_turn(chat))
+        return now is None or later is None or later < now

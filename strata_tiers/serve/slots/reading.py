@@ -1,0 +1,55 @@
+"""Has the engine read a part of a turn's prompt before the request itself is sent."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable
+
+from ...engines.servers.engine import TokenEngine
+from ...engines.servers.tokens import Tokens
+from ..tasks import unless
+from . import plans
+from .prompts import Prompts
+from .slot import Content, Slot
+from .turn import Turn
+
+
+class Reader:
+    """Its caller has the slot to itself, and the slot holds only rows of the turn's salt."""
+
+    def __init__(self, engine: TokenEngine, prompts: Prompts) -> None:
+        self._engine, self._prompts = engine, prompts
+
+    async def overlap(self, slot: Slot, tokens: Tokens) -> plans.Overlap:
+        content = slot.content
+        if not content:
+            return plans.Overlap()
+        held = content.tokens if content.tokens is not None else (await self._prompts.of(content.turn)).tokens
+        return plans.overlap(content, held, tokens, self._engine.memory)
+
+    async def read(self, slot: Slot, turn: Turn, tokens: Tokens) -> None:
+        """Leave exactly these tokens in the slot."""
+        held = slot.content.tokens if slot.content else None
+        if held is not None and len(held) == len(tokens) == held.common(tokens):
+            return
+        rewinds = (await self.overlap(slot, tokens)).may_have_all
+        reading = self._engine.read(turn.connection, slot.number, tokens, turn.adapters, rewinds=rewinds)
+        await self._run(slot, turn, reading, len(tokens), tokens)
+
+    async def prepare_rewind(self, slot: Slot, turn: Turn) -> None:
+        """Call it last before the request is sent."""
+        if turn.prompt and self._engine.must_prepare_rewind:
+            tokens = turn.prompt.tokens
+            if (await self.overlap(slot, tokens)).may_have_all:
+                reading = self._engine.prepare_rewind(turn.connection, slot.number, tokens, turn.adapters)
+                await self._run(slot, turn, reading, len(tokens), None)
+
+    async def _run(self, slot: Slot, turn: Turn, reading: Awaitable[int], length: int, tokens: Tokens | None) -> None:
+        slot.begin(turn)
+        try:
+            reused = await unless(turn.client.gone, reading)
+        except BaseException:
+            slot.end_in_doubt()
+            raise
+        content, checkpoints = Content(turn, length, tokens), self._engine.checkpoints_of(length)
+        slot.end_with(plans.after_reading(slot.last_content, content, reused, checkpoints))
+        turn.outcome.read_ahead += length - reused

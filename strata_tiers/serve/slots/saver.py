@@ -1,0 +1,151 @@
+"""When slots are saved and emptied.
+
+A save stops every slot of the engine. So it waits until the engine is idle, unless the slot is about to be overwritten.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from ...engines.llama.sections import UnknownLayout
+from ...engines.servers.connection import Connection, EngineError
+from ...engines.servers.engine import Engine
+from ..tasks import Background
+from .parking import Occasion, Parker, Saving
+from .scheduler import Scheduler
+from .slot import Slot, Unknown
+from .turn import Turn
+
+_MOST_PARKS = 2  # Each has a scratch file or two.
+_KEEP_AWAKE_S = 0.4  # An engine can be told to sleep after one second.
+# A version 2 engine notices that a client has left only after a second in which it has answered nobody, not even us.
+QUIET_S = 1.5
+
+
+class Saver:
+    def __init__(
+        self, engine: Engine, scheduler: Scheduler, parker: Parker, idle_s: float,
+        on_unknown_layout: Callable[[UnknownLayout], Awaitable[None]],
+    ) -> None:  # fmt: skip
+        self._engine, self._scheduler, self._on_unknown_layout = engine, scheduler, on_unknown_layout
+        self.parker = parker
+        sleep_after_s = engine.description.sleep_after_s
+        self._idle_s = idle_s if sleep_after_s is None else min(idle_s, sleep_after_s / 2)
+        self.pending: Background[Turn] = Background()  # Each is a save and its park.
+        self._room_for_files = asyncio.Semaphore(_MOST_PARKS)
+        self._idle_saves: Background[None] = Background()
+        self._idle_since = 0.0
+
+    @property
+    def unsaved(self) -> int:
+        """Conversations that the cache does not have yet, or may not."""
+        taken = self._scheduler.taken
+        return sum(slot in taken or slot.needs_saving for slot in self._scheduler.slots) + len(self.pending.subjects)
+
+    # One slot, which the caller has to itself.
+
+    async def save(self, slot: Slot, occasion: Occasion) -> None:
+        """Returns once the slot is free again. A save that fails is logged, and leaves the slot as it was."""
+        if slot.needs_saving and not self._engine.actions.has_ended:
+            is_saved = asyncio.Event()
+            saving = Saving(slot, occasion, lambda: self._scheduler.has_requests, files=[])
+            self.pending.start(f"cannot save slot {slot.number}", self._save_and_park(saving, is_saved), slot.turns[-1])
+            await is_saved.wait()
+
+    async def _save_and_park(self, saving: Saving, is_saved: asyncio.Event) -> None:
+        async with self._room_for_files:
+            try:
+                park = await self.parker.save(saving)
+                is_saved.set()
+                if park:
+                    await park()
+            except UnknownLayout as error:
+                await self._on_unknown_layout(error)
+            finally:
+                is_saved.set()
+                for file in saving.files:
+                    await asyncio.to_thread(file.remove)  # Freeing a gigabyte takes a while.
+
+    async def erase(self, slot: Slot, connection: Connection) -> None:
+        slot.forget()
+        if await self._engine.erase(connection, slot.number):
+            slot.mark_empty()
+
+    # Slots that are free.
+
+    async def save_free(self, slot: Slot, occasion: Occasion) -> None:
+        if slot in self._scheduler.free:
+            with self._scheduler.borrowing(slot):
+                await self.save(slot, occasion)
+
+    async def evict_free(self, slot: Slot, connection: Connection) -> None:
+        if slot in self._scheduler.free:
+            with self._scheduler.borrowing(slot):
+                await self.save(slot, Occasion.LEAVING)
+                await self.erase(slot, connection)
+
+    def tokens_beside(self, slot: Slot) -> int:
+        return sum(other.length for other in self._scheduler.slots if other is not slot)
+
+    async def make_room(self, slot: Slot, connection: Connection, tokens: int) -> None:
+        """Where slots share the context, the engine would empty idle ones unsaved, or refuse a restore."""
+        description = self._engine.description
+        if not description.shares_context or not description.context:
+            return
+        for other in self._scheduler.free:
+            if isinstance(other.state, Unknown):  # A save shows how much it holds.
+                await self.save_free(other, Occasion.STAYING)
+        for other in self._scheduler.free:
+            if other.length and self.tokens_beside(slot) + tokens >= description.context:
+                await self.evict_free(other, connection)
+
+    # All slots.
+
+    def _to_save(self) -> list[Slot]:
+        """The newest first. Those that are unknown come last, because the engine may still be busy in them."""
+        slots = [slot for slot in reversed(self._scheduler.free) if slot.needs_saving]
+        return sorted(slots, key=lambda slot: isinstance(slot.state, Unknown))
+
+    def save_when_idle(self) -> None:
+        """Call it at the end of each request."""
+        self._idle_since = time.monotonic()
+        self._idle_saves.start("cannot save", self._save_if_still_idle(self._idle_since), None)
+
+    async def _save_if_still_idle(self, since: float) -> None:
+        def is_still_idle() -> bool:
+            return self._idle_since == since and not self._scheduler.has_requests and not self._engine.actions.has_ended
+
+        pause_s = _KEEP_AWAKE_S
+        while (left_s := since + self._idle_s - time.monotonic()) > 0:
+            await asyncio.sleep(min(left_s, pause_s))
+            if not is_still_idle() or not (slots := self._to_save()):
+                return
+            # Sleep would empty the slots, and the flag for it may be one that we cannot see. So keep the engine awake.
+            with suppress(EngineError):
+                activity = await self._engine.activity(slots[0].turns[-1].connection) or ()
+                pause_s = QUIET_S if any(each.is_busy for each in activity) else _KEEP_AWAKE_S
+        for slot in self._to_save():
+            if is_still_idle():
+                await self.save_free(slot, Occasion.IDLE)
+
+    async def evict_all(self, connection: Connection) -> None:
+        """All that are free."""
+        for slot in self._scheduler.free:
+            await self.evict_free(slot, connection)
+
+    async def save_all(self, *, with_busy: bool) -> None:
+        """Before the model is unloaded. `with_busy` also waits for the running requests, and saves their slots."""
+        tried: set[Slot] = set()
+        while True:
+            untried = [slot for slot in self._to_save() if slot not in tried]
+            if untried and not self._scheduler.has_strays:
+                tried.add(untried[0])
+                await self.save_free(untried[0], Occasion.LEAVING if with_busy else Occasion.STAYING)
+            elif self._scheduler.taken - self._scheduler.answering or (with_busy and self._scheduler.has_requests):
+                await self._scheduler.change()
+            else:
+                break
+        await self.pending.finish()

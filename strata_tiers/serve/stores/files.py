@@ -1,0 +1,87 @@
+"""Keeps the newest whole file of each conversation, under the digest of its messages."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...config import Config
+from ...engines.llama import mapping
+from ...keyed import KeyedCache, Presence
+from ...results import Usage
+from ..clients.conversation import Conversation
+
+_MOST_BUCKET_PROBES = 15
+_TEXT_BYTES_A_TOKEN = 3  # Whole files are kept where tokens are not known.
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    key: bytes
+    messages: int  # How many of the conversation's it has.
+    size_bytes: int
+
+
+class FileStore:
+    def __init__(self, cache: KeyedCache, config: Config) -> None:
+        self._cache, self.min_tokens = cache, config.min_tokens
+        self._least_gain_bytes = config.remote_min_tokens * _TEXT_BYTES_A_TOKEN
+
+    def find(self, conversation: Conversation, salt: bytes, held_messages: int) -> StoredFile | None:
+        """The file of its latest turn, if that is later than what the slot holds."""
+        counts = self._stored_here(conversation, salt)
+        if self._cache.has_bucket:
+            counts += self._in_bucket(conversation, salt, max([held_messages, *counts]))
+        count = max(counts, default=0)
+        if count <= held_messages:
+            return None
+        key = _key(conversation, salt, count)
+        size = self._cache.size(key)
+        return StoredFile(key, count, size) if size else None
+
+    def _stored_here(self, conversation: Conversation, salt: bytes) -> list[int]:
+        """The numbers of messages of those of its turns that have a file."""
+        self._cache.refresh()
+        counts = range(1, len(conversation.digests) + 1)
+        return [count for count in counts if self._cache.presence(_key(conversation, salt, count)) is Presence.HIT]
+
+    def _in_bucket(self, conversation: Conversation, salt: bytes, have_messages: int) -> list[int]:
+        """Each question to the bucket is a request. So ask only for the last turns, and only if they add enough."""
+        have_bytes = conversation.ends[have_messages - 1] if have_messages else 0
+        counts = []
+        for count in range(have_messages + 1, len(conversation.digests) + 1):
+            was_a_request = conversation.roles[count : count + 1] in ([], ["assistant"])
+            if was_a_request and conversation.ends[count - 1] - have_bytes >= self._least_gain_bytes:
+                counts.append(count)
+        counts = counts[-_MOST_BUCKET_PROBES:]
+        present = self._cache.in_bucket([_key(conversation, salt, count) for count in counts])
+        return [count for count, is_there in zip(counts, present, strict=True) if is_there]
+
+    def load(self, stored: StoredFile, path: Path) -> Usage | None:
+        """Returns what was read from each tier, or None if the file was damaged or has been evicted."""
+        before = self._cache.stats().usage
+        if not self._cache.load({stored.key: mapping.create(path, [stored.size_bytes])}):
+            return None
+        after = self._cache.stats().usage
+        return Usage(
+            disk_bytes=after.disk_bytes - before.disk_bytes, remote_bytes=after.remote_bytes - before.remote_bytes
+        )
+
+    def drop(self, stored: StoredFile) -> None:
+        self._cache.drop([stored.key])
+
+    def store(self, conversation: Conversation, salt: bytes, path: Path, tokens: int) -> None:
+        """The conversation's older files go once the new one is durable."""
+        key = _key(conversation, salt, len(conversation.digests))
+        older = {_key(conversation, salt, count) for count in self._stored_here(conversation, salt)}
+        if key in older:  # The same messages again, with another reply.
+            self._cache.drop([key])
+            older.remove(key)
+        is_stored = self._cache.store({key: mapping.mapped(path)}, [{key: max(1, tokens)}], conversation.title)
+        if is_stored and older and not self._cache.is_over_budget:
+            self._cache.wait()
+            self._cache.drop(older, superseded=True)
+
+
+def _key(conversation: Conversation, salt: bytes, messages: int) -> bytes:
+    return salt + conversation.digests[messages - 1]

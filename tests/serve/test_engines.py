@@ -1,0 +1,135 @@
+"""The contract of engines/servers/engine.py, for each class. `serve` is not running: the tests call the verbs."""
+
+import asyncio
+
+import aiohttp
+import pytest
+
+from strata_tiers.engines.llama.server import LlamaKind, Version2, Version4
+from strata_tiers.engines.servers.actions import EngineChanged, SlotActions
+from strata_tiers.engines.servers.connection import Connection
+from strata_tiers.engines.servers.engine import Api
+from strata_tiers.engines.servers.kind import Surroundings
+from strata_tiers.engines.servers.scratch import Scratch
+from strata_tiers.engines.strata.server import Strata, StrataKind
+
+from ..support import servers
+from ..support.servers import TOP_LOGPROBS, Answer, text
+from .chats import assert_same, user
+from .conftest import engine_arguments, program_of_version
+
+CLASSES = {"version 2": Version2, "version 4": Version4, "Strata": Strata}
+
+
+class Subject:
+    """An engine's class in front of its server. The slot that is used is the last."""
+
+    def __init__(self, server, kind, runner, scratch):
+        self.server, self.kind, self.run, self.scratch = server, kind, runner.run, scratch
+        self.connection = Connection(self.run(self._new_session()), server.url)
+        self.engine = self.run(self.identify())
+        self.slot = self.engine.description.slots - 1
+
+    async def _new_session(self):
+        return aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True))
+
+    async def identify(self):
+        props = await self.connection.call("/props")
+        assert self.kind.recognises(props)
+        actions = SlotActions(await self.kind.run_of(self.connection, props), self.kind.run_of, self.scratch)
+        return await self.kind.identify(self.connection, props, actions, Surroundings(None, has_identity_text=False))
+
+    def chat(self, *messages):
+        body = {"messages": messages, "temperature": 0, "max_tokens": 4, "logprobs": True, "top_logprobs": TOP_LOGPROBS}
+        pinned = self.engine.pin(Api.CHAT, body, self.slot, may_reuse=True, adapters=[])
+        return Answer(self.server.call("/v1/chat/completions", pinned))
+
+    def save(self):
+        return self.run(self.engine.save(self.connection, self.slot, 0))
+
+    def restore(self, file):
+        self.run(self.engine.restore(self.connection, self.slot, file, []))
+
+    def assert_as_if_read_cold(self, *messages):
+        answer = self.chat(*messages)
+        self.server.kill()
+        self.server.start()
+        expected = self.chat(*messages)
+        assert expected.reused == 0 and answer.text == expected.text
+        if expected.logprobs:
+            assert_same(answer, expected)
+        return answer
+
+
+@pytest.fixture(params=CLASSES)
+def subject(request, version_of, models, strata, started, tmp_path):
+    """Gives one for a kind of model. A llama-server has --cache-reuse, which its class cannot see."""
+    subjects = []
+
+    def subject(model):
+        if request.param == "Strata":
+            server, kind = strata(), StrataKind()
+        else:
+            program = program_of_version(int(request.param[-1]), version_of)
+            arguments = ["-cram", 0, *engine_arguments(models(model), "-np 2 --cache-reuse 8")]
+            started.append(server := servers.engine(arguments, tmp_path, program).start())
+            kind = LlamaKind()
+        subjects.append(Subject(server, kind, runner, Scratch(server.slots, tmp_path, lambda: 0)))
+        assert type(subjects[-1].engine) is CLASSES[request.param]
+        return subjects[-1]
+
+    with asyncio.Runner() as runner:
+        yield subject
+        for each in subjects:
+            runner.run(each.connection.session.close())
+            each.scratch.close()
+
+
+def said(content):
+    return {"role": "user", "content": content}
+
+
+@pytest.mark.parametrize("model", ["window", "hybrid"])
+def test_after_a_restore_a_slot_holds_that_file_and_nothing_else(subject, model):
+    it = subject(model)
+    it.chat(user(400, 1))
+    file = it.save()
+    it.chat(user(280, 2))
+    it.restore(file)
+    # An edit takes the engine back to a checkpoint, if it has one.
+    it.assert_as_if_read_cold(said(text(400, 1)[:330] + text(20, 3)))
+
+
+def test_a_restored_file_is_reused(subject):
+    it = subject("dense")
+    first = it.chat(user(400, 1))
+    file = it.save()
+    it.chat(user(400, 2))
+    it.restore(file)
+    assert it.assert_as_if_read_cold(user(400, 1), first.message, user(20)).reused >= 400
+
+
+def test_after_an_erase_a_slot_holds_nothing_unless_the_class_says_that_it_cannot_erase(subject):
+    it = subject("hybrid")
+    it.chat(user(400))
+    is_erased = it.run(it.engine.erase(it.connection, it.slot))
+    assert (it.save() is None) == (it.chat(user(400)).reused == 0) == is_erased == it.engine.starts_empty
+
+
+def test_a_pinned_request_leaves_in_its_slot_only_rows_that_were_computed_for_it(subject):
+    it = subject("dense")
+    it.chat(said(text(100, 1) + text(200, 2) + text(300, 3)))
+    assert it.save()
+    assert it.assert_as_if_read_cold(said(text(100, 1) + text(300, 3))).reused < 120
+
+
+def test_a_restarted_engine_has_the_same_identity_and_is_another_run(subject):
+    it = subject("dense")
+    it.chat(user(100))
+    file = it.save()
+    it.server.kill()
+    it.server.start()
+    for verb in (it.save, lambda: it.restore(file)):
+        with pytest.raises(EngineChanged):
+            verb()
+    assert it.run(it.identify()).description.identity == it.engine.description.identity
