@@ -6,10 +6,12 @@ STANDIN_VENV := .venv-standin
 VLLM_VENV := .venv-vllm
 VLLM_RELEASE ?= 0.35.0
 OFFICIAL_VLLM := $(VLLM_VENV)/official-$(VLLM_RELEASE)
-LLAMA_4 := .llama/version-4
+# It takes minutes to build, so every clone shares one. tests/support/servers.py looks for it there.
+LLAMA_4 := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/strata_tiers/llama-4
 NATIVE := $(wildcard native/*.cpp native/*.h)
 
-.PHONY: demo test lint resolve bench bench-gpu bench-remote bench-serve campaigns families sanitize test-gpu test-llama-4 test-vllm test-wine
+.PHONY: demo test lint resolve bench bench-gpu bench-remote bench-serve campaigns families architectures sanitize
+.PHONY: llama-4 test-gpu test-llama-4 test-vllm test-wine
 
 # Each environment builds the native core in the same place.
 .NOTPARALLEL:
@@ -46,13 +48,18 @@ bench-remote: $(VENV)/installed
 bench-serve: $(VENV)/installed
 	$(BIN)/python -m bench.serve
 
-# The long versions of the fault tests.
-campaigns: $(VENV)/installed
+# The long versions of the fault tests, and of the comparison of `serve` with the bare engine.
+campaigns: $(VENV)/installed llama-4
 	STRATA_TEST_KILLS=1000 STRATA_TEST_CUTS=10000 STRATA_TEST_CORRUPTIONS=10000 \
 		$(BIN)/pytest -q -rP --show-capture=stdout -k "kill_9 or power_cut_at_any_step or random_corruption"
+	$(BIN)/python -m tests.serve.random_requests
+	$(BIN)/python -m tests.serve.remove_each_remedy
 
 families: $(VENV)/installed
 	$(BIN)/python -m tests.families
+
+architectures: $(VENV)/installed llama-4 $(LLAMA_4)/bin/test-llama-archs
+	$(BIN)/python -m tests.serve.architectures $(LLAMA_4)/bin/llama-server
 
 sanitize: $(VENV)/installed
 	bash tests/sanitize.sh $(BIN)/python
@@ -61,11 +68,13 @@ test-gpu: $(VENV)/installed
 	$(BIN)/python scripts/install_cupy.py
 	STRATA_TEST_CUDA=real $(BIN)/pytest -q tests/cuda
 
-test-llama-4: $(VENV)/installed $(LLAMA_4)/bin/llama-server
-	STRATA_TEST_LLAMA_SERVER=$(abspath $(LLAMA_4))/bin/llama-server $(BIN)/pytest -q -rfEs -n 2 tests/serve
+llama-4: $(LLAMA_4)/bin/llama-server
 
-$(LLAMA_4)/bin/llama-server: | $(VENV)/installed
-	bash scripts/build_llama_server.sh $(BIN)/python $(abspath $(LLAMA_4))
+test-llama-4: $(VENV)/installed llama-4
+	STRATA_TEST_LLAMA_SERVER=$(LLAMA_4)/bin/llama-server $(BIN)/pytest -q -rfEs -n 2 tests/serve
+
+$(LLAMA_4)/bin/%: | $(VENV)/installed
+	bash scripts/build_llama_server.sh $(BIN)/python $(LLAMA_4) $*
 
 test-vllm: $(VLLM_VENV)/installed $(OFFICIAL_VLLM)/installed
 	$(VLLM_VENV)/bin/pytest -q tests/vllm

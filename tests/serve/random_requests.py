@@ -1,0 +1,514 @@
+"""Sends the same seeded random requests to the bare engine and through `serve`, and compares what comes back.
+
+It compares statuses, logprobs, and the tokens that each engine really read while a request waited. Those are taken from
+the engine's own metrics, because a reply counts as reused what `serve` has had it read ahead.
+
+    python -m tests.serve.random_requests [--requests 3000] [--seed 0]
+"""
+
+import argparse
+import http.client
+import json
+import random
+import re
+import sys
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ..support import gguf_models, servers
+from ..support.servers import ENGINE_FLAGS, EXACT_FLAGS, TOP_LOGPROBS, likeliest_tokens, logprob_gap
+from ..support.waiting import eventually
+from .chats import INFILL_FLAGS, ROUNDING, TOOLS
+
+MOST_READ_RATIO = 1.05
+_LONGEST_CHAT = 1400  # In bytes, which are tokens.
+_MOST_CHATS = 5
+_FAULT_IN_LOG = re.compile(r"the cache failed|cannot |did not reuse|did not take ours|we made|whole files|Traceback")
+
+
+@dataclass(frozen=True)
+class Scenario:
+    kind: str
+    slots: int = 1
+    shares_context: bool = False
+    keys: int = 1
+    restarts: bool = False
+    idle_s: float = 3600
+    drops_thinking: bool = True
+    hides_cache_reuse: bool = False  # A wrapper gives `serve`'s engine that flag. The bare one does without.
+    has_adapter: bool = False
+    shifts_context: bool = False
+
+    @property
+    def is_like_for_like(self):
+        """Whether the bare engine may keep all that `serve` may, so that the tokens that they read can be compared."""
+        return self.keys == 1 and not self.restarts and not self.shifts_context
+
+    def __str__(self):
+        changed = [f"{name}={value}" for name, value in vars(self).items() if value != getattr(Scenario, name, value)]
+        return " ".join([self.kind, *changed])
+
+
+SCENARIOS = [
+    Scenario("dense", hides_cache_reuse=True),
+    Scenario("window"),
+    Scenario("hybrid"),
+    Scenario("dense", slots=3, shares_context=True, idle_s=0),
+    Scenario("window", slots=2, idle_s=0, drops_thinking=False),
+    Scenario("hybrid", slots=2, idle_s=0.02),
+    Scenario("hybrid", idle_s=0, drops_thinking=False),
+    Scenario("dense", slots=2, keys=2, restarts=True, idle_s=0.02, hides_cache_reuse=True, shifts_context=True),
+    Scenario("dense", slots=2, keys=2, restarts=True, has_adapter=True),
+    Scenario("window", slots=3, shares_context=True, keys=2, restarts=True, idle_s=0.02),
+    Scenario("hybrid", slots=2, keys=3, restarts=True, idle_s=0),
+    Scenario("recurrent", keys=2, restarts=True),
+]
+
+
+@dataclass
+class Chat:
+    key: str
+    messages: list
+    has_tools: bool = False
+    is_raw: bool = False  # The client renders it itself, for /completion.
+    adapter_scale: float | None = None
+    reply: str | None = None  # To its last messages.
+
+
+@dataclass(frozen=True)
+class Call:
+    path: str
+    body: dict
+    key: str
+    chat: Chat | None = None
+    # The same as a chat completion, for a route whose reply has no logprobs.
+    with_logprobs: dict | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    status: int
+    text: str = ""
+    logprobs: list = field(default_factory=list)
+
+
+@dataclass
+class Totals:
+    requests: int = 0
+    read: int = 0
+    read_by_bare: int = 0
+    largest_gap: float = 0.0
+    events: Counter = field(default_factory=Counter)
+
+    @property
+    def read_ratio(self):
+        return self.read / self.read_by_bare
+
+
+class Mismatch(AssertionError):
+    pass
+
+
+def _result(path, status, content):
+    if status != 200:
+        return Result(status)
+    body = json.loads(content)
+    if path == "/v1/messages":
+        return Result(status, "".join(block.get("text", "") for block in body["content"]))
+    if path == "/v1/responses":
+        return Result(status, "".join(part["text"] for item in body["output"] for part in item["content"]))
+    if path == "/v1/chat/completions":
+        choice = body["choices"][0]
+        return Result(status, choice["message"]["content"], likeliest_tokens(choice["logprobs"]["content"]))
+    return Result(status, body["content"], likeliest_tokens(body["completion_probabilities"]))
+
+
+def _headers(key):
+    return {"Authorization": f"Bearer {key}"}
+
+
+def _ask(server, call):
+    response = server.request(call.path, call.body, _headers(call.key))
+    return _result(call.path, response.status, response.read())
+
+
+def _rendered(chat):
+    """As a host does that has its own template. It drops the opening of the model's thinking from earlier turns."""
+    turns = "".join(f"<|im_start|>{each['role']}\n{each['content']}<|im_end|>\n" for each in chat.messages)
+    return f"{turns}<|im_start|>assistant\n<think>\n\n</think>\n\n"
+
+
+class Run:
+    def __init__(self, scenario, seed, bare, proxy):
+        self.scenario, self.rng, self.bare, self.proxy = scenario, random.Random(seed), bare, proxy
+        self.keys = [f"key{number}" for number in range(scenario.keys)]
+        self.systems = [self.text(length) for length in (40, 250, 600)]
+        self.seen_systems = set()  # With the key that has sent each.
+        self.chats, self.totals, self.engine_kills = [], Totals(), 0
+
+    def text(self, length):
+        return servers.text(length, self.rng.random())
+
+    def user(self):
+        return {"role": "user", "content": self.text(self.rng.choice([5, 30, 30, 120, 350]))}
+
+    # What a client can do to a chat.
+
+    def new_chat(self):
+        rng = self.rng
+        system = [{"role": "system", "content": rng.choice(self.systems)}] if rng.random() < 0.8 else []
+        chat = Chat(rng.choice(self.keys), [*system, self.user()])
+        chat.has_tools, chat.is_raw = rng.choices([(False, False), (True, False), (False, True)], [5, 3, 1])[0]
+        if self.scenario.has_adapter:
+            chat.adapter_scale = rng.choice([None, 0.0, 0.5])
+        self.chats = [*self.chats[-(_MOST_CHATS - 1) :], chat]
+        return chat
+
+    def go_on(self, chat):
+        if chat.messages[-1]["role"] != "assistant":
+            chat.messages.append({"role": "assistant", "content": chat.reply or "no"})
+        chat.messages.append(self.user())
+
+    def use_tool(self, chat):
+        if not chat.has_tools or chat.messages[-1]["role"] == "assistant":
+            return self.go_on(chat)
+        call = {"id": f"c{len(chat.messages)}", "type": "function", "function": {"name": "read", "arguments": "{}"}}
+        thought = {"reasoning_content": self.text(40)} if self.rng.random() < 0.7 else {}
+        chat.messages.append({"role": "assistant", "content": chat.reply or "", "tool_calls": [call], **thought})
+        chat.messages.append({"role": "tool", "tool_call_id": call["id"], "content": self.user()["content"]})
+
+    def edit(self, chat):
+        """Change the end of a user's message, or cut a piece out of its middle, and perhaps drop what follows it."""
+        places = [index for index, message in enumerate(chat.messages) if message["role"] == "user"]
+        index = self.rng.choice([places[-1], self.rng.choice(places)])
+        old = chat.messages[index]["content"]
+        start, end = sorted(self.rng.randrange(len(old)) for _ in range(2))
+        new = self.rng.choice([old[:start] + self.text(20), old[:start] + old[end:]])
+        later = chat.messages[index + 1 :] if self.rng.random() < 0.3 else []
+        chat.messages[index:] = [{"role": "user", "content": new.strip()}, *later]
+
+    def continue_reply(self, chat):
+        if chat.reply and not chat.is_raw and not chat.has_tools and chat.messages[-1]["role"] == "user":
+            chat.messages.append({"role": "assistant", "content": chat.reply})
+
+    def repeat(self, chat):
+        pass
+
+    def next_chat(self):
+        """Mostly the last one, changed in some way."""
+        if not self.chats or self.rng.random() < 0.1:
+            self.totals.events["new chat"] += 1
+            return self.new_chat()
+        chat = self.chats[-1] if self.rng.random() < 0.6 else self.rng.choice(self.chats)
+        if len(_rendered(chat)) > _LONGEST_CHAT:
+            self.chats.remove(chat)
+            return self.next_chat()
+        self.totals.events["switch"] += chat is not self.chats[-1]
+        self.chats.remove(chat)
+        self.chats.append(chat)
+        changes = {self.go_on: 8, self.use_tool: 8, self.edit: 4, self.repeat: 3, self.continue_reply: 1}
+        change = self.rng.choices(list(changes), list(changes.values()))[0]
+        self.totals.events[change.__name__.replace("_", " ")] += 1
+        change(chat)
+        return chat
+
+    def call_for(self, chat, tokens=None):
+        tokens = tokens or self.rng.choice([1, 1, 1, 4, 4, 4, 8, 8, 8, 8, 8, 70])
+        common = {"temperature": 0}
+        if chat.adapter_scale is not None:
+            common["lora"] = [{"id": 0, "scale": chat.adapter_scale}]
+        if chat.is_raw:
+            body = {"prompt": _rendered(chat), "n_predict": tokens, "n_probs": TOP_LOGPROBS}
+            return Call("/completion", common | body, chat.key, chat)
+        messages = list(chat.messages)
+        body = common | {"messages": messages, "max_tokens": tokens, "logprobs": True, "top_logprobs": TOP_LOGPROBS}
+        if chat.has_tools:
+            return Call("/v1/chat/completions", body | {"tools": TOOLS}, chat.key, chat)
+        path = self.rng.choice(["/v1/chat/completions", "/v1/chat/completions", "/v1/messages", "/v1/responses"])
+        if path == "/v1/messages" and chat.adapter_scale is None:
+            system = {"system": messages[0]["content"]} if messages[0]["role"] == "system" else {}
+            own = {"messages": messages[len(system) :], "max_tokens": tokens, **system}
+            return Call(path, common | own, chat.key, chat, body)
+        if path == "/v1/responses" and messages[-1]["role"] == "user":
+            items = [{"type": "message", **message} for message in messages]
+            return Call(path, common | {"input": items, "max_output_tokens": tokens}, chat.key, chat, body)
+        return Call("/v1/chat/completions", body, chat.key, chat)
+
+    # Comparing.
+
+    def ask_bare(self, call):
+        """Version 2 aborts on some prompts that a hybrid's slot already holds. A cold read is then the oracle."""
+        with suppress(OSError, http.client.HTTPException):
+            return _ask(self.bare, call)
+        return None
+
+    def revive_bare(self):
+        self.bare.kill()
+        self.bare.start()
+        self.totals.events["abort of the bare engine"] += 1
+
+    def cold_read(self, call):
+        path = "/v1/chat/completions" if call.with_logprobs else call.path
+        return _ask(
+            self.bare, replace(call, path=path, body=(call.with_logprobs or call.body) | {"cache_prompt": False})
+        )
+
+    def compare(self, call, ours, theirs):
+        self.totals.requests += 1
+        if ours.status != theirs.status:
+            raise Mismatch(f"{call.path} got {ours.status}, and {theirs.status} from the bare engine")
+        if (
+            ours.status == 200
+            and not self.agrees(ours, theirs, call)
+            and not self.agrees(ours, self.cold_read(call), call)
+        ):
+            gap = logprob_gap(ours.logprobs, theirs.logprobs) if ours.logprobs else None
+            raise Mismatch(
+                f"{call.path} said {ours.text!r}, the bare engine {theirs.text!r}, and logprobs are off by {gap}"
+            )
+        if call.chat and theirs.status == 200:
+            call.chat.reply = theirs.text
+
+    def agrees(self, ours, theirs, call):
+        if ours.logprobs:
+            gap = logprob_gap(ours.logprobs, theirs.logprobs)
+            self.totals.largest_gap = max(self.totals.largest_gap, gap if gap <= ROUNDING else 0)
+            self.totals.events["second opinion"] += gap > ROUNDING
+            return gap <= ROUNDING
+        # Only the text is known. It may part from the bare engine's where two tokens were all but tied.
+        prefill = call.chat.messages[-1]["content"] if call.chat.messages[-1]["role"] == "assistant" else ""
+        said, expected = ours.text.removeprefix(prefill), theirs.text.removeprefix(prefill)
+        for letter, expected_letter, likeliest in zip(said, expected, theirs.logprobs, strict=False):
+            if letter != expected_letter:
+                return max(likeliest.values()) - likeliest.get(ord(letter), -99) <= 2 * ROUNDING
+        return said == expected
+
+    def send(self, calls, *, counts=True):
+        """All at once, to each server in turn."""
+        with ThreadPoolExecutor(len(calls)) as pool:
+            before = self.proxy.tokens_read()
+            ours = list(pool.map(lambda call: _ask(self.proxy, call), calls))
+            if any(result.status == 502 for result in ours):
+                raise Mismatch("the engine aborted behind `serve`")
+            read = self.proxy.tokens_read() - before
+            before = self.bare.tokens_read()
+            theirs = list(pool.map(self.ask_bare, calls))
+        if None in theirs:
+            self.revive_bare()
+            theirs = [self.cold_read(call) for call in calls]
+        elif counts:
+            self.totals.read += read
+            self.totals.read_by_bare += self.bare.tokens_read() - before
+        self.check_privacy(calls, read)
+        for call, one, other in zip(calls, ours, theirs, strict=True):
+            self.compare(call, one, other)
+
+    def check_privacy(self, calls, read):
+        """A system prompt that is new to a key must be read, whichever other keys have sent it."""
+        new = {(call.key, call.chat.messages[0]["content"]) for call in calls if call.chat}
+        new = {pair for pair in new - self.seen_systems if pair[1] in self.systems}
+        self.seen_systems |= new
+        if read < sum(len(system) - 10 for _, system in new):
+            raise Mismatch("one key reused another's system prompt")
+
+    # The steps of a run.
+
+    def one_request(self):
+        self.send([self.call_for(self.next_chat())])
+
+    def several_at_once(self):
+        self.send([self.call_for(self.next_chat()) for _ in range(self.rng.randint(2, 4))])
+
+    def same_chat_under_two_keys(self):
+        """The second may even ask for the first's slot."""
+        self.systems.append(secret := self.text(300))
+        slot = self.rng.choice([{}, {"id_slot": self.rng.randrange(self.scenario.slots)}])
+        for key in self.rng.sample(self.keys, 2):
+            call = self.call_for(Chat(key, [{"role": "system", "content": secret}, {"role": "user", "content": "why"}]))
+            self.send([replace(call, body=call.body | slot)])
+        self.systems.pop()
+
+    def invalid_request(self):
+        chat = self.next_chat()
+        call = self.call_for(chat)
+        image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]}
+        too_long = {"role": "user", "content": self.text(11_000)}
+        bodies = [{}, {"messages": 7}, {"messages": [*chat.messages, image]}, {"messages": [*chat.messages, too_long]}]
+        self.send([Call("/v1/chat/completions", self.rng.choice(bodies), chat.key)])
+        self.send([call])
+
+    def uncached_request(self):
+        """One that `serve` does not park. Most can be bound to a slot, but not one for several replies."""
+        chat = self.next_chat()
+        call = self.call_for(replace(chat, is_raw=True), 4)
+        if self.scenario.hides_cache_reuse or self.rng.random() < 0.4:
+            self.send([replace(call, body=call.body | {"cache_prompt": False})])
+        elif self.scenario.slots > 1 and self.rng.random() < 0.5:
+            body = {"messages": chat.messages, "n": 2, "max_tokens": 2, "logprobs": True, "top_logprobs": TOP_LOGPROBS}
+            self.send([Call("/v1/chat/completions", body | {"temperature": 0}, chat.key, chat)])
+        else:
+            body = {"input_prefix": self.text(100), "input_suffix": "", "n_predict": 2, "n_probs": TOP_LOGPROBS}
+            self.send([Call("/infill", body | {"temperature": 0}, chat.key)])
+
+    def cancel(self):
+        """The client hangs up once the reply has begun."""
+        chat = self.next_chat()
+        call = self.call_for(replace(chat), 300)
+        path = "/v1/chat/completions" if call.with_logprobs else call.path
+        body = (call.with_logprobs or call.body) | {"stream": True}
+        self.seen_systems.add((chat.key, chat.messages[0]["content"]))
+        for server in (self.proxy, self.bare):
+            try:
+                with server.request(path, body, _headers(chat.key)) as response:
+                    response.readline()
+                eventually(lambda server=server: not any(slot["is_processing"] for slot in server.call("/slots")))
+            except (OSError, http.client.HTTPException):
+                assert server is self.bare
+                self.revive_bare()
+
+    def overflow(self):
+        """A reply that fills the context, so that the engine shifts its rows. Then a prompt of what is left there."""
+        key, head, line = self.rng.choice(self.keys), self.text(50), self.text(40)
+        body = {"temperature": 0, "n_probs": TOP_LOGPROBS, "n_keep": len(head), "n_discard": 400}
+        prompt = head + line * ((self.context - len(head) - 4) // len(line))
+        self.send([Call("/completion", body | {"prompt": prompt, "n_predict": 60}, key)], counts=False)
+        # The bare engine would reuse its shifted rows too, so this is compared with a cold read.
+        call = Call("/completion", body | {"prompt": prompt[:1000], "n_predict": 4}, key)
+        self.compare(call, _ask(self.proxy, call), self.cold_read(call))
+
+    def pause(self):
+        if self.scenario.idle_s < 1:
+            self.proxy.saved()
+        else:
+            time.sleep(0.02)
+
+    def restart(self):
+        self.check_log()
+        self.engine_kills = 0
+        if self.rng.random() < 0.5:
+            self.totals.events["kill of the proxy"] += 1
+            self.proxy.restart()
+        else:
+            assert self.proxy.stop() == 0
+            self.proxy.start()
+
+    def kill_of_the_engine(self):
+        self.check_log()
+        (engine,) = self.proxy.children()
+        engine.kill()
+        self.engine_kills += 1
+        eventually(lambda: self.proxy.output().count("starting it again") == self.engine_kills)
+        eventually(lambda: self.proxy.request("/health").status == 200)
+        self.one_request()
+
+    def check_log(self):
+        """After a kill of the engine, the saves that were under way do fail."""
+        log = self.proxy.output()
+        if log.count("starting it again") > self.engine_kills:
+            raise Mismatch("the engine aborted behind `serve`")
+        faults = [line for line in log.partition("the engine ended")[0].splitlines() if _FAULT_IN_LOG.search(line)]
+        # A request that the engine refuses cannot be tokenized either.
+        faults = [line for line in faults if not re.search(r"status [45]00", line)]
+        # Version 2 may prefer a slot that has just finished the same chat to the one that it was steered to.
+        races = [line for line in faults if re.match(r"\S+ messages, .*did not reuse", line)]
+        if len(races) <= self.totals.events["several at once"] // 8 + 1:
+            faults = [line for line in faults if line not in races]
+        if faults and not self.engine_kills:
+            raise Mismatch(f"`serve` reported a fault: {faults[0]}")
+
+    @property
+    def context(self):
+        return self.bare.call("/props")["default_generation_settings"]["n_ctx"]
+
+    def run(self, requests):
+        steps = {self.one_request: 70, self.several_at_once: 5, self.pause: 10}
+        steps |= {self.cancel: 3, self.invalid_request: 3, self.uncached_request: 3}
+        if self.scenario.restarts:
+            steps |= {self.restart: 1.5, self.kill_of_the_engine: 1}
+        if self.scenario.keys > 1:
+            steps[self.same_chat_under_two_keys] = 3
+        if self.scenario.shifts_context:
+            steps[self.overflow] = 3
+        while self.totals.requests < requests:
+            step = self.rng.choices(list(steps), list(steps.values()))[0]
+            self.totals.events[step.__name__.replace("_", " ")] += 1
+            step()
+            self.check_log()
+        return self.totals
+
+
+@contextmanager
+def started(program, scenario, folder):
+    """The bare engine, with its own prompt cache in RAM, and the same engine behind `serve`."""
+    model = gguf_models.language_model(folder / "model.gguf", scenario.kind, layers=2)
+    slot_context = 2560 if scenario.shifts_context else 4096
+    # A shared context has room for the longest chats that can run at once, and not for all that are idle.
+    context = 10240 if scenario.shares_context else slot_context * scenario.slots
+    keys = ",".join(f"key{number}" for number in range(scenario.keys))
+    flags = ["-m", model, "-c", context, "-np", scenario.slots, *EXACT_FLAGS, "--metrics", "--api-key", keys]
+    flags += [*INFILL_FLAGS, "-kvu" if scenario.shares_context else "-no-kvu"]
+    if not scenario.drops_thinking:
+        (folder / "template").write_text(gguf_models.TEMPLATE_THAT_KEEPS_THINKING)
+        flags += ["--chat-template-file", folder / "template"]
+    if scenario.has_adapter:
+        flags += ["--lora", gguf_models.adapter(folder / "adapter.gguf")]
+    if scenario.shifts_context:
+        flags.append("--context-shift")
+    wrapper = ["env", "LLAMA_ARG_CACHE_REUSE=8"] if scenario.hides_cache_reuse else []
+    options = ["--cache-dir", folder / "kv", "--ram", "64MiB", "--disk", "1GiB", "--idle", scenario.idle_s]
+    (folder / "config.json").write_text(json.dumps({"block": "64KiB"}))
+    options += ["--config", folder / "config.json", "--", *wrapper, program, *ENGINE_FLAGS, *flags]
+    bare, proxy = servers.engine(flags, folder, program, key="key0"), servers.Proxy(options, folder, key="key0")
+    with ExitStack() as stack:
+        for server in (proxy, bare):
+            server.start()
+            stack.callback(server.kill)
+        yield bare, proxy
+
+
+def run(program, scenario, seed, requests, folder):
+    with started(program, scenario, folder) as (bare, proxy):
+        current = Run(scenario, seed, bare, proxy)
+        try:
+            return current.run(requests)
+        except BaseException:
+            print(f"{scenario}, seed {seed}, request {current.totals.requests}:\n{proxy.output()[-2500:]}")
+            raise
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--requests", type=int, default=3000, help="for each engine")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--scenario", type=int, action="append", help="only the one of this number")
+    parser.add_argument("programs", nargs="*", help="by default the llama-server on PATH, and that of `make llama-4`")
+    options = parser.parse_args()
+    programs = options.programs or [each for each in (servers.LLAMA_SERVER, servers.LLAMA_SERVER_4) if each]
+    if not programs:
+        sys.exit("This needs llama-server on PATH.")
+    numbers, has_missed = options.scenario or range(len(SCENARIOS)), False
+    for program in programs:
+        print(program)
+        requests, events = 0, Counter()
+        for number in numbers:
+            scenario, share = SCENARIOS[number], -(-options.requests // len(numbers))
+            with tempfile.TemporaryDirectory() as folder:
+                totals = run(program, scenario, options.seed + number, share, Path(folder))
+            line = f"{number:3} {scenario}: {totals.requests} alike, within {totals.largest_gap:.4f}"
+            if scenario.is_like_for_like:
+                line += f"; read {totals.read:,} / {totals.read_by_bare:,} = {totals.read_ratio:.3f}"
+                has_missed |= totals.read_ratio > MOST_READ_RATIO
+            print(line, flush=True)
+            requests, events = requests + totals.requests, events + totals.events
+        print(f"{requests:,} answers, none different:", ", ".join(f"{name} {n}" for name, n in events.most_common()))
+    if has_missed:
+        sys.exit(f"`serve` read more than {MOST_READ_RATIO} times what the bare engine did.")
+
+
+if __name__ == "__main__":
+    main()
