@@ -35,7 +35,7 @@ _SERVER, _CODEC, _MODEL = "engines/llama/server.py", "engines/llama/codec.py", "
 REMEDIES = [
     Remedy("stale checkpoints", 2, _SERVER, "if self._findings.may_have_state or adapters:", "if False:", 1),
     Remedy("moved rows", 4, _SERVER, 'fields["n_cache_reuse"] = 0', "pass", 0),
-    Remedy("abort at a prompt's end", 2, _SERVER, "return self._findings.may_be_recurrent", "return False", 2),
+    Remedy("abort at a prompt's end", 2, _SERVER, "return self._findings.may_have_state", "return False", 2),
     Remedy("too few cells", 2, "engines/llama/probing.py", "Window(window.tokens + 1)", "Window(window.tokens - 8)", 1),
     Remedy("emptied by other adapters", 4, _SERVER, "if adapters:  # The engine", "if False:  # The engine", 8),
     Remedy("rows of other adapters", 2, _MODEL, "turn.owner + json.dumps(scales).encode()", "turn.owner", 8),

@@ -11,9 +11,21 @@ from PIL import Image
 from strata_tiers.engines.llama import mapping, slot_file
 
 from ..support.gguf_models import TEMPLATE, TEMPLATE_THAT_KEEPS_THINKING, WINDOW
-from ..support.servers import text
+from ..support.servers import likeliest_tokens, logprob_gap, text
 from ..support.waiting import in_background
-from .chats import FLASH, QUANTISED, SYSTEM, TOOLS, assert_same, opening, rounding_with, tool_step, user, went_on
+from .chats import (
+    FLASH,
+    QUANTISED,
+    ROUNDING,
+    SYSTEM,
+    TOOLS,
+    assert_same,
+    opening,
+    rounding_with,
+    tool_step,
+    user,
+    went_on,
+)
 
 KINDS = [
     ("dense", FLASH), ("dense", "-ctk f16 -ctv f16"), ("dense", QUANTISED), ("dense", "-np 2 -kvu"), ("window", FLASH),
@@ -125,6 +137,16 @@ def test_plain_prompts_hit_and_one_that_equals_the_slot_does_not_abort_the_engin
     proxy.call("/completion", {"prompt": list(held.encode()), "n_predict": 0})
     assert proxy.saved() and complete(list(held.encode()))["content"]
     assert "starting it again" not in proxy.output()
+
+
+def test_a_prompt_that_equals_the_slot_gets_its_whole_window_after_other_slots_have_taken_its_spare_cells(
+    each_version, serve, engine
+):
+    proxy, body = serve("window", "-np 2 -kvu", idle=3600), {"prompt": text(400), "n_predict": 1, "n_probs": 8}
+    proxy.call("/completion", body)
+    proxy.chat([user(2000, 1)])
+    replies = [server.call("/completion", body | {"temperature": 0}) for server in (proxy, engine("window"))]
+    assert logprob_gap(*(likeliest_tokens(reply["completion_probabilities"]) for reply in replies)) <= ROUNDING
 
 
 def test_a_restored_hybrid_answers_the_same_chat_again_and_again(serve):

@@ -44,9 +44,7 @@ class Findings:
     version: int  # Of its slot files.
     media_marker: str | None  # What stands for an image in a rendered chat.
     takes_extra_params: bool  # Whether Anthropic's route can be given the engine's own fields.
-    # These are also true where its file was not understood.
-    may_have_state: bool
-    may_be_recurrent: bool
+    may_have_state: bool  # It is also true where its file was not understood.
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,6 @@ class Examined:
     has_one_stream: bool = False
     has_checkpoints: bool = False
     may_have_state: bool = True
-    may_be_recurrent: bool = True
     has_several_caches: bool = True
 
     def files_identity(self, weights: Identity, overrides: list[str]) -> Identity:
@@ -114,7 +111,7 @@ async def probe(connection: Connection, props: Json, actions: SlotActions, surro
     )
     return Findings(
         description, examined.version, props.get("media_marker"), await _takes_extra_params(connection),
-        examined.may_have_state, examined.may_be_recurrent,
+        examined.may_have_state,
     )  # fmt: skip
 
 
@@ -202,7 +199,6 @@ def examine(path: Path, rebuilt: Path, model: Path, command: Command | None) -> 
             has_one_stream=file.sections[0].streams == 1,
             has_checkpoints=bool(file.checkpoints),
             may_have_state=kinds != [Kind.ATTENTION],
-            may_be_recurrent=Kind.RECURRENT in kinds,
             has_several_caches=leading_attention(file.sections) > 1,
         )
         # The first release kept whole files for such a model, under the digest of this one's bytes.

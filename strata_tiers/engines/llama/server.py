@@ -156,8 +156,12 @@ class Version2(LlamaServer):
 
     @property
     def must_prepare_rewind(self) -> bool:
-        """The engine aborts if a recurrent state, or one of its checkpoints, is exactly at a prompt's end."""
-        return self._findings.may_be_recurrent
+        """The engine aborts if a recurrent state, or one of its checkpoints, is exactly at a prompt's end.
+
+        With a sliding window that ends there, it reads the last token again without checking that the window's first
+        cell is still there. Another slot may have taken that cell, and the answer is then wrong.
+        """
+        return self._findings.may_have_state
 
     async def prepare_rewind(self, connection: Connection, slot: int, prompt: Tokens, adapters: Adapters) -> int:
         """Once the engine has read the same prompt with another last token, no state is at this one's end."""
