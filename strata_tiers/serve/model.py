@@ -84,7 +84,8 @@ class Model:
         else:
             self._rows = store = RowStore(self._cache.for_tokens(rows.identity, rows.codec.layout), rows.codec)
             self.saver.parker = RowParker(engine, store, prompts)
-            # The first release kept whole files for some models that are now kept as rows.
+            # The first release kept whole files for some models that are now kept as rows. It noted that under
+            # the plain _GAVE_UP, with no digest of the layout.
             had_whole_files = rows.identity != self.description.identity or await self._notes.get(_GAVE_UP)
             whole_files = self._file_loader if had_whole_files else None
             self._loader = RowLoader(engine, self.saver, self._scheduler, store, prompts, whole_files)
@@ -203,7 +204,7 @@ class Model:
             if body != request.body:
                 content = json.dumps(body, ensure_ascii=False).encode(errors="backslashreplace")
         is_resumable = bool(self.engine.has_resumable_streams and client.stream_id and request.field("stream"))
-        # Once this request is on its way, one that the engine places itself may start.
+        # A stray turn waits until every taken slot is answering. This one is about to, so look at the queue again.
         asyncio.get_running_loop().call_soon(self._scheduler.dispatch)
         try:
             await client.forward(content, outlives_client=is_resumable)
@@ -216,7 +217,10 @@ class Model:
 
     @staticmethod
     def _may_reuse(slot: Slot, turn: Turn) -> bool:
-        """What a cached request reuses will be parked under its salt."""
+        """A cached turn may reuse only rows of its own salt, because they will be parked under that salt.
+
+        Any other turn may reuse whatever its own key left.
+        """
         return holds_only(slot.state, turn.salt) if turn.is_cached else slot.is_private_to(turn.owner)
 
     async def _prepare(self, slot: Slot, turn: Turn) -> None:
@@ -264,6 +268,7 @@ class Model:
         if not reply.is_sent or reply.is_refused:
             slot.end_refused()
         elif not turn.is_cached and (was_reusable or reply.is_answered):
+            # Only this key's tokens are there now: the slot had no others, or the request has overwritten them.
             slot.mark_foreign(turn.owner, turn.request.api)
         elif reply.is_answered and (reply.total_tokens or not self.description.context):
             await self._note_answer(slot, turn)

@@ -150,7 +150,8 @@ class Models:
     async def _pass_around(self, turn: Turn) -> None:
         """Send a request that no model has taken. It may still reach the slots of one that we know."""
         reached = list(self._loaded.values())
-        if self.is_router and turn.request.body is not None:  # Only a form or a compressed body hides its model.
+        # If we could read the body, it reaches only the model that it names. A form or a compressed one may reach any.
+        if self.is_router and turn.request.body is not None:
             reached = [loaded for loaded in reached if loaded.connection.model == turn.connection.model]
         for loaded in reached:
             with reported("the cache failed", turn.outcome.notes.append):

@@ -1,6 +1,7 @@
 """The contract of engines/servers/engine.py, for each class. `serve` is not running: the tests call the verbs."""
 
 import asyncio
+from contextlib import suppress
 
 import aiohttp
 import pytest
@@ -133,3 +134,35 @@ def test_a_restarted_engine_has_the_same_identity_and_is_another_run(subject):
         with pytest.raises(EngineChanged):
             verb()
     assert it.run(it.identify()).description.identity == it.engine.description.identity
+
+
+def test_a_turn_of_an_ended_run_leaves_the_next_runs_slot_alone(subject):
+    it = subject("dense")
+    it.chat(user(400, 1))
+    file = it.save()
+    it.server.kill()
+    it.server.start()
+    theirs = it.chat(user(400, 2))
+    with pytest.raises(EngineChanged):
+        it.restore(file)
+    with suppress(EngineChanged):
+        it.run(it.engine.erase(it.connection, it.slot))
+    assert it.chat(user(400, 2), theirs.message, user(20)).reused >= 400
+
+
+def test_a_file_that_reaches_the_next_run_is_erased(subject, monkeypatch):
+    it = subject("dense")
+    if not it.engine.starts_empty:
+        pytest.skip("Strata cannot erase, and checks each file's model itself")
+    it.chat(user(400, 1))
+    file, check_run = it.save(), it.engine.actions.check_run
+
+    async def restart_after_the_check(connection):
+        await check_run(connection)
+        it.server.kill()
+        it.server.start()
+
+    monkeypatch.setattr(it.engine.actions, "check_run", restart_after_the_check)
+    with pytest.raises(EngineChanged):
+        it.restore(file)
+    assert it.chat(user(400, 1)).reused == 0

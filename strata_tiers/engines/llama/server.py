@@ -72,7 +72,7 @@ class LlamaServer(TokenEngine):
         return True
 
     async def _read_one_token(self, connection: Connection, slot: int, adapters: Adapters) -> None:
-        """Start the slot afresh, as only a request can."""
+        """An erase leaves a slot's checkpoints and LoRA scales. Only a request resets those, so this sends one."""
         await self.actions.erase(connection, slot)
         await calls.read(connection, slot, Tokens.of([0]), adapters)
 
@@ -114,6 +114,7 @@ class LlamaServer(TokenEngine):
     async def read(
         self, connection: Connection, slot: int, tokens: Tokens, adapters: Adapters, *, rewinds: bool
     ) -> int:
+        self.actions.refuse_if_ended()
         reused = len(tokens)
         if rewinds and self.must_prepare_rewind:
             reused = await self.prepare_rewind(connection, slot, tokens, adapters)
@@ -165,6 +166,7 @@ class Version2(LlamaServer):
 
     async def prepare_rewind(self, connection: Connection, slot: int, prompt: Tokens, adapters: Adapters) -> int:
         """Once the engine has read the same prompt with another last token, no state is at this one's end."""
+        self.actions.refuse_if_ended()
         other_token = 1 if prompt.ids[-1] == 0 else 0
         other = Tokens.joined([prompt.cut(0, len(prompt) - 1), Tokens.of([other_token])])
         return await calls.read(connection, slot, other, adapters)

@@ -30,16 +30,27 @@ class SlotActions:
         props = await connection.call("/props")
         if props.get("is_sleeping") or await self._run_of(connection, props) != self.run:
             self.has_ended = True
+        self.refuse_if_ended()
+
+    def refuse_if_ended(self) -> None:
+        """A turn can outlive its run, say while it reads the disk. By then the slots belong to the next run."""
         if self.has_ended:
             raise EngineChanged
 
     async def erase(self, connection: Connection, slot: int) -> None:
+        self.refuse_if_ended()
         await act(connection, "erase", slot)
 
     async def restore(self, connection: Connection, slot: int, file: ScratchFile) -> int:
         """Returns the number of tokens in the file."""
-        result = await act(connection, "restore", slot, file.name)
         await self.check_run(connection)
+        result = await act(connection, "restore", slot, file.name)
+        try:
+            await self.check_run(connection)
+        except EngineChanged:  # The file may have reached the next run, which must not answer from it.
+            with suppress(EngineError):
+                await act(connection, "erase", slot)
+            raise
         return int(result["n_restored"])
 
     async def save(self, connection: Connection, slot: int, expected_bytes: int) -> ScratchFile | None:

@@ -3,7 +3,7 @@ that it affects.
 
 The contract, which tests/serve/test_engines.py checks of every class:
 1. After `restore`, a slot holds that file and nothing else.
-2. After an `erase` that returns True, a slot holds nothing at all.
+2. After an `erase` that returns True, a slot holds no token that a request could reuse.
 3. A request that was pinned runs in its slot, and leaves there only rows that were computed for its own tokens.
 """
 

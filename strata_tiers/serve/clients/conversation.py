@@ -81,7 +81,7 @@ class Conversation:
         return max((index for index, role in enumerate(self.roles) if role == "user"), default=0)
 
     @cached_property
-    def opening_length(self) -> int:
+    def first_question_end(self) -> int:
         """The messages up to the first user's. Two requests that share these are taken for one conversation."""
         if not self.chat:
             return _OPENING_PIECES

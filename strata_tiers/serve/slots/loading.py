@@ -150,7 +150,7 @@ class RowLoader(Loader):
         return await self._match(turn, prompt)
 
     async def _match(self, turn: Turn, prompt: Prompt) -> Matched:
-        # The last token of a prompt that is not whole is followed by an image, so it need not be left to read.
+        # A match leaves the last token for the engine to read, unless our tokens stop at an image and more follows.
         return await asyncio.to_thread(self._store.match, prompt.tokens, turn.salt, with_last_token=not prompt.is_whole)
 
     async def _restore_rows(self, slot: Slot, turn: Turn, prompt: Tokens, match: Matched) -> None:

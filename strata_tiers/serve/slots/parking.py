@@ -113,7 +113,10 @@ class RowParker(Parker):
         self._branches: deque[_Branch] = deque(maxlen=_MOST_BRANCHES)
 
     async def would_bury(self, content: Content, turn: Turn) -> bool:
-        """The next user's turn resumes where this tool loop begins, if the template then drops the loop's thinking."""
+        """True if this turn begins a tool loop whose thinking the template later drops.
+
+        The next user's turn then needs the state from before the loop, which only a save now can get.
+        """
         if not self._has_state or self._engine.saves_checkpoints:
             return False
         begins_loop = turn.conversation.is_in_tool_loop and not content.turn.conversation.is_in_tool_loop
@@ -163,8 +166,10 @@ class RowParker(Parker):
         return plans.trusted_tokens(held, prompt.tokens, is_whole=prompt.is_whole, is_answered=content.is_answered)
 
     async def _is_reply_wanted(self, content: Content, stops: Sequence[Stop], trusted: int) -> bool:
-        """Whether to park the state at the slot's end. One that never hits would also hide the one before it from
-        thinning."""
+        """Whether to park the state at the slot's end: only if a later prompt may begin with all that it holds.
+
+        A state that never hits does harm too, because thinning would keep it in place of the useful one before it.
+        """
         prompt_tokens = len((await self._prompts.of(content.turn)).tokens)
         if trusted < prompt_tokens:
             return True  # The prompt was cut short, and the client is likely to send it again.

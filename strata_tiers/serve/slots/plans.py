@@ -46,7 +46,7 @@ def _kinship(turn: Turn, slot: Slot) -> int:
     shared = turn.shared_messages(slot.turns[-1])
     if turn.continues(slot.turns[-1]):
         return shared + 1
-    return shared if shared >= turn.conversation.opening_length else 0
+    return shared if shared >= turn.conversation.first_question_end else 0
 
 
 def choose_slot(turn: Turn, slots: Sequence[Slot], taken: Collection[Slot], answering: Collection[Slot]) -> Slot | None:
@@ -108,7 +108,7 @@ def overlap(content: Content, held: Tokens, prompt: Tokens, memory: Memory) -> O
     if goes_past_held:
         may_have_all = len(prompt) <= content.length
     elif content.is_answered and len(prompt) == content.turn.client.reply.prompt_tokens:
-        # When the engine last read this same prompt, it left no checkpoint at its end, and a reply moved the state on.
+        # The same prompt again. The engine took no checkpoint at its end, so only the live state can be there.
         may_have_all = common == len(prompt) and content.length <= len(prompt) + 2
     else:
         may_have_all = common == len(prompt)
@@ -161,7 +161,7 @@ def trusted_tokens(held: Tokens, prompt: Tokens, *, is_whole: bool, is_answered:
     """
     common = held.common(prompt)
     if is_answered:
-        # If they differ, our tokens were a wrong guess, or the slot has been used for something else.
+        # Trust the reply too if the file begins with our whole prompt. Otherwise trust only what they share.
         return len(held) if is_whole and common == len(prompt) else common
     return common if common in (len(held), len(prompt)) else 0
 

@@ -84,7 +84,7 @@ class Scheduler:
 
     def dispatch(self) -> None:
         """Start the waiting turns that can run, in the order of their coming. Call it when a slot has become busy."""
-        # One turn stands for all of its key and placement, which keeps this quick with hundreds in the queue.
+        # `must_wait_for` looks only at a turn's owner and placement, so one skipped turn of each such pair is enough.
         passed_over: dict[tuple[bytes, Placement], Turn] = {}
         for turn in list(self._waiting):
             if not self.free:

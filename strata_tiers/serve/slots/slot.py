@@ -125,7 +125,8 @@ class Slot:
             return self._state.owner == owner
         return isinstance(self._state, Empty) or bool(self.turns and self.turns[-1].owner == owner)
 
-    # A request begins, and ends in one of three ways. If the slot has become foreign meanwhile, it stays so.
+    # A request begins, and ends in one of these three ways or by `mark_foreign`.
+    # If the slot has become foreign meanwhile, it stays so.
 
     def begin(self, turn: Turn) -> None:
         assert not isinstance(self._state, Busy)
@@ -151,7 +152,7 @@ class Slot:
     # What our own calls, and other requests, do to it.
 
     def mark_saved(self, content: Content) -> None:
-        """The cache has this, because it was just saved or restored."""
+        """It needs no further save: it was just saved or restored, or is not worth it. Its park may still fail."""
         self._state = Saved(content)
 
     def mark_unsaved(self, content: Content) -> None:

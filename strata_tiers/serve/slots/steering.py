@@ -32,7 +32,7 @@ class Steering:
         description = self._engine.description
         if description.has_adapters and description.slots > 1:
             return f"{_REASON}: update it, or use -np 1"
-        return f"{_REASON}, and did not take ours" if self._failed.count(_opening_of(turn)) > 1 else ""
+        return f"{_REASON}, and did not take ours" if self._failed.count(_beginning_of(turn)) > 1 else ""
 
     async def clear_the_way(self, turn: Turn) -> None:
         """Empty the free slots that the engine might prefer to ours, and those in which it must find nothing."""
@@ -53,7 +53,7 @@ class Steering:
         """Call it once the turn is answered. The engine took our slot as we left it if it read just one token."""
         reply, expected = turn.client.reply, len(turn.prompt.tokens) if turn.prompt else None
         if reply.prompt_tokens != expected or reply.prompt_tokens != reply.reused_tokens + 1:
-            self._failed.append(_opening_of(turn))
+            self._failed.append(_beginning_of(turn))
             for each in (slot, *self._scheduler.free):
                 if each.is_private_to(turn.owner):
                     each.mark_foreign(turn.owner, turn.request.api)
@@ -65,5 +65,5 @@ class Steering:
                 slot.mark_unsaved(content)
 
 
-def _opening_of(turn: Turn) -> list[bytes]:
-    return turn.conversation.digests[: turn.conversation.opening_length]
+def _beginning_of(turn: Turn) -> list[bytes]:
+    return turn.conversation.digests[: turn.conversation.first_question_end]
