@@ -84,8 +84,8 @@ class Model:
         else:
             self._rows = store = RowStore(self._cache.for_tokens(rows.identity, rows.codec.layout), rows.codec)
             self.saver.parker = RowParker(engine, store, prompts)
-            # The first release kept whole files for some models that are now kept as rows. It noted that under
-            # the plain _GAVE_UP, with no digest of the layout.
+            # The first release kept whole files for some models that are now kept as rows, and those must still hit.
+            # Such a model has another identity for its files, or a note whose key is _GAVE_UP with no digest after it.
             had_whole_files = rows.identity != self.description.identity or await self._notes.get(_GAVE_UP)
             whole_files = self._file_loader if had_whole_files else None
             self._loader = RowLoader(engine, self.saver, self._scheduler, store, prompts, whole_files)
@@ -257,7 +257,7 @@ class Model:
         if not any(map(goes_on_from, slot.turns)):
             await self.saver.save(slot, Occasion.LEAVING)
             return
-        # A slot that is in doubt has no content, and the save shows what it holds.
+        # After an error or a cancel we do not know the slot's tokens. Saving it gives a file that lists them.
         if not slot.content or (slot.needs_saving and await self.saver.parker.would_bury(slot.content, turn)):
             await self.saver.save(slot, Occasion.STAYING)
 

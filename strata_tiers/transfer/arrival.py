@@ -23,7 +23,10 @@ class _OnItsWay(NamedTuple):
 
 
 class Arrival:
-    """The parts that a restore has queued, and the engine may wait for. As an event, it fires when all have arrived."""
+    """The parts that a restore is still copying to the cards. The engine waits for each through `hand_over`.
+
+    It also has an event's `is_done` and `synchronize`, by which the allocator learns when the RAM is free again.
+    """
 
     def __init__(self, parts: Sequence[LivePart], arrays: Mapping[str, Any]) -> None:
         """`send` takes `parts` in this order. `arrays` are the engine's, by the names of their parts."""

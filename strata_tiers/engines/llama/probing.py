@@ -136,7 +136,7 @@ async def _own_command(connection: Connection, props: Json, command: Command | N
 
 
 async def _empty_the_slots(connection: Connection, actions: SlotActions) -> int:
-    """Nobody knows whose tokens they hold. Returns their number."""
+    """Erase every slot, since it may hold any key's tokens. Returns the number of slots."""
     refusal = await refusal_of_unknown_action(connection)
     if refusal and refusal.status == HTTPStatus.NOT_IMPLEMENTED:
         raise ConfigError("start the engine with --slot-save-path, and give that folder as --slot-dir")

@@ -117,7 +117,7 @@ class Engine(abc.ABC):
         """Returns None if the slot is empty. The caller removes the file."""
         return await self.actions.save(connection, slot, expected_bytes)
 
-    # What follows has a default, for engines that cannot tell.
+    # The methods below are optional. Their defaults suit an engine that has no route for the question.
 
     async def activity(self, connection: Connection) -> list[Activity] | None:
         """That of each slot. Asking also keeps the engine from falling asleep."""

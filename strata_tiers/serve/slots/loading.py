@@ -191,8 +191,9 @@ class RowLoader(Loader):
             await self._reader.read(slot, turn, prompt.cut(0, fork))
             await self._saver.save(slot, Occasion.FORK)
             have_tokens = fork
-        # A raw prompt's next turn may part from it earlier than the engine's last checkpoint, and the one before that
-        # is a whole batch back. A pause here makes the engine take one in between.
+        # The next raw prompt may differ from this one in its last tokens, before the engine's last checkpoint. The
+        # engine would then go back a whole batch, to the checkpoint before. Having it read up to just before those
+        # tokens first makes it take a checkpoint there.
         pause = len(prompt) - UNSETTLED_TOKENS + 2
         if not turn.conversation.chat and pause - have_tokens > plans.LEAST_STATE_TOKENS:
             await self._reader.read(slot, turn, prompt.cut(0, pause))

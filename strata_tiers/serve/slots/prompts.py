@@ -44,7 +44,11 @@ def _end_of_image(held: Tokens, start: int, text: Tokens) -> int | None:
 
 
 class Prompts:
-    """The engine tokenizes text on request, but shows what an image becomes only in a slot file. So that is noted."""
+    """Works out the tokens of a request's prompt.
+
+    The engine tokenizes text when asked, but only a saved slot file shows the tokens of an image. So `images` keeps
+    what such files have shown, for later prompts with the same image.
+    """
 
     def __init__(self, engine: TokenEngine, images: Notes) -> None:
         self._engine, self._images = engine, images
@@ -131,7 +135,8 @@ class Prompts:
         after_user = await self._shared_with(turn, chats.with_user_turn(conversation.chat))
         if after_user is None:
             after_user = await self._shared_with(turn, chats.without_generation_prompt(conversation.chat))
-        # A long tool loop would thin away the state that the next user's turn resumes from, so that one is kept.
+        # The cache keeps only a few states of a conversation, and each tool step adds one. The next user's turn
+        # resumes from before all those steps, so in a chat with tools that state is exempt from removal.
         stops = [Stop(guess if after_user is None else after_user, keep=conversation.has_tools)]
         if conversation.has_tools:
             shared = [await self._shared_with(turn, chat) for chat in chats.with_tool_turns(conversation.chat)]
