@@ -53,7 +53,7 @@ class Model:
         slots = [
             Slot(number, Empty() if engine.starts_empty else Unknown()) for number in range(self.description.slots)
         ]
-        self._scheduler = Scheduler(slots)
+        self._scheduler = Scheduler(slots, one_at_a_time=self.description.fills_one_slot_only)
         file_store = FileStore(self._files, config)
         self._file_parker = FileParker(engine, file_store)
         self.saver = Saver(engine, self._scheduler, self._file_parker, idle_s, self._give_up_rows)
@@ -224,6 +224,8 @@ class Model:
         return holds_only(slot.state, turn.salt) if turn.is_cached else slot.is_private_to(turn.owner)
 
     async def _prepare(self, slot: Slot, turn: Turn) -> None:
+        if self.description.fills_one_slot_only:
+            await self.saver.evict_all(turn.connection)
         await self._save_what_would_be_lost(slot, turn)
         if not self._may_reuse(slot, turn):
             await self.saver.erase(slot, turn.connection)

@@ -49,6 +49,10 @@ REMEDIES = [
         "before_a_shared_context_fills",
     ),
     Remedy(
+        "a shared window", 2, "engines/llama/probing.py", "fills_one_slot_only=fills_one_slot_only,", "",
+        "going_back_in_a_shared_window",
+    ),
+    Remedy(
         "a truncated file", 4, "serve/stores/rows.py", "if restored.tokens == length and not restored.missing:",
         "if True:", "test_a_flipped_bit",
     ),

@@ -149,6 +149,16 @@ def test_a_prompt_that_equals_the_slot_gets_its_whole_window_after_other_slots_h
     assert logprob_gap(*(likeliest_tokens(reply["completion_probabilities"]) for reply in replies)) <= ROUNDING
 
 
+@pytest.mark.parametrize("other", [{}, {"n": 2}], ids=["a chat", "several replies"])
+def test_going_back_in_a_shared_window_after_another_slot_has_filled_does_not_abort_the_engine(serve, engine, other):
+    proxy, long = serve("window", "-np 3 -kvu", idle=3600), opening(length=1500)
+    proxy.chat(long)
+    proxy.chat([user(900, 1)], **other)
+    edited = [SYSTEM, {"role": "user", "content": long[1]["content"][:-450]}]
+    assert_same(proxy.chat(edited), engine("window").chat(edited))
+    assert "starting it again" not in proxy.output()
+
+
 def test_a_restored_hybrid_answers_the_same_chat_again_and_again(serve):
     (proxy := serve("hybrid", idle=3600)).chat(opening(), max_tokens=1)
     proxy.stop()

@@ -34,6 +34,10 @@ _CLEAN_CHECKPOINTS = {"checkpoints": "cleared before a restore"}
 
 WHOLE_FILES = "whole files are kept, because a slot file was not understood: {}"
 FULL_WINDOW = "remove --swa-full or --ctx-checkpoints 0: this build would answer wrongly after a restore"
+_ONE_AT_A_TIME = (
+    "requests run one at a time, because this build can abort when slots share a sliding window: update it, or give "
+    "it -np and -no-kvu"
+)
 # Even this short prompt's file has a state and a checkpoint, of about 150 MB each for a large hybrid model.
 _EXPECTED_BYTES = 512 << 20
 
@@ -95,19 +99,27 @@ async def probe(connection: Connection, props: Json, actions: SlotActions, surro
     others = [directory / adapter["path"] for adapter in adapters] + projector
     weights = await asyncio.to_thread(_weights, model, others, surroundings.has_identity_text)
     overrides = flags.values(command, "--override-kv") if command else []
+    shares_context = slots > 1 and examined.has_one_stream
+    # A version 2 checkpoint of a sliding window has all the spare cells that its slot had, up to the whole of a shared
+    # cache. The engine aborts if it goes back to that checkpoint once other slots have taken some of those cells.
+    fills_one_slot_only = examined.version < 4 and shares_context and examined.has_several_caches and not has_flag
+    warnings = _warnings(props, command, examined, has_projector=bool(projector))
+    if fills_one_slot_only:
+        warnings.append(_ONE_AT_A_TIME)
     description = Description(
         name=model.name,
         identity=examined.files_identity(weights, overrides),
         rows=examined.row_format(weights, overrides),
         slots=slots,
         context=props["default_generation_settings"]["n_ctx"],
-        shares_context=slots > 1 and examined.has_one_stream,
+        shares_context=shares_context,
+        fills_one_slot_only=fills_one_slot_only,
         has_adapters=bool(adapters),
         caches_images=bool(projector),
         token_bytes=examined.token_bytes,
         rewinds_past_window=lacks_checkpoints,
         sleep_after_s=flags.sleep_after_s(command) if command else None,
-        warnings=_warnings(props, command, examined, has_projector=bool(projector)),
+        warnings=warnings,
     )
     return Findings(
         description, examined.version, props.get("media_marker"), await _takes_extra_params(connection),

@@ -65,6 +65,7 @@ class Description:
     slots: int = 1
     context: int | None = None  # The tokens that a slot can hold, if that is known.
     shares_context: bool = False  # Whether that is for all its slots together.
+    fills_one_slot_only: bool = False  # Whether it may abort unless all its other slots are empty during a request.
     has_adapters: bool = False
     caches_images: bool = True
     token_bytes: int = 0  # What a token adds to a whole file, at most.

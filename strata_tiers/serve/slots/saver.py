@@ -16,7 +16,7 @@ from ...engines.servers.engine import Engine
 from ..tasks import Background
 from .parking import Occasion, Parker, Saving
 from .scheduler import Scheduler
-from .slot import Slot, Unknown
+from .slot import Empty, Slot, Unknown
 from .turn import Turn
 
 _MOST_PARKS = 2  # Each has a scratch file or two.
@@ -134,7 +134,8 @@ class Saver:
     async def evict_all(self, connection: Connection) -> None:
         """All that are free."""
         for slot in self._scheduler.free:
-            await self.evict_free(slot, connection)
+            if not isinstance(slot.state, Empty):
+                await self.evict_free(slot, connection)
 
     async def save_all(self, *, with_busy: bool) -> None:
         """Before the model is unloaded. `with_busy` also waits for the running requests, and saves their slots."""

@@ -16,8 +16,9 @@ from .turn import Placement, Turn
 
 
 class Scheduler:
-    def __init__(self, slots: list[Slot]) -> None:
+    def __init__(self, slots: list[Slot], *, one_at_a_time: bool = False) -> None:
         self.slots = slots  # The least recently used is first.
+        self._one_at_a_time = one_at_a_time
         self._running: dict[Turn, Slot | None] = {}  # A stray turn has no slot.
         self._waiting: dict[Turn, asyncio.Event] = {}
         self._borrowed: set[Slot] = set()  # For a save or an erase.
@@ -97,6 +98,8 @@ class Scheduler:
         self._changed = asyncio.Event()
 
     def _try_to_start(self, turn: Turn, passed_over: list[Turn]) -> bool:
+        if self._one_at_a_time and (self._running or self._borrowed):
+            return False
         if any(plans.must_wait_for(turn, earlier) for earlier in (*self._running, *passed_over)):
             return False
         taken, answering = self.taken, self.answering

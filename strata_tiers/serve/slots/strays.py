@@ -47,7 +47,7 @@ class Strays:
 
     async def _clear_the_way(self, turn: Turn) -> None:
         for slot in self._scheduler.free:
-            if slot.is_private_to(turn.owner):
+            if slot.is_private_to(turn.owner) and not self._engine.description.fills_one_slot_only:
                 await self._saver.save_free(slot, Occasion.STAYING)
             else:
                 await self._saver.evict_free(slot, turn.connection)
