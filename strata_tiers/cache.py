@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from .blocks.descriptions import Label as Label  # Adapters import nothing under the faces, so they take it from here.
 from .blocks.entry import Entry
 from .blocks.manager import BlockManager, Get
 from .config import Config
@@ -135,7 +136,7 @@ class TieredCache:
         salt: Salt = None,
         base: Restored | Parked | None = None,
         keep: bool = False,
-        title: str | None = None,
+        title: str | Label | None = None,
     ) -> Parked:
         """Keep the rows of `tokens`, and the state at their end. Returns when the arrays may be changed again.
 

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from .blocks.descriptions import pack_title
+from .blocks.descriptions import Label, pack_title, without_text
 from .blocks.entry import PARTIAL, Entry
 from .blocks.insertion import Insertion
 from .blocks.keys import OPAQUE, Space, derive
@@ -151,12 +151,12 @@ class KeyedCache:
 
     # Storing.
 
-    def store(self, values: Buffers, chains: Iterable[Chain] = (), title: str | None = None) -> list[bytes]:
+    def store(self, values: Buffers, chains: Iterable[Chain] = (), title: str | Label | None = None) -> list[bytes]:
         """Returns the keys that are kept, once the memory may be changed again.
 
         Of a chain that does not fit, the start is kept. Raises StorageError if the disk cannot take a chunk.
         """
-        kept = self._store(values, chains, pack_title(title) * self._config.titles)
+        kept = self._store(values, chains, pack_title(title, with_text=self._config.titles))
         if self._bucket:
             with self._manager.transaction() as tree:
                 ends = self._find_ends([[key] for key in kept], tree.get).ends
@@ -275,7 +275,9 @@ class KeyedCache:
         if records:
             chained = {key for chain in chains for key in chain}
             chains += [{key: record.position} for key, record in records.items() if key not in chained]
-            title = max(record.description for record in records.values()) * self._config.titles
+            title = max(record.description for record in records.values())
+            if not self._config.titles:
+                title = without_text(title)
             with suppress(StorageError):  # The cache has logged it, and the caller has its bytes.
                 kept = self._store({key: buffers[key] for key in records}, chains, title)
                 bucket.remote.mark_sent(self._find_ends([[key] for key in kept], self._manager.get).ends)

@@ -1,12 +1,17 @@
-"""What entries carry for people to read: a conversation's title, and a root's identity. Part of the on-disk format."""
+"""What entries say about themselves: a conversation's title and session, and a root's identity.
+
+It is part of the on-disk format.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import json
+import struct
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from ..errors import UsageError
@@ -14,11 +19,60 @@ from ..errors import UsageError
 _TITLE_CHARACTERS, _TITLE_DIGEST_BYTES = 80, 8
 _LONGEST_VALUE, _MOST_FACTS_BYTES = 60, 4096
 
+# A thread's kind is stored as its index here, so new kinds go at the end.
+KINDS = MAIN, SUBAGENT, SIDE_REQUEST = "main", "subagent", "side"
+_ID_DIGEST_BYTES = 8
+# UTF-8 never has this byte, so it ends a title. After it come the kind, the session's digest and the thread's.
+_END_OF_TITLE = b"\xff"
+_THREAD = struct.Struct(f"<B{_ID_DIGEST_BYTES}s{_ID_DIGEST_BYTES}s")
 
-def pack_title(title: str | None) -> bytes:
-    """Its beginning, after a digest of all of it. Agents' first messages often begin alike."""
-    if not isinstance(title, str | None):
+
+@dataclass(frozen=True)
+class Label:
+    """A title, and whose conversation it is. It may be given wherever a title may. It is for adapters, and not public.
+
+    `session` is a client's id, which its main thread, its subagents and its side requests have in common. `thread`
+    tells the lines of conversation in a session apart. Without a session, a label is only its title.
+    """
+
+    title: str
+    session: bytes = b""
+    thread: bytes = b""
+    kind: str = MAIN
+
+    def __post_init__(self) -> None:
+        for name, wanted in (("title", str), ("session", bytes), ("thread", bytes)):
+            if not isinstance(value := getattr(self, name), wanted):
+                raise UsageError(f"a label's {name} must be {wanted.__name__}, not {type(value).__name__}")
+        if self.kind not in KINDS:
+            raise UsageError(f"a label's kind must be one of {', '.join(KINDS)}, not {self.kind!r}")
+
+
+@dataclass(frozen=True)
+class ThreadId:
+    """What is stored of a label beside its title. The two ids are there only as digests."""
+
+    session: bytes
+    thread: bytes
+    kind: str
+
+
+def pack_title(title: str | Label | None, *, with_text: bool = True) -> bytes:
+    """The description of a conversation's end. Without `with_text`, only a label's digests are in it."""
+    if not isinstance(title, str | Label | None):
         raise UsageError(f"title must be text, not a {type(title).__name__}")
+    label = title if isinstance(title, Label) else Label(title or "")
+    text = _pack_text(label.title) if with_text else b""
+    if not label.session:
+        return text
+    session = hashlib.sha256(label.session).digest()
+    thread = hashlib.sha256(session + label.thread).digest()
+    trailer = _THREAD.pack(KINDS.index(label.kind), session[:_ID_DIGEST_BYTES], thread[:_ID_DIGEST_BYTES])
+    return text.ljust(_TITLE_DIGEST_BYTES, b"\0") + _END_OF_TITLE + trailer
+
+
+def _pack_text(title: str) -> bytes:
+    """Its beginning, after a digest of all of it. Agents' first messages often begin alike."""
     if not title or title.isspace():
         return b""
     digest = hashlib.sha256(title.encode(errors="replace")).digest()[:_TITLE_DIGEST_BYTES]
@@ -26,7 +80,23 @@ def pack_title(title: str | None) -> bytes:
 
 
 def unpack_title(description: bytes) -> str:
-    return description[_TITLE_DIGEST_BYTES:].decode(errors="replace")
+    text, _, _ = description[_TITLE_DIGEST_BYTES:].partition(_END_OF_TITLE)
+    return text.decode(errors="replace")
+
+
+def unpack_thread(description: bytes) -> ThreadId | None:
+    """None if it was stored with no session. A kind that a later release has added counts as a side request."""
+    _, _, trailer = description[_TITLE_DIGEST_BYTES:].partition(_END_OF_TITLE)
+    if len(trailer) < _THREAD.size:
+        return None
+    kind, session, thread = _THREAD.unpack_from(trailer)
+    return ThreadId(session, thread, KINDS[kind] if kind < len(KINDS) else SIDE_REQUEST)
+
+
+def without_text(description: bytes) -> bytes:
+    """What would have been stored with titles turned off."""
+    _, end_of_title, trailer = description[_TITLE_DIGEST_BYTES:].partition(_END_OF_TITLE)
+    return bytes(_TITLE_DIGEST_BYTES) + end_of_title + trailer if end_of_title else b""
 
 
 def _digest(text: str) -> str:

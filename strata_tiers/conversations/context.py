@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ..blocks.descriptions import pack_title
+from ..blocks.descriptions import Label, pack_title
 from ..blocks.entry import Entry
 from ..blocks.keys import Space
 from ..blocks.manager import BlockManager, Get
@@ -68,8 +68,8 @@ class Context:
         """The stored rows of the prompt, whether or not a state goes with them."""
         return self.index.match(self.root(prompt, get), prompt, prompt.length, need_state=False)
 
-    def title(self, text: str | None) -> bytes:
-        return pack_title(text) * self.config.titles
+    def title(self, title: str | Label | None) -> bytes:
+        return pack_title(title, with_text=self.config.titles)
 
     def trace(self, prompt: Prompt) -> None:
         if self._tracer:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from .. import limits
+from ..blocks.descriptions import Label
 from ..blocks.keys import STATE
 from ..blocks.moves import Move
 from ..errors import UsageError
@@ -176,7 +177,7 @@ class LiveSequence:
 
     def park(
         self, tokens: Any, state: Named | None = None, *, media: Iterable[Media] | None = None, keep: bool = False,
-        title: str | None = None,
+        title: str | Label | None = None,
     ) -> Parked:  # fmt: skip
         """Cache the rows of `tokens`, which count from the conversation's start. The sequence stays open."""
         with self._gate, self._lock:

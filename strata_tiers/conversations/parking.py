@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import xxhash
 
+from ..blocks.descriptions import Label
 from ..blocks.entry import CACHED, KEPT, Entry
 from ..blocks.keys import CHUNK
 from ..blocks.manager import Get
@@ -44,7 +45,7 @@ class Parking:
 
     def __init__(
         self, context: Context, prompt: Prompt, state: Mapping[int, View], optional: Sequence[Column], keep: bool,
-        title: str | None,
+        title: str | Label | None,
     ) -> None:  # fmt: skip
         self._context, self._manager, self._geometry = context, context.manager, context.geometry
         self._prompt, self._keep, self._rows = prompt, keep, context.geometry.chunk
