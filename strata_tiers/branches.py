@@ -26,6 +26,12 @@ def links_of(entry: Entry) -> list[Entry]:
     return [child for child in entry.children if is_link(child)]
 
 
+def root_of(entry: Entry) -> Entry:
+    while entry.parent:
+        entry = entry.parent
+    return entry
+
+
 def attachments_of(link: Entry) -> list[Entry]:
     return [each for child in link.children if not is_link(child) for each in child.subtree()]
 
@@ -82,7 +88,7 @@ def _is_dead(fork: Entry, older: Entry, newer: Entry) -> bool:
     return own >= _LEAST_ENDING_TOKENS and is_later_turn and 3 * found >= len(ending)
 
 
-def _parked_at(end: Entry) -> int:
+def parked_at(end: Entry) -> int:
     return max(each.parked_at for each in (end, *attachments_of(end)))
 
 
@@ -93,7 +99,7 @@ def group(root: Entry) -> dict[Entry, list[Entry]]:
     ends = []
     for link in filter(lambda entry: entry is root or is_link(entry), reversed(root.subtree())):
         if not (children := sorted(links_of(link), key=lambda child: child.token_ids)):
-            newest[link] = _parked_at(link), link
+            newest[link] = parked_at(link), link
             ends += [link] * (link is not root)
             continue
         newest[link] = max((newest[child] for child in children), key=lambda pair: pair[0])

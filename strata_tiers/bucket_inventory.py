@@ -82,6 +82,9 @@ class BucketSnapshot:
             stored = None
         return None
 
+    def read_entry(self, entry: Entry) -> Object | None:
+        return self.read(self.names[entry][0])
+
     def _plant_root(self, id: bytes) -> Entry:
         name = name_of(id, objects.ROOT)
         found = self.read(name)

@@ -3,32 +3,40 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 
-from .blocks.entry import CACHED, Entry
+from .blocks.entry import CACHED, KEPT, Entry
+from .blocks.keys import STATE
 from .blocks.tree import PrefixTree
-from .branches import is_link, links_of
+from .branches import is_link, links_of, root_of
 from .bucket_inventory import BucketSnapshot
 from .conversations.index import state_chain
-from .conversations.remote.pages import Branch, Page, change_page
-from .inventory import conversations
+from .conversations.remote.pages import Branch, Page, State, change_page
+from .inventory import Conversation, conversations, is_state
+from .shared_states import Read
 from .tiers.remote.objects import Object, id_of
-from .upkeep import Fits, Removal, Removed, Removing
+from .upkeep import Fits, Gone, Removal, Removed, remove_conversations
 
 # An object that nothing names may be part of an upload that is under way, until it is this old.
 _UPLOAD_S = 3600.0
 
 
-def _without(ids: Collection[bytes], titles: Collection[bytes], page: Page) -> Page:
+def _without(
+    ids: Collection[bytes], titles: Collection[bytes], moved: Mapping[bytes, Sequence[State]], page: Page
+) -> Page:
+    """`moved` has the states that chunks have taken over from removed ones, by the id of the chunk."""
+
     def rest_of(branch: Branch) -> Branch:
         chunks = len(list(takewhile(lambda id: id not in ids, branch.chunks)))
         branch = page.cut(branch, chunks, chunks * page.chunk_tokens)
+        states = {state.position: state for id in branch.chunks for state in moved.get(id, ())}
+        states |= {state.position: state for state in branch.states if not any(id in ids for id in state.pieces)}
         return replace(
             branch,
-            states=tuple(state for state in branch.states if not any(id in ids for id in state.pieces)),
+            states=tuple(sorted(states.values())),
             sides=tuple(takewhile(lambda side: side.id not in ids, branch.sides)),
             title=b"" if branch.title in titles else branch.title,
         )
@@ -65,18 +73,29 @@ def _shared_states(snapshot: BucketSnapshot) -> set[Entry]:
     return pieces
 
 
+def _moved_states(parents_before: Mapping[Entry, Entry | None]) -> dict[bytes, list[State]]:
+    moved: dict[bytes, list[State]] = {}
+    for first, parent in parents_before.items():
+        if first.state in CACHED and first.parent and first.parent is not parent:
+            for last in filter(is_state, first.subtree()):
+                pieces = tuple(piece.key for piece in state_chain(last))
+                moved.setdefault(first.parent.key, []).append(State(last.position, pieces, bool(last.flags & KEPT)))
+    return moved
+
+
 def apply(snapshot: BucketSnapshot, removal: Removal, *, dry_run: bool = False) -> Removed:
     """The index forgets first, so that no reader is led to an object that has gone. Litter goes too."""
     tree, requests = snapshot.tree, snapshot.requests
     titles = {entry.description for entry in snapshot.names if entry.parent}
-    removal(tree, lambda most_bytes: tree.blocks <= most_bytes)
+    parents = {entry: entry.parent for entry in snapshot.names if entry.kind == STATE}
+    removal(tree, lambda most_bytes: tree.blocks <= most_bytes, snapshot.read_entry)
     titles -= {b"", *(entry.description for entry in tree.entries.values())}
     shared = _shared_states(snapshot)
     gone = [entry for entry in snapshot.names if entry.state not in CACHED and entry not in shared]
     ids = {entry.key for entry in gone}
     names = [name for entry in reversed(gone) for name in snapshot.names[entry]] + _litter(snapshot, ids)
     sizes = [snapshot.listed[name].size for name in names if name in snapshot.listed]
-    change, freed = partial(_without, ids, titles), sum(sizes)
+    change, freed = partial(_without, ids, titles, _moved_states(parents)), sum(sizes)
     for name, page in snapshot.pages.items():
         if (rest := change(page)) != page:
             freed += snapshot.listed[name].size - (len(rest.pack(name)) if rest.branches else 0)
@@ -87,22 +106,36 @@ def apply(snapshot: BucketSnapshot, removal: Removal, *, dry_run: bool = False) 
     return Removed(len(sizes), freed, 0, snapshot.stored_bytes - freed * (not dry_run))
 
 
-def counterparts(ends: Sequence[Entry]) -> Removal:
+def counterparts(gone: Gone) -> Removal:
     """Removes the bucket's copies of conversations that were removed from a directory, at whatever turn those are."""
 
-    def remove(tree: PrefixTree, fits: Fits) -> None:
-        id_by_end = {end: each.id for each in conversations(tree) for end in each.ends}
-        ids: set[str] = set()
-        for end in ends:
-            for link in takewhile(lambda link: is_link(link) and link.state not in CACHED, end.lineage()):
-                earlier = (each for each in _beside(tree, link) if _begins(link, each))
-                ids.update(id_by_end[each] for each in earlier if each in id_by_end)
-            later = (each for top in _beside(tree, end) if _begins(top, end) for each in top.subtree())
-            if len(own := {id_by_end[each] for each in later if each in id_by_end}) == 1:  # Else it is a shared prefix.
-                ids |= own
-        Removing(sorted(ids), None, False)(tree, fits)
+    def remove(tree: PrefixTree, fits: Fits, read: Read) -> None:
+        listed = conversations(tree)
+        ids = _found_by_tokens(tree, listed, gone.ends)
+        sessions_by_root = {id_of(root.key): sessions for root, sessions in gone.sessions_by_root.items()}
+        ends: set[Entry] = set()
+        for each in listed:
+            if each.session in gone.sessions or (not each.session and each.id in ids):
+                ends.update(each.ends)
+            elif each.session:
+                ends.update(end for end in each.ends if each.session in sessions_by_root.get(root_of(end).key, ()))
+        remove_conversations(tree, listed, ends, read)
 
     return remove
+
+
+def _found_by_tokens(tree: PrefixTree, listed: Sequence[Conversation], ends: Sequence[Entry]) -> set[str]:
+    """The ids of the bucket's conversations that are earlier or later turns of a directory's ends."""
+    id_by_end = {end: each.id for each in listed for end in each.ends}
+    ids: set[str] = set()
+    for end in ends:
+        for link in takewhile(lambda link: is_link(link) and link.state not in CACHED, end.lineage()):
+            earlier = (each for each in _beside(tree, link) if _begins(link, each))
+            ids.update(id_by_end[each] for each in earlier if each in id_by_end)
+        later = (each for top in _beside(tree, end) if _begins(top, end) for each in top.subtree())
+        if len(own := {id_by_end[each] for each in later if each in id_by_end}) == 1:  # Else it is a shared prefix.
+            ids |= own
+    return ids
 
 
 def _beside(tree: PrefixTree, link: Entry) -> list[Entry]:

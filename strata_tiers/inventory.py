@@ -5,26 +5,30 @@ from __future__ import annotations
 import sqlite3
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from functools import cache
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from .blocks.catalog_sync import plant
-from .blocks.descriptions import unpack_facts, unpack_title
+from .blocks.descriptions import unpack_facts
 from .blocks.entry import PARTIAL, Entry
 from .blocks.keys import STATE, model_of
 from .blocks.policy import Lru
 from .blocks.scrubbing import read_through
 from .blocks.tree import PrefixTree
-from .branches import attachments_of, group, is_link, links_of, shared_tokens, title_of
+from .branches import attachments_of, is_link, links_of, shared_tokens
 from .config import Config
 from .conversations.prompt import equal_tokens
 from .errors import ConfigError, StorageError, UsageError
+from .sessions import Line, sessions, title_of_lines
 from .tiers import history
 from .tiers.catalog import read_snapshot
 from .tiers.directory import CATALOG, check_usable, slab_files
 from .tiers.disk import Disk
+from .tiers.ram import memory_at
+from .tiers.remote.objects import Object
 from .tiers.slabs import Slabs
 from .transfer.machine import best_copier
 
@@ -41,8 +45,27 @@ def identity_of(root: Entry) -> str:
 
 
 @dataclass(frozen=True)
+class Thread:
+    """A subagent or a side request of a session, or an earlier main thread. It is removed only with its session."""
+
+    kind: str
+    model: str
+    tokens: int
+    states: int
+    bytes: int
+    used_at: float
+    title: str
+    identity: str
+    branches: int
+
+
+@dataclass(frozen=True)
 class Conversation:
-    """A path from a root to an end, with its dead branches. Its bytes include what it shares with others."""
+    """A path from a root to an end, with its dead branches. Its bytes include what it shares with others.
+
+    For a client's session, that path is the main thread. The states, the bytes, the time and the dead branches then
+    cover its other threads too.
+    """
 
     id: str
     model: str
@@ -53,13 +76,16 @@ class Conversation:
     title: str
     identity: str
     branches: int
-    ends: Sequence[Entry] = field(repr=False)  # The latest first.
+    ends: Sequence[Entry] = field(repr=False)  # The latest of the main thread first.
+    session: str = ""  # A digest of the client's id, if it has one.
+    threads: Sequence[Thread] = ()  # All but the main one.
 
     def report(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "ends"}
+        fields = {name: value for name, value in vars(self).items() if name != "ends"}
+        return fields | {"threads": [asdict(thread) for thread in self.threads]}
 
 
-def _links_to(ends: Iterable[Entry]) -> set[Entry]:
+def links_to(ends: Iterable[Entry]) -> set[Entry]:
     links: set[Entry] = set()
     for end in ends:
         links.update(list(takewhile(lambda link: link not in links, end.lineage())))
@@ -68,7 +94,7 @@ def _links_to(ends: Iterable[Entry]) -> set[Entry]:
 
 def entries_of(ends: Iterable[Entry]) -> set[Entry]:
     """All that some ends need, and all that hangs on that."""
-    return {each for link in _links_to(ends) for each in (link, *attachments_of(link))}
+    return {each for link in links_to(ends) for each in (link, *attachments_of(link))}
 
 
 def is_state(entry: Entry) -> bool:
@@ -88,27 +114,61 @@ def states_of(end: Entry) -> list[Entry]:
 
 def conversations(tree: PrefixTree) -> list[Conversation]:
     """The most recently used first."""
-    found = []
-    for root in tree.roots:
-        weights = {link: _weight(link) for link in filter(is_link, root.subtree())} | {root: (0, 0)}
-        for end, dead in group(root).items():
-            if end.position:  # An adapter's note has no tokens.
-                size, states = map(sum, zip(*map(weights.__getitem__, _links_to([end, *dead])), strict=True))
-                used_at = max(each.used_at for one in (end, *dead) for each in (one, *attachments_of(one))) / 1e9
-                title = unpack_title(next(filter(None, map(title_of, (end, *dead))), b""))
-                facts = id_of(end), model_of(root), end.position, states, size, used_at, title, identity_of(root)
-                found.append(Conversation(*facts, len(dead), [end, *dead]))
+    weigh = cache(_weight)  # Many conversations share the links of a system prompt.
+    found = [_conversation(lines, weigh) for lines in sessions(tree.roots)]
     return sorted(found, key=lambda each: -each.used_at)
 
 
-def _weight(link: Entry) -> tuple[int, int]:
-    """Its bytes and its states."""
+@dataclass(frozen=True)
+class _Weight:
+    bytes: int
+    states: int
+
+
+def _weight(link: Entry) -> _Weight:
+    if not is_link(link):  # A root, whose own bytes are no conversation's.
+        return _Weight(0, 0)
     hanging = attachments_of(link)
-    return link.size + sum(each.size for each in hanging), sum(map(is_state, hanging))
+    return _Weight(link.size + sum(each.size for each in hanging), sum(map(is_state, hanging)))
+
+
+def _summary(lines: Sequence[Line], weigh: Callable[[Entry], _Weight]) -> Thread:
+    """The first line's name and length, with the totals of them all."""
+    first, ends = lines[0], [end for line in lines for end in line.ends]
+    weights = [weigh(link) for link in links_to(ends)]
+    return Thread(
+        kind=first.kind,
+        model=model_of(first.root),
+        tokens=first.ends[0].position,
+        states=sum(weight.states for weight in weights),
+        bytes=sum(weight.bytes for weight in weights),
+        used_at=max(each.used_at for end in ends for each in (end, *attachments_of(end))) / 1e9,
+        title=title_of_lines(lines),
+        identity=identity_of(first.root),
+        branches=len(ends) - len(lines),
+    )
+
+
+def _conversation(lines: Sequence[Line], weigh: Callable[[Entry], _Weight]) -> Conversation:
+    main, whole = lines[0], _summary(lines, weigh)
+    return Conversation(
+        id=id_of(main.ends[0]),
+        model=whole.model,
+        tokens=whole.tokens,
+        states=whole.states,
+        bytes=whole.bytes,
+        used_at=whole.used_at,
+        title=whole.title,
+        identity=whole.identity,
+        branches=whole.branches,
+        ends=[end for line in lines for end in line.ends],
+        session=main.thread.session.hex() if main.thread else "",
+        threads=[_summary([line], weigh) for line in lines[1:]],
+    )
 
 
 def find(listed: Sequence[Conversation], wanted: str) -> Conversation:
-    """By the beginning of its id, or of a dead branch's."""
+    """By the beginning of its id, or of the id that one of its dead branches or threads once had."""
     if len(wanted) < _SHORTEST_ID:
         raise UsageError(f"give at least {_SHORTEST_ID} digits of an id, and not only {wanted!r}")
     found = [each for each in listed if any(id_of(end).startswith(wanted.lower()) for end in each.ends)]
@@ -135,7 +195,8 @@ def sharing(conversation: Conversation, listed: Iterable[Conversation]) -> Shari
 
 def differences(tree: PrefixTree, listed: Sequence[Conversation]) -> dict[str, dict[str, str]]:
     """For each identity, the facts that tell it from the others of its model's name."""
-    in_use, by_model = {each.identity for each in listed}, defaultdict[str, dict[str, dict[str, str]]](dict)
+    in_use = {each.identity for each in listed} | {thread.identity for each in listed for thread in each.threads}
+    by_model = defaultdict[str, dict[str, dict[str, str]]](dict)
     for root in sorted(tree.roots, key=lambda root: bool(root.description)):
         if identity_of(root) in in_use:
             by_model[model_of(root)][identity_of(root)] = unpack_facts(root.description)
@@ -153,6 +214,24 @@ def require_cache(path: Path) -> None:
         raise ConfigError(
             f"{path} is not a cache directory: " + ("it is empty" if path.exists() else "it does not exist")
         )
+
+
+def read_entry(path: Path, entry: Entry) -> Object | None:
+    """None if it is damaged, or cannot be read now."""
+    if not entry.record:
+        return None
+    slabs, copier = Slabs(path, entry.block_bytes, "direct", read_only=True), best_copier(Disk())
+    try:
+        for ((record, payload),) in read_through(slabs, copier, [entry.record], Config().io_timeout_s):
+            if payload:
+                blocks = b"".join(memory_at(address, entry.block_bytes).tobytes() for address in payload.addresses)
+                return Object(record, memoryview(blocks)[: record.size])
+        return None
+    except StorageError:
+        return None
+    finally:
+        copier.close()
+        slabs.close()
 
 
 class Snapshot:

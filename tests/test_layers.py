@@ -19,6 +19,7 @@ LAYERS = [
     {"bucket_upkeep"},
     {"slots", "keyed", "upkeep", "bucket_inventory"},
     {"cache", "inventory", "remote_values"},
+    {"sessions", "shared_states"},
     {"branches"},
     {"conversations"},
     {"blocks"},

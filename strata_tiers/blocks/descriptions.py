@@ -9,7 +9,7 @@ import hashlib
 import json
 import struct
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +18,7 @@ from ..errors import UsageError
 
 _TITLE_CHARACTERS, _TITLE_DIGEST_BYTES = 80, 8
 _LONGEST_VALUE, _MOST_FACTS_BYTES = 60, 4096
+_ROW_SIZE = struct.Struct("<QI")
 
 # A thread's kind is stored as its index here, so new kinds go at the end.
 KINDS = MAIN, SUBAGENT, SIDE_REQUEST = "main", "subagent", "side"
@@ -93,6 +94,11 @@ def unpack_thread(description: bytes) -> ThreadId | None:
     return ThreadId(session, thread, KINDS[kind] if kind < len(KINDS) else SIDE_REQUEST)
 
 
+def may_replace(new: bytes, old: bytes) -> bool:
+    """Whether an entry can take a new description without a thread losing its end to another conversation."""
+    return unpack_thread(old) in (None, unpack_thread(new))
+
+
 def without_text(description: bytes) -> bytes:
     """What would have been stored with titles turned off."""
     _, end_of_title, trailer = description[_TITLE_DIGEST_BYTES:].partition(_END_OF_TITLE)
@@ -128,3 +134,27 @@ def pack_facts(facts: Mapping[str, Any]) -> bytes:
 
 def unpack_facts(description: bytes) -> dict[str, str]:
     return json.loads(zlib.decompress(description)) if description else {}
+
+
+@dataclass(frozen=True)
+class RowSize:
+    """A part of a chunk has one row of `row_bytes` for `every` tokens."""
+
+    row_bytes: int
+    every: int
+
+    def size(self, tokens: int) -> int:
+        return tokens // self.every * self.row_bytes
+
+
+def pack_row_sizes(parts: Iterable[RowSize]) -> bytes:
+    """These follow a root's facts, where earlier releases do not look. `rm` has no layout, and needs them."""
+    numbers = b"".join(_ROW_SIZE.pack(part.row_bytes, part.every) for part in parts)
+    return zlib.compress(numbers) if numbers else b""
+
+
+def unpack_row_sizes(description: bytes) -> list[RowSize]:
+    facts = zlib.decompressobj()
+    facts.decompress(description)
+    numbers = zlib.decompress(facts.unused_data) if facts.unused_data else b""
+    return [RowSize(row_bytes, every) for row_bytes, every in _ROW_SIZE.iter_unpack(numbers)]

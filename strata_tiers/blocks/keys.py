@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..identity import Identity, canonical_json
-from .descriptions import pack_facts
+from .descriptions import RowSize, pack_facts, pack_row_sizes
 from .entry import PARTIAL, Entry
 
 ROOT, CHUNK, STATE, SIDE, OPAQUE = range(5)
@@ -44,7 +44,14 @@ def model_of(root: Entry) -> str:
 class Space:
     """All conversations of one identity and layout. Each salt has a tree of its own, under a root with no blocks."""
 
-    def __init__(self, identity: Identity, text: str, layout: Mapping[str, Any], block_bytes: int) -> None:
+    def __init__(
+        self,
+        identity: Identity,
+        text: str,
+        layout: Mapping[str, Any],
+        block_bytes: int,
+        row_sizes: Iterable[RowSize] = (),
+    ) -> None:
         whole = canonical_json({"model": identity.model, "settings": identity.settings, "text": text, "layout": layout})
         self.digest = derive(ROOT, whole.encode())
         self._name = (identity._name or identity.model).encode(errors="replace")[-LONGEST_NAME_BYTES:]
@@ -56,7 +63,7 @@ class Space:
             "layout": [canonical_json(layout)],
             "rows": " ".join(dtypes),
         }
-        self.description = pack_facts(facts | identity.settings)
+        self.description = pack_facts(facts | identity.settings) + pack_row_sizes(row_sizes)
 
     def root_key(self, salt: bytes) -> bytes:
         return derive(ROOT, self.digest, salt)

@@ -14,6 +14,7 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 
 from ..tiers.catalog import Record
+from .descriptions import may_replace
 from .entry import CACHED, DIRTY, LOST, REMOVED, SAVED, SPARE, Entry
 from .policy import Lru
 
@@ -116,7 +117,8 @@ class PrefixTree:
             if parent := entry.parent:
                 parent.leases += bool(entry.leases)
                 self._inherit(parent, entry)
-                if entry.description and parent.kind == entry.kind and _is_an_end(parent):
+                is_heir = entry.description and parent.kind == entry.kind and _is_an_end(parent)
+                if is_heir and may_replace(entry.description, parent.description):
                     self.describe(parent, entry.description)
             self._settle_ram(entry)
         self._retrack(top.parent)

@@ -128,17 +128,18 @@ def rm(
 ) -> Report:
     """Remove conversations, so that neither their tokens, their titles nor their KV stay readable.
 
-    Their ids, from `ls`, follow the directory. A prefix that another conversation shares stays.
+    Their ids, from `ls`, follow the directory. A session goes with its subagents and side requests.
+    A prefix that another conversation shares stays.
     If the directory is used with a bucket, their copies there go too.
     """
     if not (ids or model is not None or identity is not None or everything):
         raise click.UsageError("Give ids from `ls`, --model, --identity or --all.")
     removed = _remove(place, removal := upkeep.Removing(ids, model, everything, identity), wipe=True, dry_run=dry_run)
     report = asdict(removed)
-    if isinstance(place, Path) and removal.ends and (url := remote_of(place)):
+    if isinstance(place, Path) and removal.gone and (url := remote_of(place)):
         try:
             with connected(checked_url(url)) as requests:
-                copies = bucket_upkeep.counterparts(removal.ends)
+                copies = bucket_upkeep.counterparts(removal.gone)
                 report["remote_bytes"] = _remove_from_bucket(BucketSnapshot(requests), copies, dry_run).bytes
         except StrataError as error:
             raise StorageError(

@@ -14,7 +14,18 @@ from ..blocks.entry import KEPT
 from ..blocks.keys import model_of
 from ..blocks.tree import PrefixTree
 from ..config.sizes import format_size
-from ..inventory import Snapshot, conversations, differences, entries_of, find, identity_of, sharing, states_of
+from ..inventory import (
+    Conversation,
+    Snapshot,
+    Thread,
+    conversations,
+    differences,
+    entries_of,
+    find,
+    identity_of,
+    sharing,
+    states_of,
+)
 from ..text import ago
 from ..tiers import history
 from ..tiers.directory import bytes_used
@@ -39,18 +50,36 @@ def _with_age(seconds: float) -> str:
     return f"{_when(seconds)}, {ago(seconds)}"
 
 
+def _shortened(title: str) -> str:
+    return title if len(title) <= _TITLE_COLUMNS else title[: _TITLE_COLUMNS - 3] + "..."
+
+
+def _lines_of(conversation: Conversation) -> list[Conversation | Thread]:
+    return [conversation, *conversation.threads]
+
+
+def _in_brief(thread: Thread) -> str:
+    return f"{thread.tokens:,} tokens, {format_size(thread.bytes)}: {_shortened(thread.title) or 'no title'}"
+
+
 @click.command()
 @reporting
 @directory_option
 def ls(place: Place) -> Report:
-    """List the conversations, the most recently used first."""
+    """List the conversations, the most recently used first. A session's other threads are under its row."""
     listed = conversations(tree := tree_of(place))
-    facts, variants = differences(tree, listed), Counter(model for model, _ in {(c.model, c.identity) for c in listed})
+    facts = differences(tree, listed)
+    identities = {(line.model, line.identity) for each in listed for line in _lines_of(each)}
+    variants = Counter(model for model, _ in identities)
     rows: list[Sequence[object]] = [("ID", "TOKENS", "STATES", "SIZE", "LAST USED", "MODEL", "TITLE")]
     for each in listed:
-        model = each.model + f" ({_variant(each.identity, facts[each.identity])})" * (variants[each.model] > 1)
-        title = each.title if len(each.title) <= _TITLE_COLUMNS else each.title[: _TITLE_COLUMNS - 3] + "..."
-        rows.append((each.id, each.tokens, each.states, format_size(each.bytes), _when(each.used_at), model, title))
+        for line in _lines_of(each):
+            name = f"- {line.kind}" if isinstance(line, Thread) else line.id
+            model = line.model
+            if variants[model] > 1:
+                model += f" ({_variant(line.identity, facts[line.identity])})"
+            size, title = format_size(line.bytes), _shortened(line.title)
+            rows.append((name, line.tokens, line.states, size, _when(line.used_at), model, title))
     print_table(rows)
     return {"conversations": [each.report() for each in listed]}
 
@@ -80,7 +109,7 @@ def show(place: Place, ids: Sequence[str]) -> Report:
         "last parked": _with_age(parked_at),
         "last used": _with_age(one.used_at),
     }
-    print_table(list(rows.items()))
+    print_table([*rows.items(), *((f"- {thread.kind}", _in_brief(thread)) for thread in one.threads)])
     checkpoints = [{"tokens": at, "kept": kept} for at, kept in states]
     more = {"own_bytes": own_bytes, "checkpoints": checkpoints, "shared": asdict(shared), "parked_at": parked_at}
     return one.report() | more | {"differences": facts}

@@ -110,6 +110,13 @@ def newest(parent: Entry, count: int) -> list[Entry]:
     return sorted((each for each in parent.children if each.kind == CHUNK), key=lambda each: -each.parked_at)[:count]
 
 
+def newest_end(chunk: Entry) -> Entry:
+    """The last chunk of the conversation that was parked last through this one."""
+    while following := newest(chunk, 1):
+        chunk = following[0]
+    return chunk
+
+
 def near(parent: Entry, token_ids: bytes, media_hashes: bytes, *, all_longer: bool = False) -> Collection[Entry]:
     """Children among which are, for the tokens that follow a parent: each chunk that ends or has a state within them,
     the newest that agree up to any point, and one that differs at each point where any does."""

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ..blocks.descriptions import Label, pack_title
+from ..blocks.descriptions import Label, RowSize, pack_title
 from ..blocks.entry import Entry
 from ..blocks.keys import Space
 from ..blocks.manager import BlockManager, Get
@@ -46,7 +46,11 @@ class Context:
         self._tracer = Tracer(Path(config.trace)) if config.trace else None
 
     def _space_of(self, identity: Identity) -> Space:
-        return Space(identity, self.config.identity_text, self.geometry.describe(), self.manager.block_bytes)
+        geometry = self.geometry
+        # Only a model with a state has anything for `rm` to move from one chunk to another.
+        columns = geometry.chunk.columns if geometry.per_state else ()
+        row_sizes = [RowSize(column.row_bytes, column.part.every) for column in columns]
+        return Space(identity, self.config.identity_text, geometry.describe(), self.manager.block_bytes, row_sizes)
 
     def under(self, identity: Identity) -> Context:
         """One that shares everything but its entries."""

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
+from ..blocks.descriptions import ThreadId, unpack_thread
 from ..blocks.entry import CACHED, PARTIAL, Entry
 from ..blocks.insertion import Insertion
 from ..blocks.keys import CHUNK, SIDE, STATE, chunk_key, side_key, state_key
 from ..blocks.moves import Move
 from ..blocks.promotion import Load
 from ..transfer.devices import Arrays
-from .children import attachments, near
+from .children import attachments, near, newest_end
 from .context import Context
 from .geometry import Rows
 from .index import NO_KEY, carriers, start_of
@@ -25,14 +26,18 @@ def _replace_shorter(insertion: Insertion, entry: Entry, rows: Rows, start: int,
             insertion.replace(other, entry)
 
 
-def replace_tails(insertion: Insertion, chunk: Entry, rows: Rows) -> None:
-    """A new chunk, still in RAM, takes the place of the siblings with whose tokens and bytes it begins."""
+def replace_tails(insertion: Insertion, chunk: Entry, rows: Rows, thread: ThreadId | None) -> None:
+    """A new chunk, still in RAM, takes the place of the siblings with whose tokens and bytes it begins.
+
+    The end of another thread stays, or that thread would vanish into this one, and be removed with it.
+    """
     assert chunk.parent
     tails = [
         other
         for other in near(chunk.parent, chunk.token_ids, chunk.media_hashes)
         if other.kind == CHUNK and other.position < chunk.position and chunk.token_ids.startswith(other.token_ids)
         and media_before(chunk.media_hashes, other.position) == other.media_hashes
+        and unpack_thread(other.description) in (None, thread)
     ]  # fmt: skip
     _replace_shorter(insertion, chunk, rows, start_of(chunk), tails)
 
@@ -52,7 +57,7 @@ class Inserter:
 
     def __init__(
         self, context: Context, insertion: Insertion, prompt: Prompt, tokens: int, root: Entry, path: list[Entry],
-        sides: list[Entry],
+        sides: list[Entry], thread: ThreadId | None,
     ) -> None:  # fmt: skip
         self._context, self._manager, self._geometry = context, context.manager, context.geometry
         self._insertion, self._prompt, self._root, self._rows = insertion, prompt, root, context.geometry.chunk
@@ -60,7 +65,7 @@ class Inserter:
         self.path, self.sides = path, sides
         self.pieces: list[Entry] = []  # Of the state.
         self.branch: Entry | None = None  # The first new chunk, if it has siblings.
-        self._end_key = b""
+        self._end_key, self._thread = b"", thread
 
     @property
     def state(self) -> Entry | None:
@@ -93,7 +98,7 @@ class Inserter:
                 return None
             if cached is entry and len(parent.children) > 1:
                 self.branch = self.branch or entry
-                replace_tails(self._insertion, entry, rows)
+                replace_tails(self._insertion, entry, rows, self._thread)
             if not is_tail:
                 source.inserted(rows, len(self.path), cached)
             self.path.append(cached)
@@ -109,6 +114,8 @@ class Inserter:
             return {}
         with self._manager.transaction():
             chunks = self._context.index.chunks_past(self._root, self.path, self._prompt, self.tokens)
+            if self._thread:  # Its end must not be a chunk that has another conversation's tokens too.
+                chunks = [chunk for chunk in chunks if unpack_thread(newest_end(chunk).description) == self._thread]
         return self._by_prefix_digest(chunks, rows, start)
 
     def _by_prefix_digest(self, entries: Sequence[Entry], rows: Rows, start: int) -> dict[bytes, list[Entry]]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from ..blocks.descriptions import Label
+from ..blocks.descriptions import Label, unpack_thread
 from ..blocks.entry import CACHED, KEPT, Entry
 from ..blocks.keys import CHUNK
 from ..blocks.manager import Get
@@ -50,6 +50,7 @@ class Parking:
         self._context, self._manager, self._geometry = context, context.manager, context.geometry
         self._prompt, self._keep, self._rows = prompt, keep, context.geometry.chunk
         self._title = context.title(title)
+        self._thread = unpack_thread(self._title)
         self._started, self._tally = time.perf_counter(), Tally()
         self._upload: Upload | None = None
         self._state = context.arrays(state) if state else None
@@ -66,7 +67,7 @@ class Parking:
             path, sides, likely = manager.lookup(partial(self._find_start, base, tokens), insertion.lease)
             root = context.space.new_root(prompt.salt)
             root = insertion.begin(root, [*path[-1:], *sides], likely) if tokens else root
-            inserter = Inserter(context, insertion, prompt, tokens, root, path, sides)
+            inserter = Inserter(context, insertion, prompt, tokens, root, path, sides, self._thread)
             inserter.insert_chunks(source)
             if self._state and inserter.tokens == prompt.length:
                 inserter.insert_state(self._state)
@@ -132,7 +133,8 @@ class Parking:
                 ends += match.state[-1:]
             tree.touch((*ends, *earlier), partial(self._trail, whole_chunks), stamp)
             tree.mark_parked(ends, stamp)
-            if path and self._title:
+            # A park that names no thread does not take an end from one that has a name.
+            if path and self._title and (self._thread or not unpack_thread(path[-1].description)):
                 tree.describe(path[-1], self._title)
             if tokens and (remote := self._manager.remote):
                 self._upload = remote.upload(path[-1], ends, partial(publish, self._context, remote))

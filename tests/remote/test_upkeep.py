@@ -6,10 +6,13 @@ import pytest
 
 from strata_tiers import StorageError, bucket_upkeep
 from strata_tiers.blocks.keys import STATE
+from strata_tiers.cache import Label
 from strata_tiers.conversations.remote import pages
 from strata_tiers.tiers.remote.bucket import Stored
 
 from ..support.engine import CHUNK, EVERYTHING, HYBRID, tokens
+from ..test_sessions import parks_of
+from ..test_shared_states import id_of
 from .conftest import PAGE, names, share
 
 SYSTEM = tokens(100)
@@ -185,3 +188,54 @@ def test_doctor_tests_access(bucket, run, tmp_path):
     assert run("doctor", bucket.url)["remote"]["mode"] == "read-only"
     bucket.network.fault = lambda request: 403 if request.method == "POST" else None
     assert run("doctor", bucket.url, code=1)["remote"]["why"].endswith("in trying to delete")
+
+
+@pytest.mark.parametrize("place", ["the bucket", "the directory"])
+def test_rm_hands_a_system_prompts_state_to_a_chat_that_only_resumed_from_it(bucket, machine, run, place):
+    share(writer := machine(HYBRID), SYSTEM, keep=True)
+    for seed in (1, 2, 3):
+        share(writer, chat(seed), title=f"Chat {seed}")
+        writer.come_to_rest()
+    writer.close()
+    place = bucket.url if place == "the bucket" else writer.config.directory
+    for seed in (1, 3):
+        run("rm", place, id_of(run, place, f"Chat {seed}"))
+        assert not is_readable(bucket, chat(seed)[100:104])
+        assert [machine(HYBRID).reach(chat(each)) for each in (seed, 2)] == [100, 300]
+    assert run("verify", bucket.url)["damaged_entries"] == 0
+    run("rm", place, id_of(run, place, "Chat 2"))
+    assert bucket.sizes() == {}
+
+
+@pytest.mark.parametrize("place", ["the bucket", "the directory"])
+def test_a_session_is_one_row_in_a_bucket_and_rm_spares_the_others(bucket, machine, run, place):
+    removed, other = parks_of(1), parks_of(2)
+    beginning = (removed[2][0][:-6], Label("Which file?", b"it has only the first one's tokens"))
+    writer = machine(HYBRID)
+    for ids, label in [beginning, *removed, *other]:
+        share(writer, ids, title=label)
+    writer.close()
+    here, there = (run("ls", each)["conversations"] for each in (writer.config.directory, bucket.url))
+
+    def brief(rows):
+        return sorted((row["id"], row["session"], [each["title"] for each in (row, *row["threads"])]) for row in rows)
+
+    assert brief(here) == brief(there) and len(there) == 3
+    # Another machine has added a thread, of which the directory knows nothing.
+    share(machine(HYBRID), elsewhere := tokens(50, 7), title=Label("Late", b"session-1", b"agent-2", "subagent"))
+    run("rm", bucket.url if place == "the bucket" else writer.config.directory, here[1]["id"])
+    assert brief(run("ls", bucket.url)["conversations"]) == brief([here[0], here[2]])
+    assert not any(is_readable(bucket, ids[-2:]) for ids in (elsewhere, *(ids for ids, _ in removed)))
+    assert all(machine(HYBRID).reach(ids) == len(ids) for ids, _ in [beginning, *other])
+
+
+def test_rm_of_a_model_takes_only_that_models_threads_from_the_bucket(bucket, machine, run):
+    side, *rest = parks_of(1)
+    with machine(model="small") as small:
+        share(small, side[0], title=side[1])
+    with machine(directory=small.config.directory) as large:
+        for ids, label in rest:
+            share(large, ids, title=label)
+    run("rm", large.config.directory, "--model", "small")
+    (row,) = run("ls", bucket.url)["conversations"]
+    assert [each["kind"] for each in row["threads"]] == ["subagent"]

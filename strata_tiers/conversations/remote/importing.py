@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from functools import partial
 
+from ...blocks.descriptions import unpack_thread
 from ...blocks.entry import KEPT, PARTIAL, Entry
 from ...blocks.insertion import Insertion
 from ...blocks.keys import CHUNK, SIDE, STATE, chunk_key, side_key, state_key
@@ -132,7 +133,7 @@ class Import:
         if not (cached := insertion.add(entry, parent)):
             return None
         if cached is entry and entry.kind == CHUNK:
-            replace_tails(insertion, entry, self._rows)
+            replace_tails(insertion, entry, self._rows, unpack_thread(self._offer.branch.title))
         elif cached is entry and entry.kind == SIDE:
             rows = self._context.geometry.side(self._context.index.columns_of(self._offer.branch.signatures))
             replace_shorter_sides(insertion, entry, rows, self.path, self._rows.tokens)

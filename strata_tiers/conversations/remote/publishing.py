@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import xxhash
 
+from ...blocks.descriptions import may_replace
 from ...blocks.entry import CACHED, KEPT, Entry
 from ...blocks.remote import Outgoing, Remote, Sender
 from ...tiers.remote.bucket import Stored
@@ -145,6 +146,8 @@ class _Publication:
         return results[-1].branch
 
     def _covers(self, page: Page, other: Branch) -> bool:
+        if not may_replace(self._path[-1].description, other.title):
+            return False
         depth, end = len(other.chunks) - 1, page.end_of(other)
         if depth >= len(self._path) or other.chunks[:depth][-1:] != self._ids[:depth][-1:]:
             return False
