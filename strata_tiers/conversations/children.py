@@ -112,8 +112,13 @@ def newest(parent: Entry, count: int) -> list[Entry]:
 
 def newest_end(chunk: Entry) -> Entry:
     """The last chunk of the conversation that was parked last through this one."""
-    while following := newest(chunk, 1):
-        chunk = following[0]
+    while chunk.children:
+        following = next(iter(chunk.children))
+        if len(chunk.children) > 1 or following.kind != CHUNK:  # Nearly every chunk has only the next one.
+            if not (latest := newest(chunk, 1)):
+                break
+            following = latest[0]
+        chunk = following
     return chunk
 
 

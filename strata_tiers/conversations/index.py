@@ -39,6 +39,22 @@ class Match:
         return short_parts(wanted, self.tokens, self.side_columns, self.sides[-1].position if self.sides else 0)
 
 
+@dataclass(frozen=True)
+class Departure:
+    """A chunk with which a stored branch leaves a prompt, after agreeing with it up to the position `reach`."""
+
+    chunk: Entry
+    reach: int
+
+
+@dataclass
+class Route:
+    """What lies along a prompt: the states from which it could resume, and the branches that leave it."""
+
+    states: list[Entry] = field(default_factory=list)
+    departures: list[Departure] = field(default_factory=list)
+
+
 def short_parts(wanted: Iterable[Column], tokens: int, stored: Sequence[Column], covered: int) -> dict[Column, int]:
     reach = {column: min(covered, tokens) if column in stored else 0 for column in wanted}
     return {column: first for column, first in reach.items() if column.size(first) < column.size(tokens)}
@@ -218,6 +234,22 @@ class Index:
                 match.tokens, _, chunk, state = max(found, key=lambda item: item[:2])
                 match.chunks, match.state = path_to(chunk), state_chain(state)
                 return
+
+    def route(self, root: Entry | None, prompt: Prompt) -> Route:
+        """It follows every copy of the prompt's tokens, whatever its bytes. A branch that shares none is left out."""
+        route, levels = Route(), self._levels(root, prompt) if root else []
+        whole = {chunk for level in levels for chunk in level}
+        for parent in (chunk for level in levels for chunk in level):
+            if len(parent.children) == 1 and next(iter(parent.children)) in whole:
+                continue
+            route.states += states_on(parent, parent.position)
+            for child in self.children(parent, prompt):
+                if child.kind == CHUNK and child not in whole:
+                    reach = prompt.agreement(parent.position, child.token_ids, child.media_hashes)
+                    route.states += states_on(child, reach)
+                    if 0 < reach < min(child.position, prompt.length) and not child.replacement():
+                        route.departures.append(Departure(child, reach))
+        return route
 
     def built_on(self, root: Entry | None, prompt: Prompt) -> list[Entry]:
         """The entries whose removal takes all that is stored from the prompt's last token on.

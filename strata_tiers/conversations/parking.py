@@ -17,7 +17,7 @@ from ..blocks.moves import Tally
 from ..blocks.remote import Upload
 from ..results import Parked
 from ..transfer.views import View
-from . import checkpoints
+from . import checkpoints, dead_branches
 from .admission import admit
 from .context import Chain, Context
 from .geometry import Column
@@ -77,7 +77,10 @@ class Parking:
             while_leased()
         with manager.transaction() as tree:
             if state := inserter.state:
-                checkpoints.thin(tree, path_to(inserter.pieces[0].parent), prompt, state, context.config.checkpoints)
+                most = context.config.checkpoints
+                checkpoints.thin(tree, path_to(inserter.pieces[0].parent), prompt, state, most)
+                route = context.index.route(context.root(prompt, tree.get), prompt)
+                dead_branches.thin(tree, route, prompt, self._title, most)
         return self._result(restorable, ends, inserter.path, inserter.sides)
 
     def _result(self, tokens: int, ends: list[Entry], path: list[Entry], sides: list[Entry]) -> Parked:
