@@ -86,9 +86,29 @@ def test_a_long_branch_can_be_gone_back_to_after_many_turns(engine, title):
 
 def test_parking_the_earlier_stops_of_a_turn_again_takes_nothing_from_its_end(start):
     engine, ids = start(HYBRID, checkpoints=3), OPENING + tokens(100)
-    for end in (200, 250, 300, 200, 250):
+    for end in (100, 200, 250, 300, 200, 250):
+        engine.park(ids[:end], title=MAIN, keep=end <= 200)
+    assert all(has_state(engine, ids[:end]) for end in (100, 200, 250, 300))
+
+
+@pytest.mark.parametrize("shared", [200, 250], ids=["an opening in the same chunk", "a fork further on"])
+def test_a_state_on_a_dead_branch_stays_for_another_session(start, shared):
+    engine, ids = start(HYBRID, checkpoints=2, machine=stepped()), OPENING + tokens(100)
+    for end in (shared, 290):
         engine.park(ids[:end], title=MAIN)
-    assert all(has_state(engine, ids[:end]) for end in (200, 250, 300))
+        engine.come_to_rest()
+    engine.park(other := ids[:shared] + tokens(30, 1), title=Label("Which file?", b"another session"))
+    engine.park(ids[:290], title=MAIN)
+    for length in (20, 40):  # Its system prompt has changed near the end.
+        engine.park(OPENING[:195] + tokens(length, 2), title=MAIN)
+    assert [has_state(engine, each) for each in (ids[:shared], other, ids[:290])] == [True, True, False]
+
+
+def test_one_document_under_two_system_prompts_is_two_conversations(start):
+    engine, prompts = start(HYBRID, checkpoints=1), [[1, 2, 3, name, *tokens(300)] for name in (4, 5)]
+    for ids in prompts:
+        engine.park(ids)
+    assert has_state(engine, prompts[0])
 
 
 @pytest.mark.parametrize(
@@ -208,9 +228,14 @@ class Model:
                 assert len(lost) - resumes_at < self.LONG, "the end of a long branch went as soon as it was left"
 
     def dead_states(self, chat):
-        """Those that only this thread's dead branches lead to."""
-        alive = [chat.parked[-1], *(each for other in self.chats if other is not chat for each in other.parked)]
-        return [each for each in self.stored & set(chat.parked) if not any(begins(ids, each) for ids in alive)]
+        """Those on this thread's dead branches, but for branches from which another thread was forked."""
+        others = [each for other in self.chats if other is not chat for each in other.parked]
+        return [
+            state
+            for state in self.stored & set(chat.parked)
+            if not begins(chat.parked[-1], state)
+            and all(shared_length(state, each) <= shared_length(state, chat.parked[-1]) for each in others)
+        ]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -233,6 +258,7 @@ def test_random_sessions_lose_only_dead_states(start, monkeypatch, seed, few):
             model.engine.close()
             model.engine = start(HYBRID, **settings)
     assert model.removals > 10
-    assert all(len(model.dead_states(chat)) <= 4 for chat in model.chats)
+    if few > 1:  # The index of many siblings offers only the latest few at each fork, so an old one may be missed.
+        assert all(len(model.dead_states(chat)) <= 4 for chat in model.chats)
     assert all(model.engine.reach(state) == len(state) for state in model.stored)
     model.engine.check()

@@ -260,3 +260,14 @@ def test_later_layers_are_not_waited_for_until_they_are_touched_or_copied(monkey
             assert "1.keys" not in waited
             copied = copy.deepcopy(turn.inputs["cache"])
     assert torch.equal(copied.layers[1].keys, first.cache.layers[1].keys)
+
+
+def test_a_hybrid_gives_up_the_states_of_edited_questions(run, directory):
+    history = ids(100)
+    with CachedModel(tiny("qwen3_5_text", torch.float32), Config(directory, checkpoints=4, **SMALL)) as cached:
+        for edit in range(1, 9):
+            prompt = torch.cat([history, ids(20, edit)], 1)
+            turn = cached.restore({"input_ids": prompt}, system_tokens=100, title="One chat")
+            assert turn.restored.tokens == (100 if edit > 1 else 0)
+            turn.park(generate(cached.model, **turn.inputs))
+    assert [row["states"] for row in run("ls", directory)["conversations"]] == [4]

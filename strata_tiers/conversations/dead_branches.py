@@ -9,6 +9,9 @@ stay, and are the first to be evicted when no state follows them. These states a
 3. One that is kept, or is being read.
 4. The last two of a branch to which the person may go back, if it is long: of the latest such branch, of the longest
    that was abandoned, and of any that may be another chat with the same title.
+
+Branches that leave by one chunk are looked into only if the latest of them is dead. Otherwise each park would walk
+every conversation under another system prompt.
 """
 
 from __future__ import annotations
@@ -31,6 +34,8 @@ _SPARED_STATES = 2  # The very last is often at the end of a reply, from which t
 _RUN_TOKENS, _ENDING_TOKENS, _LEAST_ENDING_TOKENS = 4, 32, 8
 _SLACK_TOKENS = 256  # A template may also add some tokens when it renders a turn again.
 _SAMPLED_RUNS = 32
+# Prompts that part very early and then say the same may be one document under two system prompts, both in use.
+_MOST_OWN_TO_SHARED = 8
 
 
 class _Fate(enum.Enum):
@@ -50,8 +55,7 @@ class _Branch:
 
     def states(self) -> list[Entry]:
         """In order, without those that the conversation shares."""
-        along = states_along(self.chunks, self.chunks[-1].position)
-        own = {state for state in along if state.position > self.departure.reach}
+        own = {state for state in _states_on(self.chunks) if state.position > self.departure.reach}
         return sorted(own, key=lambda state: (state.position, state.parked_at))
 
 
@@ -59,10 +63,7 @@ def thin(tree: Transaction, route: Route, prompt: Prompt, description: bytes, mo
     """`route` is that of the prompt just parked, and `description` its title and thread."""
     dead_chunks: dict[Entry, int] = {}  # Each with the position up to which its branch agrees with the prompt.
     tips: list[_Branch] = []
-    for departure in route.departures:
-        chunks = _chunks_to(newest_end(departure.chunk), departure)
-        if not any(state.position > departure.reach for state in states_along(chunks, chunks[-1].position)):
-            continue
+    for departure, chunks in _worth_judging(route.departures).items():
         tip = _Branch(_fate(chunks, departure, prompt, description), departure, chunks)
         if tip.fate is not _Fate.ALIVE:
             branches = [tip, *_other_branches(tip, prompt, description)]
@@ -77,6 +78,24 @@ def thin(tree: Transaction, route: Route, prompt: Prompt, description: bytes, mo
     for state in sorted(states, key=lambda state: (state.parked_at, state.position)):
         if excess > 0 and state not in spared and not state.flags & KEPT and checkpoints.drop(tree, state):
             excess -= 1
+
+
+def _worth_judging(departures: Sequence[Departure]) -> dict[Departure, list[Entry]]:
+    """Each with the chunks to its latest end. A long conversation has many dead branches that have no state left.
+
+    Such a branch matters only beside one that has states, because it may be the only other to lead to one of them.
+    """
+    latest = {departure: _chunks_to(newest_end(departure.chunk), departure) for departure in departures}
+    parents_with_states = {
+        departure.chunk.parent
+        for departure, chunks in latest.items()
+        if any(state.position > departure.reach for state in _states_on(chunks))
+    }
+    return {departure: chunks for departure, chunks in latest.items() if departure.chunk.parent in parents_with_states}
+
+
+def _states_on(chunks: Sequence[Entry]) -> list[Entry]:
+    return states_along(chunks, chunks[-1].position)
 
 
 def _chunks_to(end: Entry, departure: Departure) -> list[Entry]:
@@ -141,11 +160,14 @@ def _fate(chunks: Sequence[Entry], departure: Departure, prompt: Prompt, descrip
         return _Fate.ALIVE
     shared_bytes = (departure.reach - start_of(departure.chunk)) * TOKEN_BYTES
     own = b"".join(chunk.token_ids for chunk in chunks)[shared_bytes:]
+    own_tokens = len(own) // TOKEN_BYTES
+    if not thread and own_tokens >= _MOST_OWN_TO_SHARED * departure.reach:
+        return _Fate.ALIVE
     if _is_said_again(own, prompt, departure.reach):
         return _Fate.REWRITTEN
     if thread:
         return _Fate.ABANDONED
-    if description and theirs and len(own) // TOKEN_BYTES < departure.reach:  # `ls` takes these for one chat too.
+    if description and theirs and own_tokens < departure.reach:  # `ls` takes these for one chat too.
         return _Fate.UNSURE
     return _Fate.ALIVE
 
