@@ -153,19 +153,10 @@ class TieredCache:
             parking = Parking(self._context, prompt, views, optional, keep, title)
             return parking.run(ArraySource(self._context.arrays(views_of(rows))), chain)
 
-    def _unkeep_earlier(self, parked: Parked) -> None:
-        """Leave to thinning the kept states between a conversation's first and this park's."""
+    def _unkeep_earlier(self, parked: Parked, *, after: int) -> None:
+        """Leave to thinning the kept states that lie past `after` tokens and before this park's."""
         with self._gate, self._manager.transaction() as tree:
-            checkpoints.unkeep(tree, path_to(self._chain_of(parked, "parked").last_chunk), parked.tokens)
-
-    def _drop_states(self, prompt: Any, media: Iterable[Media], salt: Salt, after: int) -> None:
-        """Remove from this machine the states along a prompt that lie past `after` tokens. Its rows stay."""
-        is_dropped = True
-        while is_dropped:
-            with self._matched(prompt, media, salt) as (_, match):
-                state = match.state[-1] if match.tokens > after else None
-            with self._gate, self._manager.transaction() as tree:
-                is_dropped = state is not None and checkpoints.drop(tree, state)
+            checkpoints.unkeep(tree, path_to(self._chain_of(parked, "parked").last_chunk), after, parked.tokens)
 
     def _trace(self, prompt: Any, media: Iterable[Media], salt: Salt) -> None:
         self._context.trace(Prompt(prompt, media, salt))

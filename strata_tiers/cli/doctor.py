@@ -107,4 +107,5 @@ def doctor(directory: str | None, cache_dir: Path | None, config_path: Path | No
         report["remote"] = check_bucket(checked_url(url))
     print_table([(name, each.get("mode") or format_size(each["bytes"]), each["why"]) for name, each in report.items()])
     settings = {name: str(value) if isinstance(value, Path) else value for name, value in vars(config).items()}
+    settings["prompt_rules"] = [vars(rule) for rule in config.prompt_rules]
     return report | {"config": settings, "exit_code": int(bool(url) and report["remote"]["mode"] == "failing")}

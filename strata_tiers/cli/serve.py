@@ -17,6 +17,7 @@ import click
 from ..config import Config, files
 from ..config.flags import beside
 from ..errors import ConfigError
+from ..serve.settings import Settings
 from ..tiers.capacity import free_ram_bytes
 from .common import PATH, Report, reporting
 
@@ -73,15 +74,20 @@ def _log_to_stdout() -> None:
 @click.option("--upstream", metavar="URL", help="Attach to this running engine, and start none.")
 @click.option("--slot-dir", type=PATH, help="With --upstream: the folder in which that engine saves its slots.")
 @click.option(
-    "--idle", type=click.FloatRange(0, 1e6), default=2.0, show_default=True, metavar="SECONDS",
-    help="Save the slots once the engine has been idle for this long.",
+    "--idle", type=click.FloatRange(0, 1e6), metavar="SECONDS",
+    help="Save the slots once the engine has been idle for this long. By default they are saved when it pays.",
 )  # fmt: skip
+@click.option(
+    "--steady-prompts", is_flag=True,
+    help="Hold an agent's stamps and dates still, and have the template accept its late system messages.",
+)  # fmt: skip
+@click.option("--no-read-ahead", is_flag=True, help="Leave the engine idle while the person types.")
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="[-- llama-server FLAGS...]")
 @reporting
 def serve(
     cache_dir: Path | None, config_path: Path | None, disk: str | None, ram: str | None, remote: str | None,
-    host: str | None, port: int | None, upstream: str | None, slot_dir: Path | None, idle: float,
-    command: Sequence[str],
+    host: str | None, port: int | None, upstream: str | None, slot_dir: Path | None, idle: float | None,
+    steady_prompts: bool, no_read_ahead: bool, command: Sequence[str],
 ) -> Report:  # fmt: skip
     """Stand in front of llama-server or Strata, and keep its conversations across switches and restarts."""
     config = Config.load(config_path) if config_path else Config()
@@ -98,5 +104,6 @@ def serve(
     except ModuleNotFoundError as error:
         raise ConfigError(f'serve needs {error.name}: install the extra, with pip install ".[serve]"') from error
     _log_to_stdout()
-    options = main.Options(config, host, port, idle, command, upstream and _url(upstream), slot_dir, free_ram_bytes)
+    settings = Settings(idle, reads_ahead=not no_read_ahead, steadies_prompts=steady_prompts)
+    options = main.Options(config, host, port, settings, command, upstream and _url(upstream), slot_dir, free_ram_bytes)
     return dict(asyncio.run(main.run(options)))

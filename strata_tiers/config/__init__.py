@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from numbers import Real
 from pathlib import Path
@@ -13,6 +14,7 @@ from .. import limits
 from ..errors import ConfigError
 from ..layout import is_count
 from . import files, flags
+from .prompt_rules import checked_rules
 from .sizes import parse_rate, parse_size
 from .urls import checked_url, is_url
 
@@ -59,6 +61,7 @@ class Config:
     remote_bandwidth: int | str | None = None
     remote_min_tokens: int = 256
     remote_timeout_s: float = 30.0
+    prompt_rules: Sequence[Any] = ()
 
     def __post_init__(self) -> None:
         for item in fields(self):
@@ -88,6 +91,8 @@ def _checked(name: str, value: Any) -> Any:
         return None
     if name == "remote":
         return checked_url(value)
+    if name == "prompt_rules":
+        return checked_rules(value)
     if name == "remote_bandwidth":
         return parse_rate(value, name)
     if name == "directory" and isinstance(value, str) and is_url(value):

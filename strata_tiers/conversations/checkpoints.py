@@ -114,10 +114,12 @@ def thin(tree: Transaction, path: Sequence[Entry], prompt: Prompt, latest: Entry
         _remove(tree, by_position[position])
 
 
-def unkeep(tree: Transaction, path: Sequence[Entry], end: int) -> None:
+def unkeep(tree: Transaction, path: Sequence[Entry], after: int, end: int) -> None:
+    """The first kept state stays so wherever it is, since that is the one which other conversations share."""
     kept = [state for state in states_along(path, end - 1) if state.flags & KEPT]
     for state in sorted(kept, key=lambda state: state.position)[1:]:
-        tree.set_flags(state, state.flags & ~KEPT)
+        if state.position > after:
+            tree.set_flags(state, state.flags & ~KEPT)
 
 
 def drop(tree: Transaction, state: Entry) -> bool:

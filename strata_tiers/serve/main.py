@@ -32,6 +32,7 @@ from .models import Models
 from .page.journal import Journal
 from .page.status import Status
 from .process import Supervisor, free_port, janitor_for
+from .settings import Settings
 from .tasks import reported
 
 log = logging.getLogger("strata_tiers")
@@ -46,7 +47,7 @@ class Options:
     config: Config
     host: str | None  # Without these two, the engine's command says where to listen.
     port: int | None
-    idle_s: float
+    settings: Settings
     command: Sequence[str]  # Of the engine to start. Without one, the next two name an engine that is running.
     upstream: str | None
     slot_directory: Path | None
@@ -148,7 +149,7 @@ async def run(options: Options) -> dict[str, float]:
         cache = await asyncio.to_thread(KeyedCache, config, Identity("serve"))
         stack.callback(cache.close)
         upstream = Upstream(await stack.enter_async_context(new_session()), url, front.api_prefix)
-        models = Models(cache, config, scratch, journal, supervisor, options.idle_s)
+        models = Models(cache, config, scratch, journal, supervisor, options.settings)
         own_names = {host.lower() for host in hosts}
         status = Status(upstream.connection({}), models, journal, cache, config, own_names)
         proxy = Proxy(upstream, models, status, own_names, shows_slots=front.shows_slots)

@@ -7,8 +7,11 @@ import hashlib
 import json
 import logging
 from contextlib import suppress
+from dataclasses import replace
+from http import HTTPStatus
 
 from ..config import Config
+from ..config.prompt_rules import BUILT_IN_RULES
 from ..engines.llama.codec import UnexpectedWindow
 from ..engines.llama.probing import FULL_WINDOW, WHOLE_FILES
 from ..engines.llama.sections import UnknownLayout
@@ -16,12 +19,18 @@ from ..engines.servers.actions import EngineChanged
 from ..engines.servers.connection import Connection, EngineError
 from ..engines.servers.engine import Api, Engine, TokenEngine
 from ..keyed import KeyedCache
+from .advice import Adviser
+from .clients.request import encoded
+from .clients.threads import Purpose
 from .page.journal import Journal
-from .slots import plans
+from .settings import Settings
+from .slots import plans, timing
+from .slots.idler import Idler
 from .slots.loading import FileLoader, Loader, RowLoader
 from .slots.parking import FileParker, Occasion, RowParker
 from .slots.prompts import Prompts
 from .slots.reading import Reader
+from .slots.reading_ahead import ReadAhead
 from .slots.saver import Saver
 from .slots.scheduler import Scheduler
 from .slots.slot import Content, Empty, Slot, Unknown, holds_only
@@ -43,11 +52,14 @@ _CANCEL_GRACE_S = 1.0
 
 
 class Model:
-    def __init__(self, engine: Engine, cache: KeyedCache, config: Config, journal: Journal, idle_s: float) -> None:
+    def __init__(
+        self, engine: Engine, cache: KeyedCache, config: Config, settings: Settings, journal: Journal,
+        adviser: Adviser | None,
+    ) -> None:  # fmt: skip
         """Call `open` next."""
         self.engine, self.description, self._journal = engine, engine.description, journal
         self.refusal = ""  # Why it cannot be cached after all.
-        self._cache, self._is_traced = cache, bool(config.trace)
+        self._cache, self._is_traced, self._adviser = cache, bool(config.trace), adviser
         self._files = cache.under(self.description.identity)
         self._notes = Notes(self._files.local())
         slots = [
@@ -56,26 +68,33 @@ class Model:
         self._scheduler = Scheduler(slots, one_at_a_time=self.description.fills_one_slot_only)
         file_store = FileStore(self._files, config)
         self._file_parker = FileParker(engine, file_store)
-        self.saver = Saver(engine, self._scheduler, self._file_parker, idle_s, self._give_up_rows)
+        when_to_save = timing.Timing(settings.idle_s, self.description.sleep_after_s)
+        self.saver = Saver(engine, self._scheduler, self._file_parker, when_to_save, self._give_up_rows)
         self._file_loader = FileLoader(engine, self.saver, file_store)
         self._loader: Loader = self._file_loader
         self._strays = Strays(engine, self._scheduler, self.saver)
-        # `open` makes these, for an engine that shows its tokens.
+        # Only an engine that shows its tokens has these.
         self._prompts: Prompts | None = None
-        self._steering: Steering | None = None
         self._reader: Reader | None = None
+        self._steering: Steering | None = None
         self._rows: RowStore | None = None
+        if isinstance(engine, TokenEngine):
+            images = Notes(self._files)  # Other machines need these notes too.
+            self._prompts = Prompts(engine, images, (*BUILT_IN_RULES, *config.prompt_rules))
+            self._reader = Reader(engine, self._prompts)
+            self._steering = Steering(engine, self._scheduler, self.saver, self._prompts, self._reader)
+        self.read_ahead: ReadAhead | None = None
+        if settings.reads_ahead:
+            self.read_ahead = ReadAhead(
+                engine, self._scheduler, self.saver, lambda: self._loader, self._prompts, self._reader
+            )
+        self._idler = Idler(engine, self._scheduler, self.saver, self.read_ahead)
         self._last_task, self._token_s = 0, 0.0
 
     async def open(self) -> None:
-        self._token_s = await self._notes.get(_READ_TIME) or 0.0
-        engine, rows = self.engine, self.description.rows
-        if not isinstance(engine, TokenEngine):
-            return
-        self._prompts = prompts = Prompts(engine, Notes(self._files))  # Other machines need the images' notes too.
-        self._reader = Reader(engine, prompts)
-        self._steering = Steering(engine, self._scheduler, self.saver, prompts)
-        if not rows:
+        self._note_read_time(await self._notes.get(_READ_TIME) or 0.0)
+        engine, rows, prompts, reader = self.engine, self.description.rows, self._prompts, self._reader
+        if not (rows and prompts and reader and isinstance(engine, TokenEngine)):
             return
         gave_up = await self._notes.get(self._gave_up_key())
         if gave_up:
@@ -88,7 +107,12 @@ class Model:
             # Such a model has another identity for its files, or a note whose key is _GAVE_UP with no digest after it.
             had_whole_files = rows.identity != self.description.identity or await self._notes.get(_GAVE_UP)
             whole_files = self._file_loader if had_whole_files else None
-            self._loader = RowLoader(engine, self.saver, self._scheduler, store, prompts, whole_files)
+            self._loader = RowLoader(engine, self.saver, self._scheduler, store, prompts, reader, whole_files)
+
+    def _note_read_time(self, token_s: float) -> None:
+        self._token_s = token_s
+        if self.read_ahead:
+            self.read_ahead.token_s = token_s
 
     @property
     def keeps_rows(self) -> bool:
@@ -110,8 +134,8 @@ class Model:
             reason = WHOLE_FILES.format(error)
             for slot in self._scheduler.slots:
                 if slot.content:
-                    slot.mark_unsaved(slot.content)
-            self.saver.save_when_idle()
+                    slot.mark_unsaved(replace(slot.content, stored_tokens=0))
+            self._idler.begin()
         self.description.warnings.append(reason)
         log.warning("%s: %s", self.description.name, reason)
         await self._notes.put(self._gave_up_key(), reason)
@@ -126,6 +150,11 @@ class Model:
                 actions.has_ended |= latest < self._last_task
                 self._last_task = latest
         return not actions.has_ended
+
+    async def save_all(self, *, with_busy: bool) -> None:
+        """Before the model is unloaded. `with_busy` also waits for the running requests, and saves their slots."""
+        self._idler.stop()
+        await self.saver.save_all(with_busy=with_busy)
 
     def doubt_slots(self) -> None:
         """A WebSocket session that passed by us may have emptied any."""
@@ -155,7 +184,7 @@ class Model:
                 finally:
                     attending.cancel()
         finally:
-            self.saver.save_when_idle()
+            self._idler.begin()
             if turn.client.reply.is_sent:
                 with reported("cannot report a request"):
                     await self._report(slot, turn)
@@ -192,6 +221,8 @@ class Model:
             await self._send(turn, slot, may_reuse=may_reuse)
         finally:
             await self._note_end(slot, turn, was_reusable=may_reuse)
+            if self.read_ahead:
+                self.read_ahead.note(slot, turn)
 
     async def _send(self, turn: Turn, slot: Slot | None, *, may_reuse: bool) -> None:
         if self.engine.actions.has_ended:
@@ -202,7 +233,7 @@ class Model:
             number = slot.number if slot else None
             body = self.engine.pin(request.api, request.body, number, may_reuse=may_reuse, adapters=adapters)
             if body != request.body:
-                content = json.dumps(body, ensure_ascii=False).encode(errors="backslashreplace")
+                content = encoded(body)
         is_resumable = bool(self.engine.has_resumable_streams and client.stream_id and request.field("stream"))
         # A stray turn waits until every taken slot is answering. This one is about to, so look at the queue again.
         asyncio.get_running_loop().call_soon(self._scheduler.dispatch)
@@ -226,6 +257,8 @@ class Model:
     async def _prepare(self, slot: Slot, turn: Turn) -> None:
         if self.description.fills_one_slot_only:
             await self.saver.evict_all(turn.connection)
+        if self.read_ahead and turn.purpose is Purpose.SIDE:
+            self.read_ahead.note_displaced(slot, turn)
         await self._save_what_would_be_lost(slot, turn)
         if not self._may_reuse(slot, turn):
             await self.saver.erase(slot, turn.connection)
@@ -262,6 +295,7 @@ class Model:
         # After an error or a cancel we do not know the slot's tokens. Saving it gives a file that lists them.
         if not slot.content or (slot.needs_saving and await self.saver.parker.would_bury(slot.content, turn)):
             await self.saver.save(slot, Occasion.STAYING)
+        await self.saver.save_if_overdue(slot)
 
     # After it has ended.
 
@@ -274,6 +308,9 @@ class Model:
             slot.mark_foreign(turn.owner, turn.request.api)
         elif reply.is_answered and (reply.total_tokens or not self.description.context):
             await self._note_answer(slot, turn)
+        elif content := await self._content_after_cancel(slot, turn):
+            slot.end_with(content)
+            await self._check_steering(slot, turn)
         else:
             slot.end_in_doubt()
         if reply.is_sent and reply.status is None and turn.client.gone.is_set():
@@ -282,7 +319,8 @@ class Model:
     async def _note_answer(self, slot: Slot, turn: Turn) -> None:
         reply, context = turn.client.reply, self.description.context
         length = reply.total_tokens or 0
-        content = Content(turn, length, is_answered=length > 0)
+        stored_tokens = timing.stored_after(slot.last_content, turn, reply.reused_tokens if length else None)
+        content = Content(turn, length, is_answered=length > 0, stored_tokens=stored_tokens)
         if isinstance(self.engine, TokenEngine):
             checkpoints = self.engine.checkpoints_of(reply.prompt_tokens or 0)
             content = plans.after_reading(slot.last_content, content, reply.reused_tokens, checkpoints)
@@ -292,6 +330,30 @@ class Model:
             slot.mark_foreign(turn.owner, turn.request.api)
         if context and self.description.shares_context and self.saver.tokens_beside(slot) + length >= context:
             self.doubt_slots()
+        await self._check_steering(slot, turn)
+
+    async def _content_after_cancel(self, slot: Slot, turn: Turn) -> Content | None:
+        """If the client hung up while the model was speaking, the slot holds the whole prompt and some of the reply.
+
+        Knowing that spares the next turn a save. It is None if the reply may have filled the context and been shifted.
+        """
+        engine, reply, before = self.engine, turn.client.reply, slot.last_content
+        is_speaking = reply.status == HTTPStatus.OK and reply.is_stream and reply.deltas and turn.client.gone.is_set()
+        if not (is_speaking and turn.is_cached and self._rows and self._prompts and isinstance(engine, TokenEngine)):
+            return None
+        try:
+            prompt = await self._prompts.of(turn)
+        except EngineError:
+            return None
+        length = plans.most_tokens_after_cancel(len(prompt.tokens), reply.deltas)
+        others = self.saver.tokens_beside(slot) if self.description.shares_context else 0
+        if not prompt.is_whole or length + others >= (self.description.context or 0):
+            return None
+        reused = (await self._reader.overlap(slot, prompt.tokens)).usable_tokens if self._reader else 0
+        content = Content(turn, length, stored_tokens=timing.stored_after(before, turn, reused))
+        return plans.after_reading(before, content, reused, engine.checkpoints_of(len(prompt.tokens)))
+
+    async def _check_steering(self, slot: Slot, turn: Turn) -> None:
         if self._steering and turn.placement is Placement.STEERED:
             with reported("the cache failed", turn.outcome.notes.append):
                 await self._steering.check(slot, turn)
@@ -301,8 +363,10 @@ class Model:
         await self._journal.add(turn, slot.number if slot else None, self.engine, self._token_s)
         read_tokens = (reply.prompt_tokens or 0) - reply.reused_tokens
         if read_tokens >= _LEAST_TIMED_TOKENS and reply.read_s:
-            self._token_s = reply.read_s / read_tokens
+            self._note_read_time(reply.read_s / read_tokens)
             await self._notes.put(_READ_TIME, self._token_s)
+        if self._adviser and self._prompts:
+            await self._adviser.advise(turn, self._prompts)
         if turn.is_cached and reply.prompt_tokens:
             self._files.count_request(reply.prompt_tokens, turn.reused_tokens, turn.outcome.reason)
             if self._is_traced and self._rows and self._prompts:

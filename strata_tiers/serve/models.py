@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from http import HTTPStatus
 
 from ..config import Config
+from ..config.prompt_rules import BUILT_IN_RULES
 from ..engines.llama.server import LlamaKind
 from ..engines.servers.actions import EngineChanged, SlotActions
 from ..engines.servers.connection import Connection, EngineError, Json
@@ -19,10 +20,15 @@ from ..engines.servers.scratch import Scratch
 from ..engines.strata.server import StrataKind
 from ..errors import ConfigError, StrataError
 from ..keyed import KeyedCache
+from .advice import Adviser
+from .clients.request import SHAPE_ERRORS, Request
 from .model import Model
 from .page.journal import Journal
 from .process import Supervisor, command_of_listener
+from .settings import Settings
 from .slots.turn import Turn
+from .steadier import Steadier
+from .stores.notes import Notes
 from .tasks import describe, reported, unless
 
 log = logging.getLogger("strata_tiers")
@@ -62,10 +68,13 @@ def _is_router(props: Json) -> bool:
 class Models:
     def __init__(
         self, cache: KeyedCache, config: Config, scratch: Scratch, journal: Journal, supervisor: Supervisor | None,
-        idle_s: float,
+        settings: Settings,
     ) -> None:  # fmt: skip
         self._cache, self._config, self._scratch, self._journal = cache, config, scratch, journal
-        self._supervisor, self._idle_s = supervisor, idle_s
+        self._supervisor, self._settings = supervisor, settings
+        rules = (*BUILT_IN_RULES, *config.prompt_rules)
+        self._steadier = Steadier(rules, Notes(cache)) if settings.steadies_prompts else None
+        self._adviser = None if settings.steadies_prompts else Adviser(rules)
         self._loaded: dict[str, _Loaded] = {}  # By the engine's run, as are the refusals.
         self._refusals: dict[str, _Refusal] = {}
         self._identifying = asyncio.Lock()
@@ -117,8 +126,16 @@ class Models:
             with suppress(EngineError):
                 await self._props_of_model(connection, autoload="false")
 
+    async def steadied(self, request: Request, connection: Connection, owner: bytes | None, run: str = "") -> Request:
+        """The request as --steady-prompts has it. One that cannot be edited goes to the engine as it is."""
+        if self._steadier:
+            # The engine is the one to answer a body of the wrong shape, and it will say what is wrong.
+            with reported("cannot steady a prompt"), suppress(*SHAPE_ERRORS):
+                return await self._steadier.steadied(request, connection, owner, run)
+        return request
+
     async def save_all(self, *, with_busy: bool = False) -> None:
-        await asyncio.gather(*(model.saver.save_all(with_busy=with_busy) for model in self.all))
+        await asyncio.gather(*(model.save_all(with_busy=with_busy) for model in self.all))
 
     def doubt_slots(self) -> None:
         for model in self.all:
@@ -128,13 +145,14 @@ class Models:
 
     async def serve(self, turn: Turn, props: Json | None, autoload: str) -> None:
         """`props` are from `admit`. `autoload` is what the request's query says of that."""
-        named = turn.connection
+        named, as_sent = turn.connection, turn.request
         for attempt in range(_ATTEMPTS):
             try:
                 if attempt:
                     props = await unless(turn.client.gone, self.admit(replace(named, model="")))
                 turn.connection = named if self.is_router else replace(named, model="")
                 model = await self.find(turn.connection, props, autoload, turn.client.gone)
+                turn.request = await self.steadied(as_sent, turn.connection, turn.owner, model.engine.actions.run)
                 await model.serve(turn)
                 return
             except EngineChanged as error:
@@ -145,6 +163,7 @@ class Models:
                 turn.why_uncached = describe(error)
                 log.debug("a request is not cached", exc_info=True)
                 break
+        turn.request = await self.steadied(as_sent, turn.connection, turn.owner)
         await self._pass_around(turn)
 
     async def _pass_around(self, turn: Turn) -> None:
@@ -249,7 +268,7 @@ class Models:
                 command = await asyncio.to_thread(command_of_listener, connection.url)
             surroundings = Surroundings(command, has_identity_text=bool(self._config.identity_text))
             engine = await kind.identify(connection, props, SlotActions(run, kind.run_of, self._scratch), surroundings)
-            model = Model(engine, self._cache, self._config, self._journal, self._idle_s)
+            model = Model(engine, self._cache, self._config, self._settings, self._journal, self._adviser)
             await model.open()
         except Exception as error:
             until = math.inf if isinstance(error, ConfigError) else time.monotonic() + _RETRY_S

@@ -99,14 +99,16 @@ def engine(program, models, started, tmp_path):
 
 @pytest.fixture
 def proxy(started, tmp_path, directory):
-    """`settings` are the config's, and `options` the command's."""
+    """`settings` are the config's. `ours` and `options` are the command's.
 
-    def proxy(options, idle=0, key="", environment=None, **settings):
+    Unless a test asks otherwise, each turn is saved at once, and what the engine reads does not depend on the clock.
+    """
+
+    def proxy(options, idle=0, ours=("--no-read-ahead",), key="", environment=None, **settings):
         defaults = {"directory": str(directory), "block": "64KiB", "ram": "32MiB", "disk": "256MiB", "warm": False}
         (config := tmp_path / f"config{len(started)}.json").write_text(json.dumps(defaults | settings))
-        started.append(
-            Proxy(["--config", config, "--idle", idle, *options], tmp_path, key=key, environment=environment)
-        )
+        own = [*ours] if idle is None else ["--idle", idle, *ours]
+        started.append(Proxy(["--config", config, *own, *options], tmp_path, key=key, environment=environment))
         return started[-1].start()
 
     return proxy

@@ -68,7 +68,7 @@ REMEDIES = [
         "test_a_router_swaps_models",
     ),
     Remedy(
-        "sleep", 4, "serve/slots/saver.py", "await self._engine.activity(slots[0].turns[-1].connection) or ()", "()",
+        "sleep", 4, "serve/slots/idler.py", "await self._engine.activity(slots[0].turns[-1].connection) or ()", "()",
         "flag_for_sleep_is_hidden",
     ),
     Remedy(

@@ -42,7 +42,7 @@ def holding(number, messages, **more):
         ("POST", b"/%u0073lots/0", Effect.SLOT_ACTION),
         ("POST", b"/v1/infill", Effect.UNKNOWN),
         ("POST", b"/anything/control", Effect.UNKNOWN),
-        ("POST", b"/v1/messages/count_tokens", Effect.NONE),
+        ("POST", b"/v1/messages/count_tokens", Effect.COUNTS_TOKENS),
         ("DELETE", b"/models", Effect.UNLOADS),
         ("GET", b"/%73lots", Effect.LISTS_SLOTS),
         ("GET", b"/strata/metrics", Effect.OURS),

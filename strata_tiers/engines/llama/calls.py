@@ -1,14 +1,19 @@
-"""The two calls to llama-server that both the probe and the engine's classes make."""
+"""The calls to llama-server that are made both by the engine's classes and before there is one."""
 
 from __future__ import annotations
 
 import json
 
-from ..servers.connection import Connection, EngineError
+from ..servers.connection import Connection, EngineError, Json
 from ..servers.engine import Adapters
 from ..servers.tokens import Tokens
 
 _EVENT = b"data: "
+
+
+async def render(connection: Connection, chat: Json) -> str:
+    """The prompt that the model's template makes of a chat completion."""
+    return str((await connection.call("/apply-template", chat))["prompt"])
 
 
 async def tokenize(connection: Connection, text: str, *, is_start: bool = True) -> Tokens:

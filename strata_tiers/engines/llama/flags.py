@@ -11,12 +11,13 @@ from ...errors import ConfigError
 from ..servers.kind import Command
 
 _SPELLINGS = {
+    "--batch-size": ("-b",),
     "--cache-ram": ("-cram",),
     "--mmproj": ("-mm",),
     "--ctx-checkpoints": ("-ctxcp", "--swa-checkpoints"),
     "--hf-repo": ("-hf", "-hfr"),
 }
-_VARIABLES = {"--api-key": "LLAMA_API_KEY", "--slots": "LLAMA_ARG_ENDPOINT_SLOTS"}
+_VARIABLES = {"--api-key": "LLAMA_API_KEY", "--batch-size": "LLAMA_ARG_BATCH", "--slots": "LLAMA_ARG_ENDPOINT_SLOTS"}
 # Clients connect to `serve`, so these now describe it. The engine gets a private port and folder.
 _TAKEN_OVER = ("--host", "--port", "--ssl-key-file", "--ssl-cert-file", "--slot-save-path")
 _NO_SLOTS_VARIABLE = "LLAMA_ARG_NO_ENDPOINT_SLOTS"
@@ -70,6 +71,11 @@ def projector_files(command: Command, model: Path) -> list[Path]:
 def sleep_after_s(command: Command) -> float | None:
     seconds = value(command, "--sleep-idle-seconds")
     return float(seconds) if seconds.isdigit() else None
+
+
+def batch_tokens(command: Command) -> int | None:
+    tokens = value(command, "--batch-size")
+    return int(tokens) if tokens.isdecimal() else None
 
 
 def warnings(command: Command) -> list[str]:

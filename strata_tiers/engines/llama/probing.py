@@ -114,6 +114,7 @@ async def probe(connection: Connection, props: Json, actions: SlotActions, surro
         context=props["default_generation_settings"]["n_ctx"],
         shares_context=shares_context,
         fills_one_slot_only=fills_one_slot_only,
+        batch_tokens=(command and flags.batch_tokens(command)) or Description.batch_tokens,
         has_adapters=bool(adapters),
         caches_images=bool(projector),
         token_bytes=examined.token_bytes,

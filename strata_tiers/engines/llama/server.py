@@ -96,7 +96,7 @@ class LlamaServer(TokenEngine):
         return None
 
     async def tokenize_chat(self, connection: Connection, chat: Json) -> list[Tokens]:
-        rendered = (await connection.call("/apply-template", chat))["prompt"]
+        rendered = await calls.render(connection, chat)
         marker = self._findings.media_marker
         first, *later = rendered.split(marker) if marker else [rendered]
         pieces = [await calls.tokenize(connection, first)]
@@ -138,7 +138,7 @@ class LlamaServer(TokenEngine):
         return file
 
     def checkpoints_of(self, prompt_tokens: int) -> list[int]:
-        return [prompt_tokens - offset for offset in _CHECKPOINT_OFFSETS if prompt_tokens > offset]
+        return [max(0, prompt_tokens - offset) for offset in _CHECKPOINT_OFFSETS]
 
 
 class Version2(LlamaServer):

@@ -66,6 +66,7 @@ class Description:
     context: int | None = None  # The tokens that a slot can hold, if that is known.
     shares_context: bool = False  # Whether that is for all its slots together.
     fills_one_slot_only: bool = False  # Whether it may abort unless all its other slots are empty during a request.
+    batch_tokens: int = 2048  # How many it reads before it looks for other work.
     has_adapters: bool = False
     caches_images: bool = True
     token_bytes: int = 0  # What a token adds to a whole file, at most.

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from ...engines.servers.connection import Json
 from ...engines.servers.engine import Api
 
-# Claude Code puts a new stamp at the head of each request, and the engine overwrites it.
+# Older releases of Claude Code put a new `cch` value at the head of each request, and the engine overwrites it.
 _BILLING_STAMP = re.compile(r"\A(x-anthropic-billing-header:.*?cch=).{5}(?=;)", re.DOTALL)
 _MEDIA_TYPES = ("image_url", "input_audio", "input_video", "video_url")
 _EMPTY_MEDIA_URL = "data:image/png;base64,AAAA"
@@ -36,7 +36,7 @@ def _image(url: str) -> Json:
     return {"type": "image_url", "image_url": {"url": url}}
 
 
-def _call(call_id: str, name: str, arguments: str) -> Json:
+def tool_call(call_id: str, name: str, arguments: str) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
@@ -88,7 +88,7 @@ def _anthropic_messages(message: Json) -> Iterator[Json]:
     own = {
         "content": list(_anthropic_parts(blocks)),
         "tool_calls": [
-            _call(use["id"], use["name"], json.dumps(use["input"], ensure_ascii=False, separators=(",", ":")))
+            tool_call(use["id"], use["name"], json.dumps(use["input"], ensure_ascii=False, separators=(",", ":")))
             for use in of_type("tool_use")
         ],
         "reasoning_content": "".join(block["thinking"] for block in of_type("thinking")),
@@ -142,7 +142,7 @@ def _add_responses_item(messages: list[Json], item: Json) -> None:
         messages.append({"role": "assistant"})
     reply = messages[-1]
     if kind == "function_call":
-        reply.setdefault("tool_calls", []).append(_call(item["call_id"], item["name"], item["arguments"]))
+        reply.setdefault("tool_calls", []).append(tool_call(item["call_id"], item["name"], item["arguments"]))
     elif kind == "reasoning":
         reply.setdefault("content", [])
         reply["reasoning_content"] = item["content"][0]["text"]
@@ -171,44 +171,3 @@ def without_media_data(chat: Json) -> Json:
         content = message.get("content")
         messages.append(message | {"content": list(map(emptied, content))} if isinstance(content, list) else message)
     return chat | {"messages": messages}
-
-
-def title_of(chat: Json) -> str:
-    """Its first user message. Agents put their own notes before the user's words, in tags."""
-    content = next((message.get("content") for message in chat["messages"] if message["role"] == "user"), None) or ""
-    texts = [content] if isinstance(content, str) else [str(part.get("text", "")) for part in content]
-    return " ".join(sorted(texts, key=lambda text: text.lstrip().startswith("<")))
-
-
-# What a conversation may become. A prompt's common prefix with each shows where a state will be needed.
-
-_ANOTHER_USER = {"role": "user", "content": "~"}
-
-
-def with_user_turn(chat: Json) -> Json:
-    return chat | {"messages": [*chat["messages"], {"role": "assistant", "content": "~"}, _ANOTHER_USER]}
-
-
-def with_tool_turns(chat: Json) -> list[Json]:
-    """Some clients send the model's thinking back, and some do not."""
-    call = _call("a" * 9, chat["tools"][0]["function"]["name"], "{}")
-    reply = {"role": "assistant", "content": "", "tool_calls": [call]}
-    result = {"role": "tool", "tool_call_id": call["id"], "content": "~"}
-    return [
-        chat | {"messages": [*chat["messages"], each, result]} for each in (reply, reply | {"reasoning_content": "~"})
-    ]
-
-
-def with_other_opening(chat: Json) -> Json:
-    """Another conversation with the same system prompt and tools."""
-    system = [message for message in chat["messages"][:1] if message["role"] != "user"]
-    return chat | {"messages": [*system, _ANOTHER_USER]}
-
-
-def with_other_question(chat: Json, index: int) -> Json:
-    """The chat after an edit of the user's message at this index."""
-    return chat | {"messages": [*chat["messages"][:index], _ANOTHER_USER]}
-
-
-def without_generation_prompt(chat: Json) -> Json:
-    return chat | {"add_generation_prompt": False}

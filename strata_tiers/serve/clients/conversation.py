@@ -10,7 +10,8 @@ from itertools import takewhile
 from os.path import commonprefix
 
 from ...engines.servers.connection import Json
-from . import chats
+from . import questions
+from .questions import Question
 
 RawPrompt = str | list[int]  # A completion's text, or its tokens.
 
@@ -61,9 +62,21 @@ class Conversation:
     def roles(self) -> list[str]:
         return [message["role"] for message in self.chat["messages"]] if self.chat else []
 
+    @cached_property
+    def first_question(self) -> Question | None:
+        return questions.first_question(self.chat) if self.chat else None
+
+    @cached_property
+    def last_question(self) -> Question | None:
+        return questions.last_question(self.chat) if self.chat else None
+
     @property
-    def title(self) -> str | None:
-        return chats.title_of(self.chat) if self.chat else None
+    def title(self) -> str:
+        return self.first_question.text if self.first_question else ""
+
+    @property
+    def has_reply(self) -> bool:
+        return "assistant" in self.roles
 
     @property
     def has_tools(self) -> bool:
@@ -76,17 +89,21 @@ class Conversation:
         return "tool" in since_last_reply
 
     @property
-    def last_question(self) -> int:
-        """The index of the last user's message, or 0."""
-        return max((index for index, role in enumerate(self.roles) if role == "user"), default=0)
+    def ends_with_question(self) -> bool:
+        """Whether the model has yet to reply to the person's last words."""
+        return self.last_question is not None and "assistant" not in self.roles[self.last_question.message :]
 
-    @cached_property
+    @property
     def first_question_end(self) -> int:
-        """The messages up to the first user's. Two requests that share these are taken for one conversation."""
+        """The messages up to the person's first words. Requests that share these are taken for one conversation."""
         if not self.chat:
             return _OPENING_PIECES
-        before_user = list(takewhile(lambda role: role != "user", self.roles))
-        return len(before_user) + 1
+        return self.first_question.message + 1 if self.first_question else len(self.roles) + 1
+
+    @property
+    def opening_bytes(self) -> int:
+        """The text up to the end of the first question. Its tokens are fewer than that."""
+        return self.ends[min(self.first_question_end, len(self.ends)) - 1] if self.chat else 0
 
     def shared_messages(self, other: Conversation) -> int:
         return len(commonprefix([self.digests, other.digests]))

@@ -1,4 +1,4 @@
-"""What the engine says that it reused and read, picked out of a reply as it passes."""
+"""What the engine says that it reused and read, and how it ended, picked out of a reply as it passes."""
 
 from __future__ import annotations
 
@@ -16,9 +16,12 @@ _END = re.compile(rb'\ndata: \[DONE\]|\nevent: (?:message_stop|response\.(?:comp
 _CUT_SHORT = re.compile(
     rb'"(?:finish_reason|stop_reason|stop_type|reason)": ?"(?:length|max_(?:output_)?tokens|limit)"'
 )
+_CALLS_TOOL = re.compile(rb'"finish_reason": ?"tool_calls"|"type": ?"(?:tool_use|function_call|custom_tool_call)"')
+_DELTA = re.compile(rb'"(?:content|reasoning_content|arguments|text|thinking|partial_json|delta)":"[^"]')
 _REUSED = ("cache_n", "cache_read_input_tokens", "cached_tokens")
 # A match can lie across two chunks, so this much of each is searched again with the next.
 _OVERLAP_BYTES = 64
+_MOST_KEPT_BYTES = 16 << 20  # A stream of about 60,000 tokens.
 
 
 def error_body(status: int, message: str, kind: str = "proxy_error") -> bytes:
@@ -31,8 +34,12 @@ class Reply:
         self.status: int | None = None  # None until the engine's headers have come.
         self.is_complete = False  # The engine has finished, though the last bytes may still be on their way.
         self.is_cut_short = False  # It stopped at the client's limit of tokens.
+        self.calls_tool = False
+        self.is_stream = False
+        self.deltas = 0  # About how many of a stream's events had the model's words. Most have one token.
         self._counts: dict[str, int] = {}
-        self._overlap, self._is_stream = b"", False
+        self._overlap = b""
+        self._content: bytearray | None = bytearray()
         self._sent_at: float | None = None
         self._first_chunk_at: float | None = None
 
@@ -40,8 +47,8 @@ class Reply:
         self._sent_at = time.monotonic()
 
     def note_headers(self, status: int, content_type: str) -> None:
-        self.status, self._is_stream = status, content_type == "text/event-stream"
-        self.is_complete = not self._is_stream
+        self.status, self.is_stream = status, content_type == "text/event-stream"
+        self.is_complete = not self.is_stream
 
     def note_chunk(self, chunk: bytes) -> None:
         text = self._overlap + chunk
@@ -49,8 +56,19 @@ class Reply:
         self._counts |= {name.decode(): int(digits) for name, digits in _COUNT.findall(text)}
         self.is_complete |= bool(_END.search(text))
         self.is_cut_short |= bool(_CUT_SHORT.search(text))
+        self.calls_tool |= bool(_CALLS_TOOL.search(text))
+        self.deltas += len(_DELTA.findall(chunk))
+        if self._content is not None and len(self._content) + len(chunk) <= _MOST_KEPT_BYTES:
+            self._content += chunk
+        else:
+            self._content = None
         if self._first_chunk_at is None:
             self._first_chunk_at = time.monotonic()
+
+    @property
+    def content(self) -> bytes | None:
+        """The body so far. None if it was too long to keep."""
+        return None if self._content is None else bytes(self._content)
 
     def _first_of(self, *names: str) -> int | None:
         return next((self._counts[name] for name in names if name in self._counts), None)
@@ -94,6 +112,6 @@ class Reply:
         """How long the engine took to read the prompt."""
         if "prompt_ms" in self._counts:
             return self._counts["prompt_ms"] / 1000
-        if self._is_stream and self._first_chunk_at is not None and self._sent_at is not None:
+        if self.is_stream and self._first_chunk_at is not None and self._sent_at is not None:
             return self._first_chunk_at - self._sent_at
         return None

@@ -9,11 +9,12 @@ from ...engines.servers.connection import Json
 from ...engines.servers.engine import Api
 from . import chats
 from .conversation import Conversation, RawPrompt
+from .threads import Headers, Thread, thread_of
 
 # Without its field, the engine refuses a request before it looks for a slot.
 _REQUIRED_FIELDS = {Api.COMPLETION: "prompt", Api.CHAT: "messages", Api.MESSAGES: "messages", Api.RESPONSES: "input"}
 # What reading a body of an unexpected shape can raise. The engine may still accept such a body.
-_SHAPE_ERRORS = (KeyError, IndexError, TypeError, AttributeError, ValueError, RecursionError)
+SHAPE_ERRORS = (KeyError, IndexError, TypeError, AttributeError, ValueError, RecursionError)
 
 
 @dataclass(frozen=True)
@@ -25,14 +26,20 @@ class Request:
     why_uncached: str = ""
     fits_one_slot: bool = False  # Whether it is known to be one prompt with one reply.
     is_invalid: bool = False  # Whether the engine is sure to refuse it, without touching a slot.
+    thread: Thread | None = None  # None if the client does not name its session.
 
     def field(self, name: str) -> object:
         return self.body.get(name) if self.body else None
 
 
-def read_request(api: Api, content: bytes, *, is_encoded: bool = False) -> Request:
-    """`is_encoded` is for a form or a compressed body, which the engine reads and we do not."""
-    if is_encoded:
+def encoded(body: Json) -> bytes:
+    return json.dumps(body, ensure_ascii=False).encode(errors="backslashreplace")
+
+
+def read_request(api: Api, content: bytes, headers: Headers | None = None) -> Request:
+    headers = headers or {}
+    is_form = headers.get("content-type", "").lower().startswith("multipart/")
+    if is_form or headers.get("content-encoding"):  # The engine reads these, and we do not.
         return Request(api, content, why_uncached="its body is not plain JSON")
     try:
         # The engine's parser takes a zero byte for the end of its input.
@@ -46,12 +53,12 @@ def read_request(api: Api, content: bytes, *, is_encoded: bool = False) -> Reque
     if api is Api.OTHER:
         return Request(api, content, body, why_uncached="it is no completion")
     try:
-        return _read_completion(api, content, body)
-    except _SHAPE_ERRORS:
+        return _read_completion(api, content, body, headers)
+    except SHAPE_ERRORS:
         return Request(api, content, body, why_uncached="its body was not understood")
 
 
-def _read_completion(api: Api, content: bytes, body: Json) -> Request:
+def _read_completion(api: Api, content: bytes, body: Json, headers: Headers) -> Request:
     def uncached(reason: str, *, fits_one_slot: bool = True, is_invalid: bool = False) -> Request:
         return Request(api, content, body, None, reason, fits_one_slot, is_invalid)
 
@@ -74,9 +81,9 @@ def _read_completion(api: Api, content: bytes, body: Json) -> Request:
         return uncached("it sets lora in extra_params")
     try:
         conversation = Conversation.of_raw(raw, fields) if raw else Conversation.of_chat(chats.as_chat(api, fields))
-    except _SHAPE_ERRORS:
+    except SHAPE_ERRORS:
         return uncached("its messages were not understood")
-    return Request(api, content, body, conversation, fits_one_slot=True)
+    return Request(api, content, body, conversation, fits_one_slot=True, thread=thread_of(headers, body, conversation))
 
 
 def _only_prompt(prompt: object) -> RawPrompt | None:

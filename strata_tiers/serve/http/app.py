@@ -126,8 +126,7 @@ class Proxy:
 
     async def _take_turn(self, exchange: Exchange, route: Route, content: bytes, props: Json | None) -> None:
         caller, query = exchange.caller, HTTPConnection(exchange.scope).query_params
-        is_form = caller.header(b"content-type").lower().startswith(b"multipart/")
-        request = read_request(route.api, content, is_encoded=is_form or bool(caller.header(b"content-encoding")))
+        request = read_request(route.api, content, caller.first_headers)
         connection = self._upstream.connection(caller.key_headers, _model_name(request.field("model")))
         exchange.api = route.api
         turn = Turn(request, route.path, owner_of(caller.key), connection, exchange)
@@ -143,8 +142,16 @@ class Proxy:
                 await self._models.save_all()
             elif self._models.is_router and route.effect is not Effect.UNKNOWN:
                 await self._before_naming(exchange.caller, exchange.scope, content)
+        if route.effect is Effect.COUNTS_TOKENS:
+            content = await self._steadied(exchange.caller, route, content)
         hides_slots = route.path == "/props" and exchange.scope["method"] == "GET" and not self._shows_slots
         await exchange.forward(content, rewrite=_with_slots_off if hides_slots else None)
+
+    async def _steadied(self, caller: Caller, route: Route, content: bytes) -> bytes:
+        """A template that refuses a client's prompt refuses to count its tokens too."""
+        request = read_request(route.api, content, caller.first_headers)
+        name = _model_name(request.field("model")) if self._models.is_router else ""
+        return (await self._models.steadied(request, self._upstream.connection(caller.key_headers, name), None)).content
 
     async def _before_naming(self, caller: Caller, scope: Scope, content: bytes) -> None:
         """A router takes the model from a POST's body, and from any other request's query."""

@@ -78,6 +78,11 @@ class Caller:
         return _as_text(self._headers)
 
     @property
+    def first_headers(self) -> dict[str, str]:
+        """By name. Of a header that is repeated, this has the first, which is the one that the engine reads."""
+        return dict(reversed(self.headers))
+
+    @property
     def key_headers(self) -> dict[str, str]:
         return dict(_as_text(pair for pair in self._headers if pair[0] in _KEY_HEADERS))
 

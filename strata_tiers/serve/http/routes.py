@@ -13,6 +13,7 @@ class Effect(enum.Enum):
     OURS = "it is for the status page"
     NONE = "it uses no slot"
     USES_SLOT = "it has a prompt"
+    COUNTS_TOKENS = "it has a prompt, which is only counted"
     UNLOADS = "it may unload a model"
     SLOT_ACTION = "it would save, restore or erase a slot behind our back"
     LISTS_SLOTS = "it shows what the slots are doing"
@@ -36,11 +37,16 @@ _USING_SLOTS = {
     "/audio/speech /v1/audio/speech /audio/transcriptions /v1/audio/transcriptions",
 }
 _API_OF_PATH = {path: api for api, paths in _USING_SLOTS.items() for path in paths.split()}
+_COUNTING = {
+    "/v1/messages/count_tokens": Api.MESSAGES,
+    "/chat/completions/input_tokens": Api.CHAT,
+    "/v1/chat/completions/input_tokens": Api.CHAT,
+    "/responses/input_tokens": Api.RESPONSES,
+    "/v1/responses/input_tokens": Api.RESPONSES,
+}
 _SLOTLESS = {
     "/tokenize", "/detokenize", "/apply-template", "/props", "/lora-adapters", "/tools", "/cors-proxy",
-    "/v1/streams/lookup", "/v1/chat/completions/control", "/v1/messages/count_tokens",
-    "/chat/completions/input_tokens", "/v1/chat/completions/input_tokens",
-    "/responses/input_tokens", "/v1/responses/input_tokens",
+    "/v1/streams/lookup", "/v1/chat/completions/control",
 }  # fmt: skip
 _UNLOADING = {"/models", "/models/load", "/models/unload", "/unload"}
 _READING_METHODS = ("GET", "HEAD", "OPTIONS")
@@ -74,6 +80,8 @@ def route_of(method: str, raw_path: bytes, api_prefix: str = "") -> Route:
         return Route(Effect.UNLOADS, path)
     if method != "POST" or path in _SLOTLESS:
         return Route(Effect.NONE, path)
+    if path in _COUNTING:
+        return Route(Effect.COUNTS_TOKENS, path, _COUNTING[path])
     if path in _API_OF_PATH:
         return Route(Effect.USES_SLOT, path, _API_OF_PATH[path])
     return Route(Effect.UNKNOWN, path)

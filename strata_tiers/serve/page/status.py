@@ -123,4 +123,10 @@ class Status(Collector):
         yield CounterMetricFamily(
             "strata_wasted_restores", "Restores that were not all reused", journal.wasted_restores
         )
+        read_ahead = [model.read_ahead for model in self._models.all if model.read_ahead]
+        yield CounterMetricFamily(
+            "strata_read_ahead_tokens", "Tokens that were read ahead", sum(each.read_tokens for each in read_ahead)
+        )
+        is_pending = any(each.has_work for each in read_ahead)
+        yield GaugeMetricFamily("strata_reading_ahead", "1 until the slots are ready for their next turns", is_pending)
         yield GaugeMetricFamily("strata_unsaved_slots", "Slots that are in use, or not parked yet", unsaved)

@@ -17,12 +17,13 @@ from ..stores.rows import RowStore
 from ..tasks import unless
 from . import plans
 from .parking import Occasion
-from .prompts import UNSETTLED_TOKENS, Prompts
+from .prompts import Prompts
 from .reading import Reader
 from .saver import Saver
 from .scheduler import Scheduler
 from .slot import Content, Slot, Unsaved
 from .turn import Prompt, Turn
+from .waypoints import Waypoints
 
 _REASONS = {
     "miss": "nothing stored begins like it",
@@ -101,25 +102,28 @@ class FileLoader(Loader):
 class RowLoader(Loader):
     def __init__(
         self, engine: TokenEngine, saver: Saver, scheduler: Scheduler, store: RowStore, prompts: Prompts,
-        whole_files: FileLoader | None,
+        reader: Reader, whole_files: FileLoader | None,
     ) -> None:  # fmt: skip
         """`whole_files` are those that an earlier release may have stored, if it did not understand this model."""
         super().__init__(engine, saver)
         self._scheduler, self._store, self._prompts, self._whole_files = scheduler, store, prompts, whole_files
-        self._reader, self._has_state = Reader(engine, prompts), store.codec.has_state
-        self._saves_checkpoints = engine.saves_checkpoints
+        self._reader, self._has_state = reader, store.codec.has_state
+        self._waypoints = Waypoints(engine, saver, prompts, reader)
 
     async def load(self, slot: Slot, turn: Turn) -> None:
         outcome, content, context = turn.outcome, slot.content, self._engine.description.context
         if content and (new_bytes := plans.small_step_bytes(content, turn, has_state=self._has_state)) is not None:
             await self._saver.make_room(slot, turn.connection, content.length + new_bytes)
+            await self._waypoints.save_before_reply(slot, turn, content.length + new_bytes)
             return
         prompt = await self._prompts.of(turn)
         if context and len(prompt.tokens) >= context:
             return  # The engine will refuse it.
         outcome.held = (await self._reader.overlap(slot, prompt.tokens)).usable_tokens
         await self._saver.make_room(slot, turn.connection, len(prompt.tokens))
+        is_parking = bool(self._saver.pending.subjects)
         match = await self._best_match(turn, prompt)
+        outcome.in_cache = None if is_parking else match.tokens
         is_mostly_new = max(match.tokens, outcome.held) < len(prompt.tokens) // 2
         if self._whole_files and is_mostly_new and await self._whole_files.restore(slot, turn):
             return
@@ -127,8 +131,8 @@ class RowLoader(Loader):
             await self._restore_rows(slot, turn, prompt.tokens, match)
         if match.matched >= outcome.held:
             self._explain(turn, prompt, match)
-        if self._has_state:
-            await self._take_states_on_the_way(slot, turn, prompt.tokens, match)
+        if self._has_state and not turn.is_expected:
+            await self._waypoints.visit(slot, turn, match.matched)
 
     async def _best_match(self, turn: Turn, prompt: Prompt) -> Matched:
         """What is on its way to the cache, or only in another slot, is waited for if it has more of the prompt."""
@@ -181,19 +185,3 @@ class RowLoader(Loader):
             outcome.notes.append("it has a new image")
         elif match.reason == "diverged" or (match.reason == "no_state" and match.matched < len(prompt.tokens) - 1):
             outcome.diverged_at = match.matched
-
-    async def _take_states_on_the_way(self, slot: Slot, turn: Turn, prompt: Tokens, match: Matched) -> None:
-        """Some states can be had only while the engine reads past them."""
-        have_tokens, forks = max(turn.outcome.held, turn.outcome.restored), {match.matched}
-        if not have_tokens and not self._saves_checkpoints:
-            forks.add(await self._prompts.opening_end(turn))
-        for fork in plans.forks_worth_a_state(forks, have_tokens, prompt):
-            await self._reader.read(slot, turn, prompt.cut(0, fork))
-            await self._saver.save(slot, Occasion.FORK)
-            have_tokens = fork
-        # The next raw prompt may differ from this one in its last tokens, before the engine's last checkpoint. The
-        # engine would then go back a whole batch, to the checkpoint before. Having it read up to just before those
-        # tokens first makes it take a checkpoint there.
-        pause = len(prompt) - UNSETTLED_TOKENS + 2
-        if not turn.conversation.chat and pause - have_tokens > plans.LEAST_STATE_TOKENS:
-            await self._reader.read(slot, turn, prompt.cut(0, pause))

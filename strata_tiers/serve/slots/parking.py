@@ -8,7 +8,6 @@ from __future__ import annotations
 import abc
 import asyncio
 import enum
-from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,7 +18,6 @@ from ...engines.servers.engine import Engine, TokenEngine
 from ...engines.servers.scratch import ScratchFile
 from ...engines.servers.tokens import Tokens
 from ..clients import chats
-from ..clients.conversation import Conversation
 from ..stores.files import FileStore
 from ..stores.rows import RowStore, Stop
 from . import plans
@@ -29,7 +27,6 @@ from .turn import Turn
 
 Park = Callable[[], Awaitable[None]]
 
-_MOST_BRANCHES = 16
 _CHECKPOINTS_BEYOND_KNOWN = 2  # The engine also takes some where a user's message begins.
 
 
@@ -37,7 +34,9 @@ class Occasion(enum.Enum):
     IDLE = "nobody is waiting, and the save is cut short if somebody comes"
     STAYING = "the conversation will go on in this slot"
     LEAVING = "the slot is about to be overwritten, or the engine to end"
-    FORK = "the slot holds just a prefix that other conversations share"
+    LEAVING_IDLY = "the slot is about to be overwritten by reading ahead, which a request would cancel"
+    STOP = "the slot holds just the tokens up to a stop"
+    KEPT_STOP = "the same, for a stop whose state is exempt from thinning"
 
 
 @dataclass(frozen=True)
@@ -83,21 +82,14 @@ class FileParker(Parker):
             return None
         saving.files.append(file)
         slot.mark_saved(content)
-        return partial(asyncio.to_thread, self._store.store, conversation, turn.salt, file.path, content.length)
-
-
-@dataclass(frozen=True, eq=False)
-class _Branch:
-    """The tokens that were last parked of a conversation."""
-
-    conversation: Conversation
-    salt: bytes
-    tokens: Tokens
+        return partial(
+            asyncio.to_thread, self._store.store, conversation, turn.salt, file.path, content.length, turn.label
+        )
 
 
 @dataclass(frozen=True)
 class _Rewound:
-    """A second save, of the slot taken back to a stop."""
+    """One more save, of the slot taken back to a stop."""
 
     file: SlotFile
     stop: Stop
@@ -110,7 +102,6 @@ class RowParker(Parker):
     def __init__(self, engine: TokenEngine, store: RowStore, prompts: Prompts) -> None:
         self._engine, self._store, self._prompts = engine, store, prompts
         self._has_state = store.codec.has_state
-        self._branches: deque[_Branch] = deque(maxlen=_MOST_BRANCHES)
 
     async def would_bury(self, content: Content, turn: Turn) -> bool:
         """True if this turn begins a tool loop whose thinking the template later drops.
@@ -120,7 +111,8 @@ class RowParker(Parker):
         if not self._has_state or self._engine.saves_checkpoints:
             return False
         begins_loop = turn.conversation.is_in_tool_loop and not content.turn.conversation.is_in_tool_loop
-        return begins_loop and await self._prompts.drops_tool_loop(turn)
+        is_at_stake = plans.is_worth_a_state(content.turn.client.reply.prompt_tokens or 0, content.stored_tokens)
+        return begins_loop and is_at_stake and await self._prompts.drops_tool_loop(turn)
 
     async def save(self, saving: Saving) -> Park | None:
         slot = saving.slot
@@ -138,11 +130,12 @@ class RowParker(Parker):
         if self._engine.saves_checkpoints:
             content = replace(content, checkpoints=[checkpoint.tokens for checkpoint in parsed.checkpoints])
         slot.mark_saved(content)
-        if saving.occasion is Occasion.FORK:
-            return partial(self._park, content.turn, parsed, [Stop(len(parsed.tokens), keep=True)])
-        needs_rewind = self._has_state and not self._engine.saves_checkpoints
-        earlier = await self._save_earlier(saving, content, parsed) if needs_rewind else None
-        return partial(self._park_turn, content, parsed, earlier)
+        if saving.occasion in (Occasion.STOP, Occasion.KEPT_STOP):
+            stop = Stop(len(parsed.tokens), keep=saving.occasion is Occasion.KEPT_STOP)
+            return partial(self._park, content.turn, parsed, [stop])
+        needs_rewind = self._has_state and not self._engine.saves_checkpoints and not content.turn.is_expected
+        rewound = await self._save_earlier(saving, content, parsed) if needs_rewind else []
+        return partial(self._park_turn, content, parsed, rewound)
 
     def _expected_bytes(self, slot: Slot) -> int:
         content = slot.content
@@ -178,78 +171,92 @@ class RowParker(Parker):
             is_cut_short=content.turn.client.reply.is_cut_short,
         )  # fmt: skip
 
-    async def _save_earlier(self, saving: Saving, content: Content, whole: SlotFile) -> _Rewound | None:
-        """The file has no checkpoints. So take the engine back to where the next turn resumes, and save again."""
-        slot, turn = saving.slot, content.turn
-        trusted, prompt = await self._trusted_tokens(content, whole.tokens), (await self._prompts.of(turn)).tokens
-        stops = await self._prompts.next_turn_stops(turn)
-        stop = plans.stop_to_rewind_to(stops, len(prompt), trusted)
-        if not stop or self._store.codec.reaches(whole, stop.tokens):
-            return None
-        if saving.occasion is Occasion.IDLE and saving.is_anyone_waiting():
-            slot.mark_unsaved(content)
-            return None
-        keeps_reply = saving.occasion is not Occasion.LEAVING and await self._is_reply_wanted(content, stops, trusted)
-        tokens, put_back = prompt.cut(0, stop.tokens), saving.files[0] if keeps_reply else None
-        slot.doubt()
-        size = self._store.codec.file_bytes(len(tokens), 0)
-        file = await self._engine.save_earlier(turn.connection, slot.number, tokens, turn.adapters, size, put_back)
-        after = content if keeps_reply else Content(turn, len(tokens), tokens)
-        slot.mark_saved(plans.after_reading(content, after, len(tokens), []))
-        if not file:
-            return None
-        saving.files.append(file)
-        parsed = await asyncio.to_thread(_read, file)
-        return _Rewound(parsed, replace(stop, tokens=parsed.tokens.common(prompt)))
+    async def _stored_before(self, turn: Turn, tokens: int) -> int:
+        """The last of the prompt's first tokens at which the cache has a state."""
+        prefix = (await self._prompts.of(turn)).tokens.cut(0, tokens)
+        return (await asyncio.to_thread(self._store.match, prefix, turn.salt, with_last_token=True)).tokens
 
-    async def _park_turn(self, content: Content, file: SlotFile, earlier: _Rewound | None) -> None:
+    async def _question_stop(self, turn: Turn) -> Stop | None:
+        """The place before the person's last words, unless the cache has a state there or a little earlier."""
+        tokens = await self._prompts.last_question_start(turn)
+        return Stop(tokens) if plans.is_worth_a_state(tokens, await self._stored_before(turn, tokens)) else None
+
+    async def _stops_to_rewind_to(self, content: Content, whole: SlotFile, trusted: int) -> list[Stop]:
+        """The latest is first, because going back drops the engine's later checkpoints."""
+        turn, stops = content.turn, []
+        prompt_tokens = len((await self._prompts.of(turn)).tokens)
+        near_end = plans.stop_to_rewind_to(await self._prompts.next_turn_stops(turn), prompt_tokens, trusted)
+        if near_end and await self._stored_before(turn, near_end.tokens) < near_end.tokens:
+            stops.append(near_end)
+        question = await self._question_stop(turn) if trusted >= prompt_tokens else None
+        if question and plans.can_go_back_cheaply(content, question.tokens):
+            stops.append(question)
+        return [stop for stop in stops if not self._store.codec.reaches(whole, stop.tokens)]
+
+    async def _save_earlier(self, saving: Saving, content: Content, whole: SlotFile) -> list[_Rewound]:
+        """The file has no checkpoints. So take the engine back to where later prompts resume, and save again."""
+        slot, turn, rewound = saving.slot, content.turn, []
+        trusted, prompt = await self._trusted_tokens(content, whole.tokens), (await self._prompts.of(turn)).tokens
+        stops = await self._stops_to_rewind_to(content, whole, trusted)
+        if not stops:
+            return []
+        if saving.occasion in (Occasion.IDLE, Occasion.LEAVING_IDLY) and saving.is_anyone_waiting():
+            slot.mark_unsaved(content)
+            return []
+        needs_whole = stops[-1].tokens < len(prompt) - plans.GENERATION_PROMPT_TOKENS or await self._is_reply_wanted(
+            content, await self._prompts.next_turn_stops(turn), trusted
+        )
+        puts_back = needs_whole and saving.occasion not in (Occasion.LEAVING, Occasion.LEAVING_IDLY)
+        for stop in stops:
+            tokens, put_back = prompt.cut(0, stop.tokens), saving.files[0] if puts_back and stop is stops[-1] else None
+            slot.doubt()
+            size = self._store.codec.file_bytes(len(tokens), 0)
+            file = await self._engine.save_earlier(turn.connection, slot.number, tokens, turn.adapters, size, put_back)
+            after = content if put_back else Content(turn, len(tokens), tokens)
+            slot.mark_saved(plans.after_reading(content, after, len(tokens), []))
+            if file:
+                saving.files.append(file)
+                parsed = await asyncio.to_thread(_read, file)
+                rewound.append(_Rewound(parsed, replace(stop, tokens=parsed.tokens.common(prompt))))
+        return rewound
+
+    async def _park_turn(self, content: Content, file: SlotFile, rewound: Sequence[_Rewound]) -> None:
         turn, trusted = content.turn, await self._trusted_tokens(content, file.tokens)
         if not self._has_state:
             await self._park(turn, file, [Stop(trusted)])
             return
-        if earlier:
-            await self._park(turn, earlier.file, [earlier.stop])
-        stops = await self._stops(content, trusted)
+        for each in reversed(rewound):
+            await self._park(turn, each.file, [each.stop])
+        stops = [*await self._stops_near_end(content, trusted), *await self._stops_further_back(turn)]
         await self._park(turn, file, [replace(stop, tokens=min(stop.tokens, trusted)) for stop in stops])
-        await self._leave_dead_branches(turn, file.tokens)
 
-    async def _stops(self, content: Content, trusted: int) -> list[Stop]:
+    async def _stops_near_end(self, content: Content, trusted: int) -> list[Stop]:
         turn, prompt = content.turn, (await self._prompts.of(content.turn)).tokens
+        if turn.is_expected:  # All of it was read so that the next turn could go on from there.
+            return [Stop(trusted, keep=turn.conversation.has_tools and trusted == len(prompt))]
         next_turn = await self._prompts.next_turn_stops(turn)
         # A state at the prompt's very end would not serve the same prompt again, of which one token must be read.
         stops = [replace(stop, tokens=min(stop.tokens, len(prompt) - 1)) for stop in next_turn]
         if await self._is_reply_wanted(content, next_turn, trusted):
             stops.append(Stop(trusted))
-        if self._engine.saves_checkpoints or self._store.codec.has_only_windows:  # The file may reach further back.
-            further_back = [Stop(await self._prompts.opening_end(turn), keep=True)]
-            # An edit of the last question can resume from the turn before it, unless that turn was never saved.
-            before_reply = turn.conversation.last_question - 1
-            if not any(len(branch.conversation.digests) >= before_reply for branch in self._branches_before(turn)):
-                further_back.append(Stop(await self._prompts.last_question_start(turn)))
-            for stop in further_back:
-                prefix = prompt.cut(0, stop.tokens)
-                match = await asyncio.to_thread(self._store.match, prefix, turn.salt, with_last_token=True)
-                if plans.is_worth_a_state(stop.tokens, match.tokens):
-                    stops.append(stop)
+        return stops
+
+    async def _stops_further_back(self, turn: Turn) -> list[Stop]:
+        """Those that a file reaches only through its checkpoints, or through the spare cells of a window."""
+        if not self._engine.saves_checkpoints and not self._store.codec.has_only_windows:
+            return []
+        stops = []
+        for end in await self._prompts.opening_ends(turn):
+            if plans.is_worth_a_state(end, await self._stored_before(turn, end)):
+                stops.append(Stop(end, keep=True))
+        if question := await self._question_stop(turn):
+            stops.append(question)
         return stops
 
     async def _park(self, turn: Turn, file: SlotFile, stops: Sequence[Stop]) -> None:
-        await asyncio.to_thread(self._store.park, file, turn.salt, stops, turn.conversation.title)
-
-    def _branches_before(self, turn: Turn) -> list[_Branch]:
-        own = [branch for branch in self._branches if branch.salt == turn.salt]
-        return [branch for branch in own if turn.conversation.continues(branch.conversation)]
-
-    async def _leave_dead_branches(self, turn: Turn, tokens: Tokens) -> None:
-        """If this turn has rewritten the end of the last one, such as a tool loop, the states there never hit again."""
-        earlier = self._branches_before(turn)
-        for branch in earlier:
-            self._branches.remove(branch)
-        self._branches.append(_Branch(turn.conversation, turn.salt, tokens))
-        for branch in earlier:
-            shared = branch.tokens.common(tokens)
-            if shared < min(len(branch.tokens), len(tokens)):
-                await asyncio.to_thread(self._store.drop_states, branch.tokens, turn.salt, shared)
+        is_any_kept = any(stop.keep for stop in stops)
+        opening_tokens = max(await self._prompts.opening_ends(turn), default=0) if is_any_kept else 0
+        await asyncio.to_thread(self._store.park, file, turn.salt, stops, turn.label, opening_tokens)
 
 
 def _read(file: ScratchFile) -> SlotFile:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from ...engines.servers.engine import Memory
 from ...engines.servers.tokens import Tokens
 from ..clients.conversation import Conversation
+from ..clients.threads import Purpose
 from ..stores.rows import Stop
 from .slot import Content, Empty, Foreign, Slot
 from .turn import Placement, Turn
@@ -21,7 +23,10 @@ _SMALL_STEP_BYTES = 4096
 GENERATION_PROMPT_TOKENS = 64
 # A shorter prefix or reply is read again sooner than a state of its own is saved and restored.
 LEAST_STATE_TOKENS = 64
+# The engine takes a checkpoint this far before a prompt's end, or where it begins to read if that is later.
+NEAR_END_TOKENS = 516
 _SPARE_CELLS = 512  # What the engine keeps of a sliding window beyond its size: one batch.
+_TOKENS_AFTER_HANG_UP = 512
 _MOST_CHECKPOINTS = 32  # The engine's own limit.
 
 
@@ -43,14 +48,45 @@ def _kinship(turn: Turn, slot: Slot) -> int:
         return int(slot.state == Foreign(turn.owner, turn.request.api))
     if not slot.turns:
         return 0
-    shared = turn.shared_messages(slot.turns[-1])
-    if turn.continues(slot.turns[-1]):
+    earlier = slot.turns[-1]
+    shared, thread, earlier_thread = turn.shared_messages(earlier), turn.request.thread, earlier.request.thread
+    if thread and earlier_thread and turn.owner == earlier.owner:
+        # Two sessions may begin with the same question. Only one that was forked from the other has its replies too.
+        is_fork = turn.continues(earlier) and earlier.conversation.has_reply
+        return shared + 1 if thread == earlier_thread or is_fork else 0
+    if turn.continues(earlier):
         return shared + 1
     return shared if shared >= turn.conversation.first_question_end else 0
 
 
+class _Need(enum.IntEnum):
+    """How much a slot's content is still needed. A turn takes the slot with the least."""
+
+    EMPTY = 0
+    FINISHED = 1  # A side request, or a subagent that has given its answer.
+    IN_USE = 2
+    ABOUT_TO_GO_ON = 3  # The main conversation of the very session that this side request or subagent works for.
+
+
+def _need(slot: Slot, turn: Turn) -> _Need:
+    if isinstance(slot.state, Empty):
+        return _Need.EMPTY
+    if not slot.turns:
+        return _Need.IN_USE
+    earlier = slot.turns[-1]
+    thread, earlier_thread = turn.request.thread, earlier.request.thread
+    if not earlier_thread:
+        # With no id to go by, one question with no tools is most often a request for a title, or the like.
+        conversation = earlier.conversation
+        is_one_question = conversation.chat and not conversation.has_tools and not conversation.has_reply
+        return _Need.FINISHED if is_one_question else _Need.IN_USE
+    if earlier.purpose is Purpose.MAIN:
+        return _Need.ABOUT_TO_GO_ON if thread and thread.session == earlier_thread.session else _Need.IN_USE
+    return _Need.IN_USE if earlier.client.reply.calls_tool else _Need.FINISHED
+
+
 def choose_slot(turn: Turn, slots: Sequence[Slot], taken: Collection[Slot], answering: Collection[Slot]) -> Slot | None:
-    """Its conversation's own, else an empty one, else the first of `slots`, which are in the order of their last use.
+    """Its conversation's own, else the least needed. Of equals it is the first of `slots`: the least recently used.
 
     None means that it has to wait. It waits for its own slot, too, while that is taken but not `answering`: such a
     slot is only being saved, or is about to be released.
@@ -61,8 +97,8 @@ def choose_slot(turn: Turn, slots: Sequence[Slot], taken: Collection[Slot], answ
     else:
         candidates = [slot for slot in slots if slot not in taken or (slot not in answering and _kinship(turn, slot))]
 
-    def preference(slot: Slot) -> tuple[int, bool, bool]:
-        return _kinship(turn, slot), slot not in taken, isinstance(slot.state, Empty)
+    def preference(slot: Slot) -> tuple[int, bool, int]:
+        return _kinship(turn, slot), slot not in taken, -_need(slot, turn)
 
     best = max(candidates, key=preference, default=None)
     return None if best in taken else best
@@ -81,6 +117,11 @@ def small_step_bytes(content: Content, turn: Turn, *, has_state: bool) -> int | 
         return None
     if has_state and last.is_in_tool_loop and not now.is_in_tool_loop:
         return None  # The template may now drop the thinking of the whole tool loop.
+    if (
+        has_state
+        and max(content.checkpoints, default=0) < (content.turn.client.reply.prompt_tokens or 0) - NEAR_END_TOKENS
+    ):
+        return None  # If the client has not sent the very tokens of the reply, the engine would go a long way back.
     known = len(last.digests)
     new_roles = now.roles[known:]
     if "assistant" in new_roles[1:]:
@@ -129,9 +170,9 @@ def sharing_pays(gain_tokens: int, tokens_to_save: int) -> bool:
 
 def after_reading(before: Content | None, after: Content, reused_tokens: int, new: Sequence[int]) -> Content:
     """`after` with the places that the engine can go back to. Reading a prompt drops the checkpoints past what it
-    reused, and takes `new` ones in what it reads."""
+    reused, and takes `new` ones in what it reads. One that would lie before that is taken where the reading begins."""
     kept = [at for at in before.checkpoints if at <= reused_tokens] if before else []
-    checkpoints = [*kept, *(at for at in new if at >= reused_tokens)][-_MOST_CHECKPOINTS:]
+    checkpoints = sorted({*kept, *(max(at, reused_tokens) for at in new)})[-_MOST_CHECKPOINTS:]
     return replace(after, checkpoints=checkpoints, restored_at=min(before.restored_at, reused_tokens) if before else 0)
 
 
@@ -143,15 +184,32 @@ def is_worth_a_state(tokens: int, stored_tokens: int) -> bool:
     return tokens - stored_tokens >= LEAST_STATE_TOKENS and restore_pays(tokens, stored_tokens)
 
 
-def forks_worth_a_state(forks: Collection[int], have_tokens: int, prompt: Tokens) -> list[int]:
-    """Of the places where other conversations part from a prompt, those at which to stop and save on the way past."""
+def shared_places(openings: Collection[int], fork: int, have_tokens: int, prompt: Tokens) -> list[int]:
+    """Where to take a state for other conversations, on the way from `have_tokens` to the prompt's end.
+
+    New sessions of the same client will part from this prompt at the `openings`. At `fork`, a stored conversation does.
+    That may be chance, so it needs more tokens before it to be worth a state.
+    """
     chosen = []
-    for fork in sorted(forks):
-        is_far_enough = fork - have_tokens >= max(LEAST_STATE_TOKENS, fork // 8)
-        if is_far_enough and fork < len(prompt) - 1 and not prompt.cut(0, fork).media:
-            chosen.append(fork)
-            have_tokens = fork
+    for place in sorted({*openings, fork}):
+        is_worth = is_worth_a_state(place, have_tokens) and (place in openings or place - have_tokens >= place // 8)
+        if is_worth and place < len(prompt) - 1 and not prompt.cut(0, place).media:
+            chosen.append(place)
+            have_tokens = place
     return chosen
+
+
+def can_go_back_cheaply(content: Content, tokens: int) -> bool:
+    """Whether the engine has a checkpoint at this token, or not far before it."""
+    return any(0 <= tokens - at <= NEAR_END_TOKENS + LEAST_STATE_TOKENS for at in (0, *content.checkpoints))
+
+
+def most_tokens_after_cancel(prompt_tokens: int, deltas: int) -> int:
+    """An upper bound of what a slot holds whose client hung up after `deltas` events of its reply.
+
+    An event can hold several tokens, and the engine goes on for up to a second before it notices.
+    """
+    return prompt_tokens + 2 * deltas + _TOKENS_AFTER_HANG_UP
 
 
 def trusted_tokens(held: Tokens, prompt: Tokens, *, is_whole: bool, is_answered: bool) -> int:

@@ -8,13 +8,16 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
 
+from ...config.prompt_rules import DATE, PromptRule
 from ...engines.servers.connection import EngineError, Json
 from ...engines.servers.engine import TokenEngine
 from ...engines.servers.tokens import Tokens
 from ...identity import Media
-from ..clients import chats
+from ..clients import chats, made_up, steady
+from ..clients.dialects import Dialect
 from ..stores.notes import Notes
 from ..stores.rows import Stop
 from .turn import Prompt, Turn
@@ -22,6 +25,7 @@ from .turn import Prompt, Turn
 _MOST_CLOSING_TOKENS = 8  # After an image, such as <|vision_end|>.
 # Where no template tells, the next prompt is taken to share all but this many of the last tokens.
 UNSETTLED_TOKENS = 16
+_MOST_OPENINGS = 64
 
 
 def _image_keys(turn: Turn, chat: Json) -> Iterator[bytes]:
@@ -50,8 +54,9 @@ class Prompts:
     what such files have shown, for later prompts with the same image.
     """
 
-    def __init__(self, engine: TokenEngine, images: Notes) -> None:
-        self._engine, self._images = engine, images
+    def __init__(self, engine: TokenEngine, images: Notes, rules: Sequence[PromptRule]) -> None:
+        self._engine, self._images, self._rules = engine, images, rules
+        self._opening_ends: OrderedDict[bytes, list[int]] = OrderedDict()  # By the digest of the first question.
 
     async def of(self, turn: Turn) -> Prompt:
         if turn.prompt is None:
@@ -106,25 +111,68 @@ class Prompts:
             start = end + len(text)
         turn.prompt = None
 
-    async def _shared_with(self, turn: Turn, made_up: Json) -> int | None:
+    async def _shared_with(self, turn: Turn, other: Json) -> int | None:
         """The tokens that a made-up chat shares with the turn's prompt. None if the template refuses that chat."""
         prompt = await self.of(turn)
         try:
-            return prompt.tokens.common((await self._of_chat(turn, made_up)).tokens)
+            return prompt.tokens.common((await self._of_chat(turn, other)).tokens)
         except EngineError as error:
             if error.is_unavailable:
                 raise
             return None
 
-    async def opening_end(self, turn: Turn) -> int:
+    async def system_prompt_end(self, turn: Turn) -> int:
         """Where its system prompt and tools end, or 0."""
         chat = turn.conversation.chat
-        return (chat and await self._shared_with(turn, chats.with_other_opening(chat))) or 0
+        return (chat and await self._shared_with(turn, made_up.with_other_opening(chat))) or 0
+
+    async def start_of_match(self, turn: Turn, rule: PromptRule) -> int:
+        """Where the text that a rule matches begins, or 0."""
+        chat = turn.conversation.chat
+        if not chat or not steady.find(Dialect(), chat, rule):
+            return 0
+        other = steady.replaced(Dialect(), made_up.with_other_opening(chat), rule, made_up.OTHER_TEXT)
+        return await self._shared_with(turn, other) or 0
+
+    async def opening_ends(self, turn: Turn) -> list[int]:
+        """Where the same client's other sessions will part from this prompt, in order.
+
+        That is at a date if they are of another day, after the system prompt if they are in another folder, and
+        otherwise at the question. A stamp differs in each session, so nothing after one is shared.
+        """
+        conversation = turn.conversation
+        if not conversation.chat or not conversation.first_question:
+            return []
+        key = conversation.digests[conversation.first_question.message]
+        if (ends := self._opening_ends.get(key)) is None:
+            other_question = made_up.with_other_question(conversation.chat, conversation.first_question)
+            places = {await self.system_prompt_end(turn), await self._shared_with(turn, other_question) or 0}
+            starts = {rule: await self.start_of_match(turn, rule) for rule in self._rules}
+            places.update(starts.values())
+            stamps = [start for rule, start in starts.items() if start and rule.kind != DATE]
+            ends = sorted(place for place in places if 0 < place <= min(stamps, default=place))
+            self._opening_ends[key] = ends
+            if len(self._opening_ends) > _MOST_OPENINGS:
+                self._opening_ends.popitem(last=False)
+        return ends
 
     async def last_question_start(self, turn: Turn) -> int:
-        """Where its last user's message begins, which is the one that people edit, or 0."""
-        chat, index = turn.conversation.chat, turn.conversation.last_question
-        return (chat and await self._shared_with(turn, chats.with_other_question(chat, index))) or 0
+        """Where the person's last words begin, which are those that people edit, or 0."""
+        chat, question = turn.conversation.chat, turn.conversation.last_question
+        return (chat and question and await self._shared_with(turn, made_up.with_other_question(chat, question))) or 0
+
+    async def next_turn(self, turn: Turn, answer: str) -> Tokens | None:
+        """The prompt that follows this answer, up to the person's next words. None if the template refuses it."""
+        assert turn.conversation.chat
+        try:
+            one, other = [
+                await self._of_chat(turn, chat) for chat in made_up.with_answer(turn.conversation.chat, answer)
+            ]
+        except EngineError as error:
+            if error.is_unavailable:
+                raise
+            return None
+        return one.tokens.cut(0, one.tokens.common(other.tokens))
 
     async def next_turn_stops(self, turn: Turn) -> list[Stop]:
         """Where the next prompt will part from this one, after a user's message and after a tool's result."""
@@ -132,14 +180,14 @@ class Prompts:
         guess = max(0, length - UNSETTLED_TOKENS)
         if not conversation.chat:
             return [Stop(guess)]
-        after_user = await self._shared_with(turn, chats.with_user_turn(conversation.chat))
+        after_user = await self._shared_with(turn, made_up.with_user_turn(conversation.chat))
         if after_user is None:
-            after_user = await self._shared_with(turn, chats.without_generation_prompt(conversation.chat))
+            after_user = await self._shared_with(turn, made_up.without_generation_prompt(conversation.chat))
         # The cache keeps only a few states of a conversation, and each tool step adds one. The next user's turn
         # resumes from before all those steps, so in a chat with tools that state is exempt from removal.
         stops = [Stop(guess if after_user is None else after_user, keep=conversation.has_tools)]
         if conversation.has_tools:
-            shared = [await self._shared_with(turn, chat) for chat in chats.with_tool_turns(conversation.chat)]
+            shared = [await self._shared_with(turn, chat) for chat in made_up.with_tool_turns(conversation.chat)]
             stops.append(Stop(min((each for each in shared if each is not None), default=guess)))
         return stops
 
@@ -147,6 +195,6 @@ class Prompts:
         """Whether the template will rewrite this tool loop once the user speaks, as one that drops thinking does."""
         chat = turn.conversation.chat
         assert chat
-        now = await self._shared_with(turn, chats.without_generation_prompt(chat))
-        later = await self._shared_with(turn, chats.with_user_turn(chat))
+        now = await self._shared_with(turn, made_up.without_generation_prompt(chat))
+        later = await self._shared_with(turn, made_up.with_user_turn(chat))
         return now is None or later is None or later < now

@@ -7,7 +7,7 @@ from collections.abc import Awaitable
 from ...engines.servers.engine import TokenEngine
 from ...engines.servers.tokens import Tokens
 from ..tasks import unless
-from . import plans
+from . import plans, timing
 from .prompts import Prompts
 from .slot import Content, Slot
 from .turn import Turn
@@ -20,7 +20,7 @@ class Reader:
         self._engine, self._prompts = engine, prompts
 
     async def overlap(self, slot: Slot, tokens: Tokens) -> plans.Overlap:
-        content = slot.content
+        content = slot.last_content
         if not content:
             return plans.Overlap()
         held = content.tokens if content.tokens is not None else (await self._prompts.of(content.turn)).tokens
@@ -50,6 +50,7 @@ class Reader:
         except BaseException:
             slot.end_in_doubt()
             raise
-        content, checkpoints = Content(turn, length, tokens), self._engine.checkpoints_of(length)
-        slot.end_with(plans.after_reading(slot.last_content, content, reused, checkpoints))
-        turn.outcome.read_ahead += length - reused
+        stored_tokens = min(length, timing.stored_after(slot.last_content, turn, reused))
+        content = Content(turn, length, tokens, stored_tokens=stored_tokens)
+        slot.end_with(plans.after_reading(slot.last_content, content, reused, self._engine.checkpoints_of(length)))
+        turn.outcome.read_by_us += length - reused

@@ -1,43 +1,39 @@
-"""When slots are saved and emptied.
+"""Saves and empties slots.
 
-A save stops every slot of the engine. So it waits until the engine is idle, unless the slot is about to be overwritten.
+A save stops every slot of the engine. So it waits until timing.py says that it pays, unless the slot is about to be
+overwritten.
 """
 
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from dataclasses import replace
 
 from ...engines.llama.sections import UnknownLayout
-from ...engines.servers.connection import Connection, EngineError
+from ...engines.servers.connection import Connection
 from ...engines.servers.engine import Engine
 from ..tasks import Background
 from .parking import Occasion, Parker, Saving
 from .scheduler import Scheduler
 from .slot import Empty, Slot, Unknown
+from .timing import Timing
 from .turn import Turn
 
 _MOST_PARKS = 2  # Each has a scratch file or two.
-_KEEP_AWAKE_S = 0.4  # An engine can be told to sleep after one second.
 # A version 2 engine notices that a client has left only after a second in which it has answered nobody, not even us.
 QUIET_S = 1.5
 
 
 class Saver:
     def __init__(
-        self, engine: Engine, scheduler: Scheduler, parker: Parker, idle_s: float,
+        self, engine: Engine, scheduler: Scheduler, parker: Parker, timing: Timing,
         on_unknown_layout: Callable[[UnknownLayout], Awaitable[None]],
     ) -> None:  # fmt: skip
         self._engine, self._scheduler, self._on_unknown_layout = engine, scheduler, on_unknown_layout
-        self.parker = parker
-        sleep_after_s = engine.description.sleep_after_s
-        self._idle_s = idle_s if sleep_after_s is None else min(idle_s, sleep_after_s / 2)
+        self.parker, self.timing = parker, timing
         self.pending: Background[Turn] = Background()  # Each is a save and its park.
         self._room_for_files = asyncio.Semaphore(_MOST_PARKS)
-        self._idle_saves: Background[None] = Background()
-        self._idle_since = 0.0
 
     @property
     def unsaved(self) -> int:
@@ -68,6 +64,17 @@ class Saver:
                 is_saved.set()
                 for file in saving.files:
                     await asyncio.to_thread(file.remove)  # Freeing a gigabyte takes a while.
+
+    def is_overdue(self, slot: Slot) -> bool:
+        content = slot.content
+        return bool(content and slot.needs_saving and self.timing.is_overdue(content.size, content.stored_tokens))
+
+    async def save_if_overdue(self, slot: Slot) -> None:
+        if self.is_overdue(slot):
+            await self.save(slot, Occasion.STAYING)
+            # If the save has failed, as on a full disk, every later request would otherwise wait for another try.
+            if slot.needs_saving and (content := slot.content):
+                slot.mark_unsaved(replace(content, stored_tokens=content.size))
 
     async def erase(self, slot: Slot, connection: Connection) -> None:
         slot.forget()
@@ -104,32 +111,17 @@ class Saver:
 
     # All slots.
 
-    def _to_save(self) -> list[Slot]:
+    def slots_to_save(self) -> list[Slot]:
         """The newest first. Those that are unknown come last, because the engine may still be busy in them."""
         slots = [slot for slot in reversed(self._scheduler.free) if slot.needs_saving]
         return sorted(slots, key=lambda slot: isinstance(slot.state, Unknown))
 
-    def save_when_idle(self) -> None:
-        """Call it at the end of each request."""
-        self._idle_since = time.monotonic()
-        self._idle_saves.start("cannot save", self._save_if_still_idle(self._idle_since), None)
-
-    async def _save_if_still_idle(self, since: float) -> None:
-        def is_still_idle() -> bool:
-            return self._idle_since == since and not self._scheduler.has_requests and not self._engine.actions.has_ended
-
-        pause_s = _KEEP_AWAKE_S
-        while (left_s := since + self._idle_s - time.monotonic()) > 0:
-            await asyncio.sleep(min(left_s, pause_s))
-            if not is_still_idle() or not (slots := self._to_save()):
-                return
-            # Sleep would empty the slots, and the flag for it may be one that we cannot see. So keep the engine awake.
-            with suppress(EngineError):
-                activity = await self._engine.activity(slots[0].turns[-1].connection) or ()
-                pause_s = QUIET_S if any(each.is_busy for each in activity) else _KEEP_AWAKE_S
-        for slot in self._to_save():
-            if is_still_idle():
-                await self.save_free(slot, Occasion.IDLE)
+    async def save_overdue_slots(self) -> None:
+        for slot in self._scheduler.free:
+            # While a stray request runs, a slot that seems free may hold its tokens.
+            if slot in self._scheduler.free and self.is_overdue(slot) and not self._scheduler.has_strays:
+                with self._scheduler.borrowing(slot):
+                    await self.save_if_overdue(slot)
 
     async def evict_all(self, connection: Connection) -> None:
         """All that are free."""
@@ -141,7 +133,7 @@ class Saver:
         """Before the model is unloaded. `with_busy` also waits for the running requests, and saves their slots."""
         tried: set[Slot] = set()
         while True:
-            untried = [slot for slot in self._to_save() if slot not in tried]
+            untried = [slot for slot in self.slots_to_save() if slot not in tried]
             if untried and not self._scheduler.has_strays:
                 tried.add(untried[0])
                 await self.save_free(untried[0], Occasion.LEAVING if with_busy else Occasion.STAYING)

@@ -6,11 +6,13 @@ docs/serve-internals.md draws the states.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...engines.servers.engine import Api
 from ...engines.servers.tokens import Tokens
 from .turn import Turn
+
+_TEXT_BYTES_A_TOKEN = 3
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,12 @@ class Content:
     # A model with a state cannot go back to any token, but only to one where the engine has a checkpoint.
     checkpoints: Sequence[int] = ()
     restored_at: int = 0  # A sliding window can go back a little way, but not past the tokens that were restored.
+    stored_tokens: int = 0  # How many of its tokens would come back after a crash.
+
+    @property
+    def size(self) -> int:
+        """Its length, or a guess from its text."""
+        return self.length or max(self.turn.conversation.ends, default=0) // _TEXT_BYTES_A_TOKEN
 
 
 @dataclass(frozen=True)
@@ -153,7 +161,7 @@ class Slot:
 
     def mark_saved(self, content: Content) -> None:
         """It needs no further save: it was just saved or restored, or is not worth it. Its park may still fail."""
-        self._state = Saved(content)
+        self._state = Saved(replace(content, stored_tokens=content.size))
 
     def mark_unsaved(self, content: Content) -> None:
         self._state = Unsaved(content)

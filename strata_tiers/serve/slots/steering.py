@@ -21,9 +21,11 @@ _REASON = "this build chooses the slot itself on this route"
 
 
 class Steering:
-    def __init__(self, engine: TokenEngine, scheduler: Scheduler, saver: Saver, prompts: Prompts) -> None:
+    def __init__(
+        self, engine: TokenEngine, scheduler: Scheduler, saver: Saver, prompts: Prompts, reader: Reader
+    ) -> None:
         self._engine, self._scheduler, self._saver, self._prompts = engine, scheduler, saver, prompts
-        self._reader = Reader(engine, prompts)
+        self._reader = reader
         # The conversations for which it has failed. If that goes on, the engine reads them twice in each turn.
         self._failed: deque[list[bytes]] = deque(maxlen=_MOST_FAILURES)
 

@@ -7,12 +7,14 @@ import enum
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from ...cache import Label
 from ...engines.servers.connection import Connection
 from ...engines.servers.engine import Adapters
 from ...engines.servers.tokens import Tokens
 from ..clients.conversation import Conversation
 from ..clients.reply import Reply
 from ..clients.request import Request
+from ..clients.threads import Purpose
 
 
 class Client(Protocol):
@@ -54,7 +56,8 @@ class Outcome:
     held: int = 0  # The tokens that the slot could have given without a restore.
     restored: int = 0  # The least that the engine should reuse after a restore.
     restore_s: float = 0.0
-    read_ahead: int = 0  # Tokens that we had the engine read, which its reply counts as reused.
+    in_cache: int | None = None  # The tokens that the cache could give. None if we did not ask, or a park was running.
+    read_by_us: int = 0  # Tokens that we had the engine read first, which its reply counts as reused.
     reason: str = "end"  # As in `Restored`.
     diverged_at: int | None = None
 
@@ -73,6 +76,8 @@ class Turn:
     adapters: Adapters = ()
     salt: bytes = b""  # The owner and the adapters. Only turns with one salt may share rows.
     prompt: Prompt | None = None  # It is made only when needed.
+    # True for our guess at the turn after `request`. Its `prompt` is as much of the next prompt as can be known.
+    is_expected: bool = False
 
     @property
     def is_cached(self) -> bool:
@@ -84,8 +89,21 @@ class Turn:
         return self.request.conversation
 
     @property
+    def purpose(self) -> Purpose:
+        return self.request.thread.purpose if self.request.thread else Purpose.MAIN
+
+    @property
+    def label(self) -> Label:
+        """What `ls` shows of it. Two keys that send one id have two sessions."""
+        title, thread = self.conversation.title, self.request.thread
+        if not thread:
+            return Label(title)
+        session, name = (text.encode(errors="backslashreplace") for text in (thread.session, thread.name))
+        return Label(title, self.owner + session, name, thread.purpose.value)
+
+    @property
     def reused_tokens(self) -> int:
-        return max(0, self.client.reply.reused_tokens - self.outcome.read_ahead)
+        return max(0, self.client.reply.reused_tokens - self.outcome.read_by_us)
 
     def _is_comparable(self, other: Turn) -> bool:
         return self.owner == other.owner and self.is_cached and other.is_cached

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...cache import Label
 from ...config import Config
 from ...engines.llama import mapping
 from ...keyed import KeyedCache, Presence
@@ -70,14 +71,14 @@ class FileStore:
     def drop(self, stored: StoredFile) -> None:
         self._cache.drop([stored.key])
 
-    def store(self, conversation: Conversation, salt: bytes, path: Path, tokens: int) -> None:
+    def store(self, conversation: Conversation, salt: bytes, path: Path, tokens: int, label: Label) -> None:
         """The conversation's older files go once the new one is durable."""
         key = _key(conversation, salt, len(conversation.digests))
         older = {_key(conversation, salt, count) for count in self._stored_here(conversation, salt)}
         if key in older:  # The same messages again, with another reply.
             self._cache.drop([key])
             older.remove(key)
-        is_stored = self._cache.store({key: mapping.mapped(path)}, [{key: max(1, tokens)}], conversation.title)
+        is_stored = self._cache.store({key: mapping.mapped(path)}, [{key: max(1, tokens)}], label)
         if is_stored and older and not self._cache.is_over_budget:
             self._cache.wait()
             self._cache.drop(older, superseded=True)

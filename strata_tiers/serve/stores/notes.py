@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from ...keyed import KeyedCache
@@ -19,4 +20,7 @@ class Notes:
 
     async def put(self, key: bytes, value: Any) -> None:
         """A key that is there keeps its first value."""
-        await asyncio.to_thread(self._cache.store, {key: json.dumps(value).encode()})
+        await self.put_all({key: value})
+
+    async def put_all(self, values: Mapping[bytes, Any]) -> None:
+        await asyncio.to_thread(self._cache.store, {key: json.dumps(value).encode() for key, value in values.items()})

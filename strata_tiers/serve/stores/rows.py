@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ...cache import TieredCache
+from ...cache import Label, TieredCache
 from ...engines.llama.codec import Codec
 from ...engines.llama.roles import Arrays
 from ...engines.llama.slot_file import SlotFile
@@ -23,8 +23,8 @@ _ATTEMPTS = 3
 class Stop:
     """A place from which a later prompt will go on. The longest prefix that a file has up to there is parked.
 
-    `keep` exempts its state from thinning, until a later state of the conversation is kept. A conversation's first
-    kept state, which is that of its system prompt, stays so.
+    `keep` exempts its state from thinning, until a later state of the conversation is kept. The states of a
+    conversation's opening stay exempt, because other conversations share them.
     """
 
     tokens: int
@@ -51,7 +51,7 @@ class RowStore:
     def trace(self, prompt: Tokens, salt: bytes) -> None:
         self._cache._trace(_ids(prompt), prompt.media, salt)
 
-    def park(self, file: SlotFile, salt: bytes, stops: Iterable[Stop], title: str | None = None) -> None:
+    def park(self, file: SlotFile, salt: bytes, stops: Iterable[Stop], label: Label, opening_tokens: int) -> None:
         base: Parked | None = None
         for stop in sorted(stops):
             snapshot = self.codec.snapshot(file, stop.tokens)
@@ -60,14 +60,10 @@ class RowStore:
             tokens = snapshot.tokens
             base = self._cache.park(
                 _ids(tokens), snapshot.kv, snapshot.state or None, media=tokens.media, salt=salt, base=base,
-                keep=stop.keep, title=title,
+                keep=stop.keep, title=label,
             )  # fmt: skip
             if stop.keep:
-                self._cache._unkeep_earlier(base)
-
-    def drop_states(self, branch: Tokens, salt: bytes, after_tokens: int) -> None:
-        """Give up the states along a branch that no later prompt will follow past `after_tokens`."""
-        self._cache._drop_states(_with_one_more(branch), branch.media, salt, after_tokens)
+                self._cache._unkeep_earlier(base, after=opening_tokens)
 
     def rebuild(self, prompt: Tokens, salt: bytes, match: Matched, path: Path) -> Restored | None:
         """The file is whole only if the result is not None. A truncated one would abort the engine."""

@@ -1,0 +1,89 @@
+"""Applies the rules of --steady-prompts to a client's system prompt. docs/agents.md describes them."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...config.prompt_rules import PromptRule
+from ...engines.servers.connection import Json
+from .dialects import ASSISTANT, SYSTEM, TOOL, Dialect
+from .questions import texts_of
+
+
+def find(dialect: Dialect, body: Json, rule: PromptRule) -> str | None:
+    """The text that a rule matches in the body's system prompt."""
+    found = []
+
+    def look(text: str) -> str:
+        if match := rule.search(text):
+            found.append(match[0])
+        return text
+
+    dialect.with_system_prompt_edited(body, look)
+    return found[0] if found else None
+
+
+def replaced(dialect: Dialect, body: Json, rule: PromptRule, new: str) -> Json:
+    return dialect.with_system_prompt_edited(body, lambda text: rule.replace(text, new))
+
+
+@dataclass(frozen=True)
+class Date:
+    """What a date's rule matched from one turn of a conversation on. Its fields are part of the on-disk format."""
+
+    text: str
+    # How many messages stand between the system prompt and that turn. With none, it is the date of the system prompt.
+    position: int
+    digest: str  # Of those messages. After an edit of one of them, this date no longer belongs to the conversation.
+
+
+class History:
+    """The messages of a body that follow its system prompt."""
+
+    def __init__(self, dialect: Dialect, body: Json) -> None:
+        self._dialect, self._body = dialect, body
+        self._start = len(dialect.leading_items(body))
+        self._items = dialect.items(body)[self._start :]
+        self._roles = [dialect.role(item) for item in self._items]
+
+    def _digest(self, count: int) -> str:
+        """Tools' results are left out, because clients shorten old ones."""
+        pairs = zip(self._roles[:count], self._items, strict=False)
+        texts = [[role, "" if role == TOOL else "".join(texts_of(item))] for role, item in pairs]
+        return hashlib.sha256(json.dumps(texts).encode()).hexdigest()
+
+    def _turn_start(self) -> int:
+        """Just after the last reply, or after the results of its calls. It is 0 before the first reply."""
+        position = len(self._roles)
+        while position and self._roles[position - 1] == ASSISTANT:  # The client has begun the reply for the model.
+            position -= 1
+        while position and self._roles[position - 1] not in (ASSISTANT, TOOL):
+            position -= 1
+        return position
+
+    def own_dates(self, recorded: Sequence[Date]) -> list[Date]:
+        """Those that belong to the conversation as it is now, in their order. `recorded` has the oldest first."""
+        dates: list[Date] = []
+        for date in recorded:
+            if date.position <= self._turn_start() and date.digest == self._digest(date.position):
+                dates = [*(earlier for earlier in dates if earlier.position < date.position), date]
+        return dates
+
+    def date_to_record(self, recorded: Sequence[Date], today: str) -> Date | None:
+        """None if the last date that the model has been told is today's."""
+        dates = self.own_dates(recorded)
+        if dates and dates[-1].text == today:
+            return None
+        position = self._turn_start() if dates else 0
+        return Date(today, position, self._digest(position))
+
+    def with_notes(self, changes: Sequence[Date]) -> Json:
+        """The body with a system message at the place of each change."""
+        items = self._dialect.items(self._body)
+        for date in sorted(changes, key=lambda date: -date.position):
+            note = f"This line of the system prompt has changed, and now reads:\n{date.text.strip()}"
+            items.insert(self._start + date.position, self._dialect.message(SYSTEM, note))
+        return self._body | {self._dialect.messages_key: items}

@@ -1,0 +1,76 @@
+"""What happens between requests: slots are saved as they fall due, and the next turn is read ahead."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from contextlib import suppress
+
+from ...engines.servers.connection import EngineError
+from ...engines.servers.engine import Engine
+from ..tasks import Background, reported
+from .parking import Occasion
+from .reading_ahead import ReadAhead
+from .saver import QUIET_S, Saver
+from .scheduler import Scheduler
+
+_KEEP_AWAKE_S = 0.4  # An engine can be told to sleep after one second.
+# A program that drives the engine is back sooner than this, and a person is not.
+_READ_AHEAD_AFTER_S = 0.5
+
+
+class Idler:
+    def __init__(self, engine: Engine, scheduler: Scheduler, saver: Saver, read_ahead: ReadAhead | None) -> None:
+        self._engine, self._scheduler, self._saver, self._read_ahead = engine, scheduler, saver, read_ahead
+        self._work: Background[None] = Background()
+        self._idle_since = 0.0
+
+    def begin(self) -> None:
+        """Call it at the end of each request. The work ends by itself when another request comes."""
+        self._idle_since = time.monotonic()
+        self._work.start("cannot save", self._while_idle(self._idle_since), None)
+
+    def stop(self) -> None:
+        """Start no more work, until the next request has ended."""
+        self._idle_since = 0.0
+
+    def _is_still_idle(self, since: float) -> bool:
+        return self._idle_since == since and not self._scheduler.has_requests and not self._engine.actions.has_ended
+
+    async def _while_idle(self, since: float) -> None:
+        await self._saver.save_overdue_slots()  # Even if other slots are busy, as they may be all day.
+        if self._read_ahead and self._read_ahead.has_work:
+            await self._save_when_due(since, until_s=_READ_AHEAD_AFTER_S)
+            await asyncio.sleep(since + _READ_AHEAD_AFTER_S - time.monotonic())
+            # A long read pauses once, at the time by which every slot must be saved.
+            await self._read(since, until_s=self._saver.timing.longest_wait_s)
+            if self._read_ahead.has_work:
+                await self._save_when_due(since, until_s=0)
+                await self._read(since, until_s=math.inf)
+        await self._save_when_due(since, until_s=math.inf)
+
+    async def _read(self, since: float, until_s: float) -> None:
+        assert self._read_ahead
+        with reported("cannot read ahead"):
+            await self._read_ahead.run(lambda: self._is_still_idle(since) and time.monotonic() < since + until_s)
+
+    async def _save_when_due(self, since: float, until_s: float) -> None:
+        """Save the slots that are due already, or will be once the engine has been idle for `until_s`."""
+        waits = {slot: self._saver.timing.wait_s(slot.content) for slot in self._saver.slots_to_save()}
+        for slot in sorted(waits, key=waits.__getitem__):
+            if waits[slot] <= max(until_s, time.monotonic() - since):
+                await self._stay_awake(since, until_s=waits[slot])
+                if self._is_still_idle(since):
+                    await self._saver.save_free(slot, Occasion.IDLE)
+
+    async def _stay_awake(self, since: float, until_s: float) -> None:
+        """Sleep would empty the slots, and the flag for it may be one that we cannot see. Any call puts it off."""
+        pause_s = _KEEP_AWAKE_S
+        while (left_s := since + until_s - time.monotonic()) > 0:
+            await asyncio.sleep(min(left_s, pause_s))
+            if not self._is_still_idle(since) or not (slots := self._saver.slots_to_save()):
+                return
+            with suppress(EngineError):
+                activity = await self._engine.activity(slots[0].turns[-1].connection) or ()
+                pause_s = QUIET_S if any(each.is_busy for each in activity) else _KEEP_AWAKE_S
