@@ -53,7 +53,7 @@ def vocabulary(pieces, kinds, merges, splitter, end, template):
     return {f"tokenizer.ggml.{key}": value for key, value in fields.items()} | {"tokenizer.chat_template": template}
 
 
-def _byte_pieces():
+def byte_pieces():
     """GPT-2 writes a byte that is not visible as a character from 256 on."""
     hidden = iter(range(256, 512))
     return [chr(byte if chr(byte).isprintable() and byte != 32 else next(hidden)) for byte in range(256)]
@@ -146,11 +146,10 @@ def _settings(kind, layers):
     return settings
 
 
-def language_model(path, kind, seed=0, layers=LAYERS):
-    """The kind "mtp" is a qwen4exp with a head that drafts."""
+def weights(kind, tokens, seed=0, layers=LAYERS):
+    """The settings and the tensors of a model. The kind "mtp" is a qwen4exp with a head that drafts."""
     has_mtp, kind = kind == "mtp", kind.replace("mtp", "qwen4exp")
-    pieces = [*_byte_pieces(), *CONTROL, *WORDS]
-    shapes = {"token_embd": (len(pieces), WIDTH), "output": (len(pieces), WIDTH)}
+    shapes = {"token_embd": (tokens, WIDTH), "output": (tokens, WIDTH)}
     if kind == "qwen4exp":
         shapes |= _hyper_connection("output_hc", inject=False) | {"per_layer_token_embd": (204, WIDTH // 2)}
     else:
@@ -163,13 +162,18 @@ def language_model(path, kind, seed=0, layers=LAYERS):
         settings["attention.compress_ratios"].append(4)
     tensors = _filled(shapes, seed)
     tensors["token_embd.weight"] *= 4
-    tensors["output.weight"] *= 4 * np.array([len(piece) == 1 and "a" <= piece <= "z" for piece in pieces])[:, None]
     for name in (name for name in tensors if name.endswith("ssm_a")):
         tensors[name][...] = -0.005  # A state then remembers hundreds of tokens.
+    return settings, tensors
+
+
+def language_model(path, kind, seed=0, layers=LAYERS):
+    pieces = [*byte_pieces(), *CONTROL, *WORDS]
+    settings, tensors = weights(kind, len(pieces), seed, layers)
+    tensors["output.weight"] *= 4 * np.array([len(piece) == 1 and "a" <= piece <= "z" for piece in pieces])[:, None]
     kinds = [1] * 256 + [3] * len(CONTROL) + [1] + [4] * (len(WORDS) - 1)
-    return write(
-        path, ARCHITECTURES[kind], settings, tensors, vocabulary(pieces, kinds, ["# #"], "gpt-2", 257, TEMPLATE)
-    )
+    words = vocabulary(pieces, kinds, ["# #"], "gpt-2", 257, TEMPLATE)
+    return write(path, ARCHITECTURES[kind.replace("mtp", "qwen4exp")], settings, tensors, words)
 
 
 def adapter(path):

@@ -167,6 +167,11 @@ class Proxy(Server):
         eventually(lambda: not any(map(self.metrics().get, gauges)))
         return self
 
+    def prepared(self):
+        """Wait until it has read ahead, and then saved."""
+        eventually(lambda: not self.metrics()["strata_reading_ahead"])
+        return self.saved()
+
     def lines(self, count):
         """Those of its first requests."""
 

@@ -25,6 +25,7 @@ class SlotActions:
     def __init__(self, run: str, run_of: RunOf, scratch: Scratch) -> None:
         self.run, self._run_of, self.scratch = run, run_of, scratch
         self.has_ended = False  # Whether the engine is known to be in another run by now.
+        self.saves = self.restores = 0
 
     async def check_run(self, connection: Connection) -> None:
         props = await connection.call("/props")
@@ -44,6 +45,7 @@ class SlotActions:
     async def restore(self, connection: Connection, slot: int, file: ScratchFile) -> int:
         """Returns the number of tokens in the file."""
         await self.check_run(connection)
+        self.restores += 1
         result = await act(connection, "restore", slot, file.name)
         try:
             await self.check_run(connection)
@@ -67,6 +69,7 @@ class SlotActions:
 
     async def _save_to(self, file: ScratchFile, connection: Connection, slot: int) -> ScratchFile | None:
         is_kept = False
+        self.saves += 1
         try:
             result = await act(connection, "save", slot, file.name)
             if not result.get("n_saved"):

@@ -123,6 +123,13 @@ class Status(Collector):
         yield CounterMetricFamily(
             "strata_wasted_restores", "Restores that were not all reused", journal.wasted_restores
         )
+        actions = [model.engine.actions for model in self._models.all]
+        yield CounterMetricFamily(
+            "strata_slot_saves", "Files that the engine wrote", sum(each.saves for each in actions)
+        )
+        yield CounterMetricFamily(
+            "strata_slot_restores", "Files that the engine read", sum(each.restores for each in actions)
+        )
         read_ahead = [model.read_ahead for model in self._models.all if model.read_ahead]
         yield CounterMetricFamily(
             "strata_read_ahead_tokens", "Tokens that were read ahead", sum(each.read_tokens for each in read_ahead)
