@@ -59,6 +59,11 @@ def test_tool_loops_leave_the_states_before_them(engine, title, result_tokens, s
     assert all(engine.reach(ids) == len(ids) for ids in (OPENING, *questions))
 
 
+def test_the_state_before_a_loop_outlasts_the_loop_however_many_turns_came_before(engine):
+    questions = tool_loops(engine, MAIN, turns=30, steps=2, result_tokens=150)
+    assert [len(ids) for ids in questions if not has_state(engine, ids)] == []
+
+
 def test_nothing_goes_while_a_conversation_is_within_its_checkpoints(start):
     engine = start(HYBRID, disk="64MiB", checkpoints=30)
     tool_loops(engine, MAIN, turns=7, steps=3, result_tokens=40)

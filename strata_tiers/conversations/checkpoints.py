@@ -99,13 +99,17 @@ def thin(tree: Transaction, path: Sequence[Entry], prompt: Prompt, latest: Entry
     if len(by_position) <= most:
         return
     positions = sorted(by_position)
-    stood_on = {
-        max((position for position in positions if position <= fork), default=0) for fork in _forks(path, prompt)
-    }
+    forks = _forks(path, prompt)
+    spared = {max((position for position in positions if position <= fork), default=0) for fork in forks}
+    if forks and most > 2:
+        # Where a template drops thinking, the first state after the latest fork is the one before the tool loop that
+        # is under way. The next question will fork there.
+        latest_fork = max(forks)
+        spared.add(min((position for position in positions if position > latest_fork), default=0))
     candidates = {
         position
         for position in positions[: -2 if most > 2 else -1]  # The next prompt often parts from the last reply.
-        if position not in stood_on and not by_position[position].flags & KEPT and by_position[position] not in in_use
+        if position not in spared and not by_position[position].flags & KEPT and by_position[position] not in in_use
     }
     while candidates and len(positions) > most:
         position = least_missed(positions, sorted(candidates))
