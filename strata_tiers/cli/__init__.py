@@ -15,6 +15,7 @@ from .directory import prune, rm, verify
 from .doctor import doctor
 from .listing import ls, show, stats
 from .replay import replay
+from .run import run
 from .serve import serve
 from .stress import stress
 
@@ -22,7 +23,7 @@ _INTERRUPTED = 130
 
 
 @click.group(
-    commands=[serve, chat, ls, show, stats, doctor, verify, prune, rm, replay, stress],
+    commands=[serve, run, chat, ls, show, stats, doctor, verify, prune, rm, replay, stress],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="strata-tiers")

@@ -1,0 +1,125 @@
+"""`strata-tiers run`."""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from urllib.parse import urlsplit
+
+import click
+
+from ..errors import ConfigError
+from .agents import AGENTS, Settings
+from .served_model import PLACEHOLDER_KEY, Server, find_model, is_model_name
+
+_KEY_VARIABLE = "LLAMA_API_KEY"
+_HIDDEN_KEY = "YOUR_KEY"
+# An agent's instructions and tools take about 10,000 tokens, and Claude Code compacts 13,000 before the reply's share.
+_SMALLEST_USEFUL_CONTEXT_TOKENS = 49_152
+
+
+def _checked_url(text: str) -> str:
+    """Clients are given a server's address with /v1 at its end, so people paste that."""
+    url = (text if "://" in text else f"http://{text}").rstrip("/").removesuffix("/v1")
+    problem = click.BadParameter("it is not an address such as http://127.0.0.1:8080", param_hint="--url")
+    try:
+        parts = urlsplit(url)
+        has_address = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError as error:
+        raise problem from error
+    if not has_address or not _is_one_ascii_word(url) or "@" in parts.netloc or "?" in url or "#" in url:
+        raise problem
+    return url
+
+
+def _chosen_key(option: str | None) -> str:
+    # llama-server reads the same variable, as a list of keys with commas between them.
+    key = (option or os.environ.get(_KEY_VARIABLE, "").split(",")[0]).strip() or PLACEHOLDER_KEY
+    if not _is_one_ascii_word(key):
+        raise click.UsageError("The API key has a space, or a character that is not printable ASCII.")
+    return key
+
+
+def _is_one_ascii_word(text: str) -> bool:
+    return text.isascii() and text.isprintable() and " " not in text
+
+
+def _print_settings(settings: Settings, command: Sequence[str], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps({"unset": settings.removed_variables, "set": settings.variables, "command": command}))
+        return
+    for name in settings.removed_variables:
+        print(f"unset {name}")
+    for name, value in settings.variables.items():
+        print(f"export {name}={shlex.quote(value)}")
+    print(shlex.join(command))
+
+
+def _become(command: Sequence[str], environment: Mapping[str, str]) -> int:
+    """Replaces this process with the agent, which so gets the terminal and the signals, and gives the exit status."""
+    if sys.platform == "win32":
+        # Windows cannot replace a process. Its console sends Ctrl-C to the agent as well, which decides what it means.
+        signal.signal(signal.SIGINT, lambda *_: None)
+        return subprocess.call(command, env=environment)
+    # Python ignores these two signals, and the agent would inherit that.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    os.execve(command[0], list(command), environment)
+
+
+@click.command(
+    short_help="Start a coding agent against a running `serve`.", context_settings={"allow_interspersed_args": False}
+)
+@click.option("--url", default="http://127.0.0.1:8080", show_default=True, metavar="URL", help="Where `serve` listens.")
+@click.option("--api-key", metavar="KEY", help=f"The engine's key. Prefer ${_KEY_VARIABLE}, which `ps` does not show.")
+@click.option("--model", "model_name", metavar="NAME", help="By default the server's only model, or its loaded one.")
+@click.option(
+    "--context", "context_tokens", type=click.IntRange(min=1024), metavar="TOKENS",
+    help="The length of the context, within which the agent compacts. By default the server's.",
+)  # fmt: skip
+@click.option("--dry-run", is_flag=True, help="Print the settings as shell commands, and start nothing.")
+@click.option("--json", "as_json", is_flag=True, help="Print the settings as one JSON object, and start nothing.")
+@click.argument("name", type=click.Choice(list(AGENTS)))
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def run(
+    url: str, api_key: str | None, model_name: str | None, context_tokens: int | None, dry_run: bool, as_json: bool,
+    name: str, arguments: Sequence[str],
+) -> int:  # fmt: skip
+    """Start a coding agent against a running `serve`. The settings are for that process alone, and no file is changed.
+
+    The options here go before the agent's name. All that follows the name is passed to the agent.
+    """
+    server = Server(_checked_url(url), _chosen_key(api_key))
+    if model_name is not None and not is_model_name(model_name):
+        raise click.BadParameter(f"{model_name!r} is not a model's name", param_hint="--model")
+    if arguments and arguments[0] == "--":
+        arguments = arguments[1:]
+    agent = AGENTS[name]
+    only_prints = dry_run or as_json
+    program = name if only_prints else shutil.which(name)
+    if program is None:
+        raise ConfigError(f"{name} is not on your PATH: install it, as with `npm install -g {agent.npm_package}`")
+
+    model = find_model(server, model_name, context_tokens)
+    if model.context_tokens < _SMALLEST_USEFUL_CONTEXT_TOKENS:
+        click.echo(
+            f"Warning: a context of {model.context_tokens:,} tokens leaves {name} little room to work in. "
+            f"Give the engine a -c that makes it {_SMALLEST_USEFUL_CONTEXT_TOKENS:,} or more for each slot.",
+            err=True,
+        )
+    if only_prints and server.key != PLACEHOLDER_KEY:
+        model = replace(model, server=replace(server, key=_HIDDEN_KEY))
+    settings = agent.settings(model, os.environ)
+    command = [program, *settings.arguments, *arguments]
+    if only_prints:
+        _print_settings(settings, command, as_json)
+        return 0
+    inherited = {name: value for name, value in os.environ.items() if name not in settings.removed_variables}
+    return _become(command, inherited | settings.variables)
