@@ -8,10 +8,14 @@ VLLM_RELEASE ?= 0.35.0
 OFFICIAL_VLLM := $(VLLM_VENV)/official-$(VLLM_RELEASE)
 # It takes minutes to build, so every clone shares one. tests/support/servers.py looks for it there.
 LLAMA_4 := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/strata_tiers/llama-4
+AGENTS := .agents-npm
+AGENT_PACKAGES ?= @anthropic-ai/claude-code@latest @openai/codex@latest opencode-ai@latest
+# Runs a command in a network namespace that has only loopback, with nothing of the environment but PATH.
+ISOLATED := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh env -i PATH="$$PATH"
 NATIVE := $(wildcard native/*.cpp native/*.h)
 
 .PHONY: demo test lint resolve bench bench-gpu bench-remote bench-serve campaigns families architectures sanitize
-.PHONY: llama-4 test-gpu test-llama-4 test-vllm test-wine
+.PHONY: llama-4 test-agents test-gpu test-llama-4 test-vllm test-wine
 
 # Each environment builds the native core in the same place.
 .NOTPARALLEL:
@@ -63,6 +67,13 @@ architectures: $(VENV)/installed llama-4 $(LLAMA_4)/bin/test-llama-archs
 
 sanitize: $(VENV)/installed
 	bash tests/sanitize.sh $(BIN)/python
+
+# The packages' install scripts start the clients, so they too run without a network.
+test-agents: $(VENV)/installed
+	npm install --prefix $(AGENTS) --ignore-scripts --no-audit --no-fund $(AGENT_PACKAGES)
+	$(ISOLATED) HOME="$(CURDIR)/$(AGENTS)/home" npm rebuild --prefix $(AGENTS)
+	npm list --prefix $(AGENTS)
+	$(ISOLATED) STRATA_TEST_AGENTS="$(CURDIR)/$(AGENTS)/node_modules/.bin" $(BIN)/pytest -q -rfEs tests/agents
 
 test-gpu: $(VENV)/installed
 	$(BIN)/python scripts/install_cupy.py

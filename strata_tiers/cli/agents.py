@@ -50,7 +50,7 @@ def _proxy_exception(url: str, environment: Mapping[str, str]) -> dict[str, str]
 
 def _reply_tokens(model: ServedModel) -> int:
     """An agent keeps this much of the context free for a reply. Its own 32,000 would leave little of a small one."""
-    return min(32_000, model.context_tokens // 4)
+    return min(32_000, model.context_tokens // 8)
 
 
 # Claude Code.
