@@ -7,7 +7,7 @@ import uuid
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-MODEL = "tiny.gguf"
+MODEL = "/models/tiny.gguf"  # Newer builds of llama-server name a model by its path.
 CONTEXT_TOKENS = 65536
 THOUGHT = "The mock thinks."
 ANSWER = "The mock answers."

@@ -16,7 +16,7 @@ FIRST_DAY, NEXT_DAY = "Etc/GMT+12", "Etc/GMT-12"
 
 @dataclass(frozen=True)
 class Recording:
-    """The first six requests are of one session, in this order. Each question is asked by a new process."""
+    """The first seven requests are of one session, in this order. Each question is asked by a new process."""
 
     first: Request  # It asks FIRST_QUESTION.
     tool_step: Request  # It brings the result of a shell command.
@@ -24,6 +24,7 @@ class Recording:
     subagent: Request  # It asks SUBAGENT_TASK.
     next_day: Request  # It asks NEXT_DAY_QUESTION.
     summary: Request  # The context is nearly full, so it asks for the summary with which to compact.
+    compacted: Request  # It goes on from that summary.
     other_session: Request  # It asks OTHER_QUESTION, in a terminal, in the same folder.
     title: Request  # It asks for that other session's title.
     chats: list[Request]  # These and all the others, in the order in which they came.
@@ -44,14 +45,17 @@ def record(user):
     user.environment["TZ"] = NEXT_DAY
     server.calls = [user.client.shell_call]
     server.prompt_tokens = [CONTEXT_TOKENS * 9 // 10]
-    next_day, summary, *_ = user.ask(NEXT_DAY_QUESTION, resume=True)
+    next_day, summary, *later = user.ask(NEXT_DAY_QUESTION, resume=True)
+    compacted = later[-1]  # Claude Code asks twice for a summary, because the mock's answer is none.
 
     chats = user.ask_in_a_terminal(OTHER_QUESTION, chats=2)
     other_session = next(chat for chat in chats if chat.tool_names)
     title = next(chat for chat in chats if not chat.tool_names)
 
     every_chat = [request for request in server.requests if request.is_chat]
-    return Recording(first, tool_step, resumed, subagent, next_day, summary, other_session, title, every_chat)
+    return Recording(
+        first, tool_step, resumed, subagent, next_day, summary, compacted, other_session, title, every_chat
+    )
 
 
 def _mentions(request, words):

@@ -3,8 +3,8 @@
 import json
 import re
 
-from .clients import SUBAGENT_TASK
-from .mock_server import THOUGHT
+from .clients import CODEX, SUBAGENT_TASK, User
+from .mock_server import THOUGHT, MockServer
 from .recording import FIRST_QUESTION, NEXT_DAY_QUESTION, OTHER_QUESTION, SECOND_QUESTION
 
 CLAUDE_STAMP = (
@@ -42,7 +42,14 @@ def goes_on_from(later, earlier):
 
 
 def main_session(recording):
-    return [recording.first, recording.tool_step, recording.resumed, recording.next_day, recording.summary]
+    return [
+        recording.first,
+        recording.tool_step,
+        recording.resumed,
+        recording.next_day,
+        recording.summary,
+        recording.compacted,
+    ]
 
 
 # All three.
@@ -76,7 +83,7 @@ def stamp(request):
 
 def test_claude_begins_with_a_stamp_that_is_kept_within_a_session(claude):
     assert [stamp(chat) for chat in claude.chats if not re.fullmatch(CLAUDE_STAMP, stamp(chat))] == []
-    assert {stamp(chat) for chat in main_session(claude)} == {stamp(claude.first)}
+    assert stamp(claude.first) == stamp(claude.resumed) == stamp(claude.next_day) == stamp(claude.summary)
     assert stamp(claude.other_session) != stamp(claude.first)
     assert stamp(claude.subagent).endswith("cc_is_subagent=true;")
 
@@ -177,6 +184,21 @@ def test_codex_asks_for_a_summary_after_the_same_input_but_without_tools(codex):
     assert history(codex.summary)[: len(messages(codex.next_day))] == history(codex.next_day)
     assert roles(codex.summary)[-1] == "user"
     assert not codex.summary.tool_names
+
+
+def test_codex_moves_its_second_developer_message_behind_the_old_questions_when_it_compacts(codex):
+    first, second, *_ = history(codex.first)
+    assert history(codex.compacted)[:2] == [first, ("user", [FIRST_QUESTION])]
+    assert second in history(codex.compacted)[2:]
+
+
+def test_codex_appends_a_developer_message_when_its_permissions_change(tmp_path):
+    with MockServer() as server:
+        user = User(CODEX, server, tmp_path)
+        [first] = user.ask(FIRST_QUESTION, arguments=["--sandbox", "read-only"])
+        [resumed] = user.ask(SECOND_QUESTION, resume=True, arguments=["--sandbox", "workspace-write"])
+    assert history(resumed)[: len(messages(first))] == history(first)
+    assert "developer" in roles(resumed)[len(messages(first)) : -1]
 
 
 # OpenCode.

@@ -116,6 +116,14 @@ def test_claude_sends_no_stamp(user_of):
     assert "x-anthropic-billing-header" not in str(chat.body)
 
 
+def test_claude_keeps_the_users_permissions(user_of, server):
+    user = user_of(CLAUDE)
+    user.write("project/.claude/settings.json", {"permissions": {"deny": ["Bash(echo:*)"]}})
+    server.calls = [CLAUDE.shell_call]
+    [result] = user.ask("Hello?")[-1].body["messages"][-1]["content"]
+    assert "denied" in result["content"]
+
+
 def test_codex_keeps_our_settings_beside_the_users_own_overrides(user_of):
     user = user_of(CODEX)
     user.write(".codex/work.config.toml", 'model = "large"\nmodel_provider = "cloud"\n')
