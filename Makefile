@@ -14,7 +14,7 @@ AGENT_PACKAGES ?= @anthropic-ai/claude-code@latest @openai/codex@latest opencode
 ISOLATED := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh env -i PATH="$$PATH"
 NATIVE := $(wildcard native/*.cpp native/*.h)
 
-.PHONY: demo test lint resolve bench bench-gpu bench-remote bench-serve campaigns families architectures sanitize
+.PHONY: demo test lint resolve bench bench-agents bench-gpu bench-remote bench-serve campaigns families architectures sanitize
 .PHONY: llama-4 test-agents test-gpu test-llama-4 test-vllm test-wine
 
 # Each environment builds the native core in the same place.
@@ -48,6 +48,9 @@ bench-gpu: $(DEMO_VENV)/installed
 
 bench-remote: $(VENV)/installed
 	$(BIN)/python -m bench.remote
+
+bench-agents: $(VENV)/installed llama-4
+	$(BIN)/python -m bench.agents
 
 bench-serve: $(VENV)/installed
 	$(BIN)/python -m bench.serve

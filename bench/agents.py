@@ -9,6 +9,7 @@ import argparse
 import itertools
 import json
 import re
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -69,6 +70,7 @@ class Day:
 
     def run(self) -> Tally:
         first = self.begin("Why does the build fail on a clean machine?")
+        self.loop(first, 1, tool_s=TOOL_S)
         saves_before = self.saves()
         self.loop(first, LONG_LOOP_STEPS, tool_s=TOOL_S)
         self.tally.loop_saves = self.saves() - saves_before
@@ -158,6 +160,9 @@ def run_day(case: Case, folder: Path, *options: str, template: str = LENIENT_TEM
         server = servers.Proxy([*own, "--", case.program, *servers.ENGINE_FLAGS, *flags], folder)
     try:
         return Day(CLIENTS[case.client], server.start()).run()
+    except Exception:
+        print(f"{case} failed:", server.output()[-3000:], server.output("err")[-3000:], sep="\n", file=sys.stderr)
+        raise
     finally:
         server.stop()
 

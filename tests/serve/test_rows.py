@@ -77,7 +77,7 @@ def test_a_template_that_drops_thinking_hits_in_a_tool_loop_and_after_it(serve, 
         last = answer
     proxy.stop()
     answer = proxy.start().chat(messages := went_on(messages, last), tools=TOOLS)
-    assert first.prompt - 4 <= answer.reused < first.prompt
+    assert first.prompt - 4 <= proxy.last_reused() < first.prompt
     assert_same(answer, plain.chat(messages, tools=TOOLS))
 
 
@@ -199,7 +199,7 @@ def test_a_reply_that_was_cut_short_can_be_continued_after_a_save(serve):
 
 
 def test_the_states_of_a_tool_loop_go_once_the_template_has_dropped_it(each_version, serve, run, directory):
-    proxy, messages = serve("hybrid", checkpoints=99), opening(length=50)
+    proxy, messages = serve("hybrid", checkpoints=3), opening(length=50)
     for _ in range(3):
         for number in range(3):
             proxy.saved().chat(messages, tools=TOOLS)

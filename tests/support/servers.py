@@ -181,6 +181,10 @@ class Proxy(Server):
         eventually(lambda: len(found()) >= count)
         return found()
 
+    def last_reused(self, requests=1):
+        """By our own line for the last of that many requests. A reply also counts what we had the engine read."""
+        return int(re.search(r"= ([\d,]+) reused", self.lines(requests)[-1])[1].replace(",", ""))
+
     def restart(self):
         """The hard way."""
         children = self.children("")

@@ -29,6 +29,8 @@ async def read(connection: Connection, slot: int, tokens: Tokens, adapters: Adap
     body = {
         "prompt": tokens.ids.tolist(), "id_slot": slot, "n_predict": 0, "cache_prompt": True, "n_cache_reuse": 0,
         "stream": True, "return_progress": True, "response_fields": ["timings"],
+        # It samples one token all the same. Version 2 answers with an error if that is only a part of a character.
+        "logit_bias": [["a", 1000]],
     }  # fmt: skip
     content = await connection.fetch("POST", "/completion", body | ({"lora": adapters} if adapters else {}))
     events = [line.removeprefix(_EVENT) for line in content.splitlines() if line.startswith(_EVENT)]

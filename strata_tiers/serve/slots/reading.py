@@ -9,7 +9,7 @@ from ...engines.servers.tokens import Tokens
 from ..tasks import unless
 from . import plans, timing
 from .prompts import Prompts
-from .slot import Content, Slot
+from .slot import Content, Slot, Unknown
 from .turn import Turn
 
 
@@ -22,7 +22,8 @@ class Reader:
     async def overlap(self, slot: Slot, tokens: Tokens) -> plans.Overlap:
         content = slot.last_content
         if not content:
-            return plans.Overlap()
+            # After an error, such as that of a read of ours, the slot may hold anything of its suspects' prompts.
+            return plans.Overlap(may_have_all=isinstance(slot.state, Unknown) and bool(slot.turns))
         held = content.tokens if content.tokens is not None else (await self._prompts.of(content.turn)).tokens
         return plans.overlap(content, held, tokens, self._engine.memory)
 

@@ -51,7 +51,9 @@ class RowStore:
     def trace(self, prompt: Tokens, salt: bytes) -> None:
         self._cache._trace(_ids(prompt), prompt.media, salt)
 
-    def park(self, file: SlotFile, salt: bytes, stops: Iterable[Stop], label: Label, opening_tokens: int) -> None:
+    def park(
+        self, file: SlotFile, salt: bytes, stops: Iterable[Stop], label: Label | None = None, opening_tokens: int = 0
+    ) -> None:
         base: Parked | None = None
         for stop in sorted(stops):
             snapshot = self.codec.snapshot(file, stop.tokens)
