@@ -117,7 +117,7 @@ class Day:
         """The model ends its loop, and the person takes as long to type as `serve` takes to prepare."""
         self.send(session, ends_loop=True)
         if self.proxy:
-            self.proxy.prepared()
+            self.proxy.prepared().saved()
         self.tally.idle_tokens += self.newly_read()
 
     def send(self, session: Session, *, ends_loop: bool) -> None:

@@ -6,9 +6,10 @@ import functools
 import json
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, redirect_stdout
+from contextlib import nullcontext, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import click
 from tabulate import tabulate
@@ -79,6 +80,18 @@ def directory_option(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _is_a_place(word: str) -> bool:
     return is_url(word) or Path(word).expanduser().is_dir()
+
+
+def server_url(text: str, option: str) -> str:
+    """Clients are given a server's address with /v1 at its end, so people paste that."""
+    url = (text.strip() if "://" in text else f"http://{text.strip()}").rstrip("/").removesuffix("/v1")
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        has_address = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        if has_address and url.isprintable() and "@" not in parts.netloc and not set(url) & set(" ?#"):
+            return url
+    # The text is not quoted, because it may have a password in it.
+    raise click.BadParameter("it is not an address such as http://127.0.0.1:8080", param_hint=option)
 
 
 def tree_of(place: Place) -> PrefixTree:

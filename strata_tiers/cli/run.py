@@ -11,12 +11,12 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from urllib.parse import urlsplit
 
 import click
 
 from ..errors import ConfigError
 from .agents import AGENTS, Settings
+from .common import server_url
 from .served_model import PLACEHOLDER_KEY, Server, find_model, is_model_name
 
 _KEY_VARIABLE = "LLAMA_API_KEY"
@@ -25,30 +25,12 @@ _HIDDEN_KEY = "YOUR_KEY"
 _SMALLEST_USEFUL_CONTEXT_TOKENS = 49_152
 
 
-def _checked_url(text: str) -> str:
-    """Clients are given a server's address with /v1 at its end, so people paste that."""
-    url = (text if "://" in text else f"http://{text}").rstrip("/").removesuffix("/v1")
-    problem = click.BadParameter("it is not an address such as http://127.0.0.1:8080", param_hint="--url")
-    try:
-        parts = urlsplit(url)
-        has_address = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError as error:
-        raise problem from error
-    if not has_address or not _is_one_ascii_word(url) or "@" in parts.netloc or "?" in url or "#" in url:
-        raise problem
-    return url
-
-
 def _chosen_key(option: str | None) -> str:
     # llama-server reads the same variable, as a list of keys with commas between them.
     key = (option or os.environ.get(_KEY_VARIABLE, "").split(",")[0]).strip() or PLACEHOLDER_KEY
-    if not _is_one_ascii_word(key):
+    if not (key.isascii() and key.isprintable()) or " " in key:
         raise click.UsageError("The API key has a space, or a character that is not printable ASCII.")
     return key
-
-
-def _is_one_ascii_word(text: str) -> bool:
-    return text.isascii() and text.isprintable() and " " not in text
 
 
 def _print_settings(settings: Settings, command: Sequence[str], as_json: bool) -> None:
@@ -96,7 +78,7 @@ def run(
 
     The options here go before the agent's name. All that follows the name is passed to the agent.
     """
-    server = Server(_checked_url(url), _chosen_key(api_key))
+    server = Server(server_url(url, "--url"), _chosen_key(api_key))
     if model_name is not None and not is_model_name(model_name):
         raise click.BadParameter(f"{model_name!r} is not a model's name", param_hint="--model")
     if arguments and arguments[0] == "--":

@@ -10,7 +10,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import click
 
@@ -19,7 +18,7 @@ from ..config.flags import beside
 from ..errors import ConfigError
 from ..serve.settings import Settings
 from ..tiers.capacity import free_ram_bytes
-from .common import PATH, Report, reporting
+from .common import PATH, Report, reporting, server_url
 
 # The engine loads its weights after we start, and a restore from RAM is little quicker than one from an SSD.
 _MOST_AUTO_RAM_BYTES, _AUTO_RAM_SHARE = 4 << 30, 8
@@ -37,18 +36,6 @@ def _for_serving(config: Config, folders: Mapping[str, Path], **options: Any) ->
     ram = min(_MOST_AUTO_RAM_BYTES, free_ram_bytes() // _AUTO_RAM_SHARE)
     close_s = _CLOSE_S if config.engine_close_s is None else config.engine_close_s
     return replace(config, vram=0, ram=ram if config.ram == "auto" else config.ram, engine_close_s=close_s)
-
-
-def _url(text: str) -> str:
-    """Clients are given an engine's address with /v1 at its end, so people paste that."""
-    url = (text.strip() if "://" in text else f"http://{text.strip()}").rstrip("/").removesuffix("/v1")
-    try:
-        parts = urlsplit(url)
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.username:
-            return url
-    except ValueError:
-        pass
-    raise click.BadParameter(f"{text!r} is not an address such as http://127.0.0.1:8081", param_hint="--upstream")
 
 
 def _log_to_stdout() -> None:
@@ -105,5 +92,7 @@ def serve(
         raise ConfigError(f'serve needs {error.name}: install the extra, with pip install ".[serve]"') from error
     _log_to_stdout()
     settings = Settings(idle, reads_ahead=not no_read_ahead, steadies_prompts=steady_prompts)
-    options = main.Options(config, host, port, settings, command, upstream and _url(upstream), slot_dir, free_ram_bytes)
+    options = main.Options(
+        config, host, port, settings, command, upstream and server_url(upstream, "--upstream"), slot_dir, free_ram_bytes
+    )
     return dict(asyncio.run(main.run(options)))

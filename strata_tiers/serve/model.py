@@ -8,7 +8,6 @@ import json
 import logging
 from contextlib import suppress
 from dataclasses import replace
-from http import HTTPStatus
 
 from ..config import Config
 from ..config.prompt_rules import BUILT_IN_RULES
@@ -24,16 +23,18 @@ from .clients.request import encoded
 from .clients.threads import Purpose
 from .page.journal import Journal
 from .settings import Settings
-from .slots import plans, timing
+from .slots import timing
+from .slots.ending import Ending
 from .slots.idler import Idler
 from .slots.loading import FileLoader, Loader, RowLoader
-from .slots.parking import FileParker, Occasion, RowParker
+from .slots.parking import FileParker, Occasion
 from .slots.prompts import Prompts
 from .slots.reading import Reader
 from .slots.reading_ahead import ReadAhead
+from .slots.row_parking import RowParker
 from .slots.saver import Saver
 from .slots.scheduler import Scheduler
-from .slots.slot import Content, Empty, Slot, Unknown, holds_only
+from .slots.slot import Empty, Slot, Unknown, holds_only
 from .slots.steering import Steering
 from .slots.strays import Strays
 from .slots.turn import Placement, Turn
@@ -47,8 +48,6 @@ log = logging.getLogger("strata_tiers")
 
 _READ_TIME, _GAVE_UP = b"seconds a token", b"whole files"  # The keys of two notes.
 _LEAST_TIMED_TOKENS = 256
-# A request that is cancelled before the engine has answered may not have reached its slot yet.
-_CANCEL_GRACE_S = 1.0
 
 
 class Model:
@@ -88,6 +87,7 @@ class Model:
             self.read_ahead = ReadAhead(
                 engine, self._scheduler, self.saver, lambda: self._loader, self._prompts, self._reader
             )
+        self._ending = Ending(engine, self._scheduler, self.saver, self._prompts, self._reader, self._steering)
         self._idler = Idler(engine, self._scheduler, self.saver, self.read_ahead)
         self._last_task, self._token_s = 0, 0.0
 
@@ -220,7 +220,7 @@ class Model:
         try:
             await self._send(turn, slot, may_reuse=may_reuse)
         finally:
-            await self._note_end(slot, turn, was_reusable=may_reuse)
+            await self._ending.note(slot, turn, was_reusable=may_reuse)
             if self.read_ahead:
                 self.read_ahead.note(slot, turn)
 
@@ -298,65 +298,6 @@ class Model:
         await self.saver.save_if_overdue(slot)
 
     # After it has ended.
-
-    async def _note_end(self, slot: Slot, turn: Turn, *, was_reusable: bool) -> None:
-        reply = turn.client.reply
-        if not reply.is_sent or reply.is_refused:
-            slot.end_refused()
-        elif not turn.is_cached and (was_reusable or reply.is_answered):
-            # Only this key's tokens are there now: the slot had no others, or the request has overwritten them.
-            slot.mark_foreign(turn.owner, turn.request.api)
-        elif reply.is_answered and (reply.total_tokens or not self.description.context):
-            await self._note_answer(slot, turn)
-        elif content := await self._content_after_cancel(slot, turn):
-            slot.end_with(content)
-            await self._check_steering(slot, turn)
-        else:
-            slot.end_in_doubt()
-        if reply.is_sent and reply.status is None and turn.client.gone.is_set():
-            await asyncio.sleep(_CANCEL_GRACE_S)
-
-    async def _note_answer(self, slot: Slot, turn: Turn) -> None:
-        reply, context = turn.client.reply, self.description.context
-        length = reply.total_tokens or 0
-        stored_tokens = timing.stored_after(slot.last_content, turn, reply.reused_tokens if length else None)
-        content = Content(turn, length, is_answered=length > 0, stored_tokens=stored_tokens)
-        if isinstance(self.engine, TokenEngine):
-            checkpoints = self.engine.checkpoints_of(reply.prompt_tokens or 0)
-            content = plans.after_reading(slot.last_content, content, reply.reused_tokens, checkpoints)
-        slot.end_with(content)
-        if context and length >= context:
-            turn.outcome.notes.append("it filled the context, which may have been shifted, so it is not saved")
-            slot.mark_foreign(turn.owner, turn.request.api)
-        if context and self.description.shares_context and self.saver.tokens_beside(slot) + length >= context:
-            self.doubt_slots()
-        await self._check_steering(slot, turn)
-
-    async def _content_after_cancel(self, slot: Slot, turn: Turn) -> Content | None:
-        """If the client hung up while the model was speaking, the slot holds the whole prompt and some of the reply.
-
-        Knowing that spares the next turn a save. It is None if the reply may have filled the context and been shifted.
-        """
-        engine, reply, before = self.engine, turn.client.reply, slot.last_content
-        is_speaking = reply.status == HTTPStatus.OK and reply.is_stream and reply.deltas and turn.client.gone.is_set()
-        if not (is_speaking and turn.is_cached and self._rows and self._prompts and isinstance(engine, TokenEngine)):
-            return None
-        try:
-            prompt = await self._prompts.of(turn)
-        except EngineError:
-            return None
-        length = plans.most_tokens_after_cancel(len(prompt.tokens), reply.deltas)
-        others = self.saver.tokens_beside(slot) if self.description.shares_context else 0
-        if not prompt.is_whole or length + others >= (self.description.context or 0):
-            return None
-        reused = (await self._reader.overlap(slot, prompt.tokens)).usable_tokens if self._reader else 0
-        content = Content(turn, length, stored_tokens=timing.stored_after(before, turn, reused))
-        return plans.after_reading(before, content, reused, engine.checkpoints_of(len(prompt.tokens)))
-
-    async def _check_steering(self, slot: Slot, turn: Turn) -> None:
-        if self._steering and turn.placement is Placement.STEERED:
-            with reported("the cache failed", turn.outcome.notes.append):
-                await self._steering.check(slot, turn)
 
     async def _report(self, slot: Slot | None, turn: Turn) -> None:
         reply = turn.client.reply

@@ -26,7 +26,8 @@ from ..support.waiting import eventually
 from .chats import INFILL_FLAGS, ROUNDING, TOOLS
 
 MOST_READ_RATIO = 1.05
-_LONGEST_CHAT = 1400  # In bytes, which are tokens.
+# In bytes, which are tokens. Without --idle, a save is overdue only in a chat of more than 2,000.
+_LONGEST_CHAT, _LONGEST_CHAT_WITHOUT_IDLE = 1400, 2900
 _MOST_CHATS = 5
 _FAULT_IN_LOG = re.compile(r"the cache failed|cannot |did not reuse|did not take ours|we made|whole files|Traceback")
 
@@ -38,11 +39,12 @@ class Scenario:
     shares_context: bool = False
     keys: int = 1
     restarts: bool = False
-    idle_s: float = 3600
+    idle_s: float | None = 3600  # None is for the default, with chats that are long enough for it to matter.
     drops_thinking: bool = True
     hides_cache_reuse: bool = False  # A wrapper gives `serve`'s engine that flag. The bare one does without.
     has_adapter: bool = False
     shifts_context: bool = False
+    names_sessions: bool = False  # As an agent does. A first question with no tools is then a side request.
 
     @property
     def is_like_for_like(self):
@@ -67,6 +69,9 @@ SCENARIOS = [
     Scenario("window", slots=3, shares_context=True, keys=2, restarts=True, idle_s=0.02),
     Scenario("hybrid", slots=2, keys=3, restarts=True, idle_s=0),
     Scenario("recurrent", keys=2, restarts=True),
+    Scenario("hybrid", idle_s=None, names_sessions=True),
+    Scenario("window", slots=2, idle_s=None),
+    Scenario("hybrid", slots=2, shares_context=True, keys=2, restarts=True, idle_s=None, names_sessions=True),
 ]
 
 
@@ -78,6 +83,7 @@ class Chat:
     is_raw: bool = False  # The client renders it itself, for /completion.
     adapter_scale: float | None = None
     reply: str | None = None  # To its last messages.
+    session: str = ""
 
 
 @dataclass(frozen=True)
@@ -128,12 +134,13 @@ def _result(path, status, content):
     return Result(status, body["content"], likeliest_tokens(body["completion_probabilities"]))
 
 
-def _headers(key):
-    return {"Authorization": f"Bearer {key}"}
+def _headers(key, chat):
+    session = {"x-opencode-session-id": chat.session} if chat and chat.session else {}
+    return {"Authorization": f"Bearer {key}"} | session
 
 
 def _ask(server, call):
-    response = server.request(call.path, call.body, _headers(call.key))
+    response = server.request(call.path, call.body, _headers(call.key, call.chat))
     return _result(call.path, response.status, response.read())
 
 
@@ -147,7 +154,7 @@ class Run:
     def __init__(self, scenario, seed, bare, proxy):
         self.scenario, self.rng, self.bare, self.proxy = scenario, random.Random(seed), bare, proxy
         self.keys = [f"key{number}" for number in range(scenario.keys)]
-        self.systems = [self.text(length) for length in (40, 250, 600)]
+        self.systems = [self.text(length) for length in (40, 250, 600 if scenario.idle_s is not None else 1900)]
         self.seen_systems = set()  # With the key that has sent each.
         self.chats, self.totals, self.engine_kills = [], Totals(), 0
 
@@ -166,6 +173,8 @@ class Run:
         chat.has_tools, chat.is_raw = rng.choices([(False, False), (True, False), (False, True)], [5, 3, 1])[0]
         if self.scenario.has_adapter:
             chat.adapter_scale = rng.choice([None, 0.0, 0.5])
+        if self.scenario.names_sessions:
+            chat.session = rng.choice("abcd")
         self.chats = [*self.chats[-(_MOST_CHATS - 1) :], chat]
         return chat
 
@@ -205,7 +214,7 @@ class Run:
             self.totals.events["new chat"] += 1
             return self.new_chat()
         chat = self.chats[-1] if self.rng.random() < 0.6 else self.rng.choice(self.chats)
-        if len(_rendered(chat)) > _LONGEST_CHAT:
+        if len(_rendered(chat)) > (_LONGEST_CHAT_WITHOUT_IDLE if self.scenario.idle_s is None else _LONGEST_CHAT):
             self.chats.remove(chat)
             return self.next_chat()
         self.totals.events["switch"] += chat is not self.chats[-1]
@@ -364,7 +373,7 @@ class Run:
         self.seen_systems.add((chat.key, chat.messages[0]["content"]))
         for server in (self.proxy, self.bare):
             try:
-                with server.request(path, body, _headers(chat.key)) as response:
+                with server.request(path, body, _headers(chat.key, chat)) as response:
                     response.readline()
                 eventually(lambda server=server: not any(slot["is_processing"] for slot in server.call("/slots")))
             except (OSError, http.client.HTTPException):
@@ -382,13 +391,23 @@ class Run:
         self.compare(call, _ask(self.proxy, call), self.cold_read(call))
 
     def pause(self):
-        if self.scenario.idle_s < 1:
+        if self.scenario.idle_s is None:
+            self.wait_for_reading_ahead()
+        elif self.scenario.idle_s < 1:
             self.proxy.saved()
         else:
             time.sleep(0.02)
 
+    def wait_for_reading_ahead(self):
+        """To its end, or until about the time at which it begins."""
+        if self.rng.random() < 0.5:
+            time.sleep(self.rng.uniform(0.4, 0.7))
+        else:
+            self.proxy.prepared()
+
     def restart(self):
         self.check_log()
+        self.count_reading_ahead()
         self.engine_kills = 0
         if self.rng.random() < 0.5:
             self.totals.events["kill of the proxy"] += 1
@@ -439,7 +458,11 @@ class Run:
             self.totals.events[step.__name__.replace("_", " ")] += 1
             step()
             self.check_log()
+        self.count_reading_ahead()
         return self.totals
+
+    def count_reading_ahead(self):
+        self.totals.events["read ahead"] += self.proxy.output().count(" tokens ahead")
 
 
 @contextmanager
@@ -460,7 +483,9 @@ def started(program, scenario, folder):
     if scenario.shifts_context:
         flags.append("--context-shift")
     wrapper = ["env", "LLAMA_ARG_CACHE_REUSE=8"] if scenario.hides_cache_reuse else []
-    options = ["--cache-dir", folder / "kv", "--ram", "64MiB", "--disk", "1GiB", "--idle", scenario.idle_s]
+    options = ["--cache-dir", folder / "kv", "--ram", "64MiB", "--disk", "1GiB"]
+    if scenario.idle_s is not None:
+        options += ["--idle", scenario.idle_s]
     (folder / "config.json").write_text(json.dumps({"block": "64KiB"}))
     options += ["--config", folder / "config.json", "--", *wrapper, program, *ENGINE_FLAGS, *flags]
     bare, proxy = servers.engine(flags, folder, program, key="key0"), servers.Proxy(options, folder, key="key0")

@@ -41,7 +41,7 @@ REMEDIES = [
     Remedy("rows of other adapters", 2, _MODEL, "turn.owner + json.dumps(scales).encode()", "turn.owner", 8),
     Remedy("another key's tokens", 4, _MODEL, "return holds_only(slot.state, turn.salt) if", "return True if", 10),
     Remedy("id_slot ignored", 2, _MODEL, "await steering.steer(slot, turn)", "pass", 5),
-    Remedy("shifted rows", 4, _MODEL, "if context and length >= context:", "if False:", 7),
+    Remedy("shifted rows", 4, "serve/slots/ending.py", "if context and length >= context:", "if False:", 7),
     Remedy("a window that is not full", 4, _CODEC, "if self._needs_checkpoint(tokens):", "if False:", 1),
     Remedy("its own prompt cache", 4, "engines/llama/flags.py", '["--cache-ram", "0", "--slots"]', '["--slots"]', 3),
     Remedy(

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -15,10 +16,11 @@ from strata_tiers.serve.http.routes import Effect, route_of
 from strata_tiers.serve.slots import plans
 from strata_tiers.serve.slots.scheduler import Scheduler
 from strata_tiers.serve.slots.slot import Content, Empty, Foreign, Saved, Slot, Unknown, Unsaved
+from strata_tiers.serve.slots.timing import Timing
 from strata_tiers.serve.slots.turn import Placement, Turn
 from strata_tiers.serve.stores.rows import Stop
 
-from .chats import opening, tool_step, user
+from .chats import TOOLS, opening, tool_step, user
 
 REPLY = {"role": "assistant", "content": "yes"}
 
@@ -76,6 +78,64 @@ def test_a_conversation_gets_its_own_slot_else_an_empty_one_else_the_oldest():
     assert plans.choose_slot(turn(opening(1), id_slot=5), [oldest, own, empty], (), ()) is empty
     assert plans.choose_slot(later, [own, empty], [own], []) is None, "it is only being saved"
     assert plans.choose_slot(later, [own, empty], [own], [own]) is empty
+
+
+def agents_turn(messages, session, *, parent=None, tools=TOOLS):
+    headers = {"x-opencode-session-id": session} | ({"x-parent-session-id": parent} if parent else {})
+    request = read_request(Api.CHAT, json.dumps({"messages": messages, "tools": tools}).encode(), headers)
+    return replace(turn([]), request=request)
+
+
+def slot_after(number, earlier, *, calls_tool=True):
+    earlier.client.reply.calls_tool = calls_tool
+    return Slot(number, Saved(Content(earlier, 800, is_answered=True)))
+
+
+def test_an_id_decides_whose_slot_it_is():
+    history = [*opening(), REPLY, user(9)]
+    first, second = slot_after(0, agents_turn(opening(), "a")), slot_after(1, agents_turn(opening(), "b"))
+    assert plans.choose_slot(agents_turn(history, "b"), [first, second], (), ()) is second
+    assert plans.choose_slot(agents_turn([user(9)], "b"), [first, second], (), ()) is second, "it was compacted"
+    slots = [Slot(2, Empty()), slot_after(3, agents_turn(history, "a"))]
+    assert plans.choose_slot(agents_turn([*history, REPLY, user(9)], "forked"), slots, (), ()).number == 3
+
+
+def test_a_side_request_takes_the_slot_that_is_least_needed():
+    own, other = slot_after(0, agents_turn(opening(), "a")), slot_after(1, agents_turn(opening(1), "b"))
+    working = slot_after(2, agents_turn(opening(2), "c", parent="a"))
+    finished = slot_after(3, agents_turn(opening(3), "d", parent="a"), calls_tool=False)
+    title = agents_turn([user(9)], "a", tools=None)
+    assert plans.choose_slot(title, [own, other, working, finished], (), ()) is finished
+    assert plans.choose_slot(title, [own, other, working], (), ()) is other
+    assert plans.choose_slot(title, [own], (), ()) is own
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_saves_are_few_and_a_quarter_at_most_is_unsaved(seed):
+    rng, timing, tokens, stored, written = random.Random(seed), Timing(), 0, 0, 0
+    while tokens < 260_000:
+        tokens += rng.choice([50, 300, 2000, 9000])
+        if timing.is_overdue(tokens, stored):
+            stored, written = tokens, written + tokens
+        assert tokens <= 2000 or stored >= 0.75 * tokens
+    assert written < 4.2 * tokens
+
+
+@pytest.mark.parametrize(
+    ("timing", "calls_tool", "stored_tokens", "wait_s"),
+    [
+        (Timing(), False, 90_000, 2),
+        (Timing(), False, 99_900, 20),
+        (Timing(), True, 90_000, 20),
+        (Timing(sleep_after_s=10), True, 90_000, 5),
+        (Timing(given_idle_s=7), False, 90_000, 7),
+        (Timing(given_idle_s=7), True, 0, 7),
+    ],
+)
+def test_how_long_a_slot_waits_for_its_save(timing, calls_tool, stored_tokens, wait_s):
+    content = Content(slot_after(0, turn(opening()), calls_tool=calls_tool).content.turn, 100_000)
+    assert timing.wait_s(replace(content, stored_tokens=stored_tokens)) == wait_s
+    assert not timing.is_overdue(100_000, stored_tokens)
 
 
 def test_an_infill_goes_back_to_its_own_slot():

@@ -9,6 +9,7 @@ SHORT_RUNS = [
     Scenario("dense", slots=2, hides_cache_reuse=True),
     Scenario("window"),
     Scenario("hybrid", slots=2, keys=2, restarts=True, idle_s=0),
+    Scenario("hybrid", idle_s=None, names_sessions=True),
 ]
 
 

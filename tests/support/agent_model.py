@@ -67,7 +67,7 @@ def agent_model(path, kind, template=LENIENT_TEMPLATE):
     pieces = [*gguf_models.byte_pieces(), *CONTROL, *WORDS, *own_words]
     settings, tensors = gguf_models.weights(kind, len(pieces), layers=2)
     embeddings, output = tensors["token_embd.weight"], tensors["output.weight"]
-    # Random attention averages a long prompt away. This sharpens it, and damps the other layers, which see little of it.
+    # Random attention averages a long prompt away. So it is sharpened, and the layers that see less are damped.
     for name, tensor in tensors.items():
         if name.endswith("attn_q_norm.weight" if kind == "hybrid" else "attn_q.weight"):
             tensor *= 8

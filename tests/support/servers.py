@@ -168,9 +168,9 @@ class Proxy(Server):
         return self
 
     def prepared(self):
-        """Wait until it has read ahead, and then saved."""
+        """Wait until it has read ahead."""
         eventually(lambda: not self.metrics()["strata_reading_ahead"])
-        return self.saved()
+        return self
 
     def lines(self, count):
         """Those of its first requests."""

@@ -136,4 +136,6 @@ class Status(Collector):
         )
         is_pending = any(each.has_work for each in read_ahead)
         yield GaugeMetricFamily("strata_reading_ahead", "1 until the slots are ready for their next turns", is_pending)
+        parks = sum(len(model.saver.pending.subjects) for model in self._models.all)
+        yield GaugeMetricFamily("strata_parks_under_way", "Saves that have begun and are not in the cache yet", parks)
         yield GaugeMetricFamily("strata_unsaved_slots", "Slots that are in use, or not parked yet", unsaved)

@@ -16,8 +16,6 @@ from .saver import QUIET_S, Saver
 from .scheduler import Scheduler
 
 _KEEP_AWAKE_S = 0.4  # An engine can be told to sleep after one second.
-# A program that drives the engine is back sooner than this, and a person is not.
-_READ_AHEAD_AFTER_S = 0.5
 
 
 class Idler:
@@ -40,9 +38,12 @@ class Idler:
 
     async def _while_idle(self, since: float) -> None:
         await self._saver.save_overdue_slots()  # Even if other slots are busy, as they may be all day.
+        while self._is_still_idle(since) and self._scheduler.taken:  # Work from before the last request is ending.
+            await self._scheduler.change()
         if self._read_ahead and self._read_ahead.has_work:
-            await self._save_when_due(since, until_s=_READ_AHEAD_AFTER_S)
-            await asyncio.sleep(since + _READ_AHEAD_AFTER_S - time.monotonic())
+            wait_s = self._saver.timing.wait_to_read_ahead_s
+            await self._save_when_due(since, until_s=wait_s)
+            await asyncio.sleep(since + wait_s - time.monotonic())
             # A long read pauses once, at the time by which every slot must be saved.
             await self._read(since, until_s=self._saver.timing.longest_wait_s)
             if self._read_ahead.has_work:

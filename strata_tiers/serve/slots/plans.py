@@ -236,9 +236,13 @@ def is_reply_wanted(
     return any(stop.tokens >= prompt_tokens for stop in stops)
 
 
+def is_near_end(stop: Stop, prompt_tokens: int) -> bool:
+    return stop.tokens >= prompt_tokens - GENERATION_PROMPT_TOKENS
+
+
 def stop_to_rewind_to(stops: Sequence[Stop], prompt_tokens: int, trusted: int) -> Stop | None:
-    """One place that serves all the stops near a prompt's end. Those further back were saved in their own turns."""
-    near = [stop for stop in stops if stop.tokens >= prompt_tokens - GENERATION_PROMPT_TOKENS]
+    """One place that serves all the stops near a prompt's end."""
+    near = [stop for stop in stops if is_near_end(stop, prompt_tokens)]
     if not near or trusted < prompt_tokens:
         return None
     # A state at the very end would not serve the same prompt again, of which the engine has to read one token.

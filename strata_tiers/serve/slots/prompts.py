@@ -189,6 +189,8 @@ class Prompts:
         if conversation.has_tools:
             shared = [await self._shared_with(turn, chat) for chat in made_up.with_tool_turns(conversation.chat)]
             stops.append(Stop(min((each for each in shared if each is not None), default=guess)))
+        if conversation.roles[-1] == "assistant":  # The client has begun the reply, and may do so again in a retry.
+            stops.append(Stop(length))
         return stops
 
     async def drops_tool_loop(self, turn: Turn) -> bool:

@@ -108,16 +108,26 @@ class ReadAhead:
             return
         if is_displaced:
             await self._saver.save(slot, Occasion.LEAVING)
-        elif not content.turn.is_expected and _may_be_wanted_again(turn):
-            if slot.needs_saving and self._saver.timing.given_idle_s is not None:
-                return  # The user has said when to save, and that time has not come.
-            await self._saver.save(slot, Occasion.LEAVING_IDLY)
+        elif not content.turn.is_expected and not await self._keep_for_a_retry(slot, turn):
+            return
         prompt = Prompt(tokens) if tokens else turn.prompt
         expected = replace(turn, client=_NoClient(), outcome=Outcome(), prompt=prompt, is_expected=True)
         if may_go_on():
             await self._loader().load(slot, expected)
         if tokens and slot.content and slot.content.turn.request is turn.request:
             await self._read_in_batches(slot, expected, tokens, may_go_on)
+
+    async def _keep_for_a_retry(self, slot: Slot, turn: Turn) -> bool:
+        """Reading ahead overwrites what a retry of a tool loop's last step needs, or a "continue" of a reply that was
+        cut short. So those are saved first. Returns whether to go on and read ahead."""
+        is_after_loop = not turn.conversation.ends_with_question
+        if not slot.needs_saving or not (is_after_loop or turn.client.reply.is_cut_short):
+            return True
+        if self._saver.timing.given_idle_s is None:
+            await self._saver.save(slot, Occasion.LEAVING_IDLY)
+            return True
+        # The user has said when to save, and that time has not come. Only a tool loop is worth the loss.
+        return is_after_loop
 
     async def _rewritten_prompt(self, turn: Turn) -> Tokens | None:
         """What the next prompt will begin with. None if that is not known, or if it goes on from this turn's prompt."""
@@ -160,8 +170,3 @@ class ReadAhead:
         batch_s = self._engine.description.batch_tokens * self.token_s
         await asyncio.sleep(max(_LEAST_PATIENCE_S, _PATIENCE_BATCHES * batch_s))
         turn.client.gone.set()
-
-
-def _may_be_wanted_again(turn: Turn) -> bool:
-    """Whether reading ahead overwrites something that a retry or a "continue" would have to read again."""
-    return turn.client.reply.is_cut_short or not turn.conversation.ends_with_question

@@ -18,6 +18,7 @@ from .turn import Turn
 
 _LONG_TOKENS = 2000
 _MOST_UNSAVED_SHARE = 0.24  # A little under a quarter, since a state lies a few tokens before a prompt's end.
+_READ_AHEAD_AFTER_S = 0.5  # A program that drives the engine is back sooner than this, and a person is not.
 _SOON_S = 2.0
 _AT_THE_LATEST_S = 20.0  # That leaves ten seconds for the save and the park.
 
@@ -35,6 +36,13 @@ class Timing:
     def longest_wait_s(self) -> float:
         wait_s = _AT_THE_LATEST_S if self.given_idle_s is None else self.given_idle_s
         return wait_s if self.sleep_after_s is None else min(wait_s, self.sleep_after_s / 2)
+
+    @property
+    def wait_to_read_ahead_s(self) -> float:
+        """Reading ahead overwrites the end of a slot. So it follows a save that the user has asked for soon anyway."""
+        if self.given_idle_s is not None and _READ_AHEAD_AFTER_S < self.given_idle_s <= _SOON_S:
+            return self.given_idle_s
+        return _READ_AHEAD_AFTER_S
 
     def wait_s(self, content: Content | None) -> float:
         """How long the engine must be idle before a slot is saved. `content` is None if we do not know it."""
