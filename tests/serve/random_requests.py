@@ -269,6 +269,11 @@ class Run:
 
     def compare(self, call, ours, theirs):
         self.totals.requests += 1
+        # The engine fails to make several replies if their prompt has filled a shared window. Whether it has depends
+        # on how much of it the engine had to read, so there too a cold read decides.
+        if ours.status != theirs.status and call.body.get("n") and self.scenario.kind == "window":
+            self.totals.events["second opinion"] += 1
+            theirs = ours if 500 in (ours.status, theirs.status) and self.cold_read(call).status == 500 else theirs
         if ours.status != theirs.status:
             raise Mismatch(f"{call.path} got {ours.status}, and {theirs.status} from the bare engine")
         if (
