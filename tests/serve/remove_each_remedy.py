@@ -53,6 +53,10 @@ REMEDIES = [
         "going_back_in_a_shared_window",
     ),
     Remedy(
+        "half a character", 2, "engines/llama/calls.py", '"logit_bias": [["a", 1000]],', "",
+        "test_steady_prompts_get_each_client and 2",
+    ),
+    Remedy(
         "a truncated file", 4, "serve/stores/rows.py", "if restored.tokens == length and not restored.missing:",
         "if True:", "test_a_flipped_bit",
     ),
