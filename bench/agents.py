@@ -53,7 +53,7 @@ class Seen:
 
 @dataclass
 class Tally:
-    waited_tokens: int = 0  # What the engine read between a client's last answer or pause and its next answer.
+    waited_tokens: int = 0  # What the engine read while a client waited, or while a tool ran.
     idle_tokens: int = 0  # What it read while the person typed.
     morning_tokens: int = 0  # What it read for the first request of the second day.
     morning_index: int = 0
@@ -117,7 +117,7 @@ class Day:
         """The model ends its loop, and the person takes as long to type as `serve` takes to prepare."""
         self.send(session, ends_loop=True)
         if self.proxy:
-            self.proxy.prepared().saved()
+            self.proxy.prepared().saved()  # These wait until it has read ahead, and saved.
         self.tally.idle_tokens += self.newly_read()
 
     def send(self, session: Session, *, ends_loop: bool) -> None:
@@ -140,7 +140,7 @@ class Day:
 
     def restart(self, *, is_killed: bool) -> None:
         if self.proxy and is_killed:
-            self.proxy.restart()
+            self.proxy.restart()  # With kill -9.
         else:
             self.server.stop()
             self.server.start()

@@ -111,6 +111,10 @@ class KeyedCache:
         """The other face of the same tiers. Its restores are not counted: `count_request` is for that."""
         return TieredCache(self._config, identity, layout, _manager=self._manager)
 
+    def warm_latest(self) -> None:
+        """Read the latest conversation of any identity into RAM, for a caller that does not know its own yet."""
+        self._manager.warm(None)
+
     def _key(self, key: bytes) -> bytes:
         return derive(OPAQUE, self._root_key, key)
 

@@ -17,7 +17,7 @@ from .branches import group, is_link, parked_at, title_of
 
 @dataclass(frozen=True)
 class Line:
-    """One line of conversation under one root."""
+    """What one model's tree, below its `root`, holds of one thread. Its ends are the last entries of its branches."""
 
     root: Entry
     ends: Sequence[Entry]  # The latest first, and then those of its dead branches.

@@ -1,12 +1,14 @@
 """Start-up, save policies, shutdown and metrics."""
 
 import time
+from contextlib import closing
 
 import numpy as np
 import psutil
 import pytest
 
-from strata_tiers import Usage
+from strata_tiers import Config, Identity, Usage
+from strata_tiers.keyed import KeyedCache
 from strata_tiers.stress import synthetic
 from strata_tiers.transfer.machine import Machine
 
@@ -33,6 +35,20 @@ def test_the_most_recent_conversations_are_warmed(start):
     engine = start(warm=True, ram=24 * BLOCK)
     engine.manager._warming.thread.join()
     assert [engine.restore(tokens(10 * CHUNK, seed)).usage.disk_bytes > 0 for seed in (3, 2, 0)] == [False, False, True]
+
+
+def test_the_latest_conversation_is_warmed_before_the_identity_is_known(start, directory):
+    with start() as engine:
+        for seed in range(2):
+            engine.park(tokens(10 * CHUNK, seed))
+    config = Config(directory, block=BLOCK, ram=64 * BLOCK)
+    with closing(KeyedCache(config, Identity("not known yet"))) as cache:
+        cache.store({b"a note": b"which is newer"})
+        cache.wait()
+        before = cache.stats().ram.used_bytes
+        cache.warm_latest()
+        cache._manager._warming.thread.join()
+        assert cache.stats().ram.used_bytes - before == 10 * BLOCK
 
 
 def test_warming_yields_to_requests(start):

@@ -246,10 +246,12 @@ class BlockManager:
         streamer = Streamer(promoter, copier, parts, entries, self._config.resident_tokens)
         return PinnedBlocks(self._shared, self._allocator, promoter, copier, streamer, on_loss, self._sequences)
 
-    def warm(self, is_ours: Callable[[Entry], bool]) -> None:
-        if self._may_warm and self._shared.tree.entries and not self._warming:
+    def warm(self, is_ours: Callable[[Entry], bool] | None) -> None:
+        """Only the first call with an `is_ours` counts. One with None may come before it, as a guess."""
+        earlier = self._warming
+        if self._may_warm and self._shared.tree.entries and (not earlier or earlier.is_a_guess):
             with suppress(ConfigError):  # There is no thread for it, and the cache works without.
-                self._warming = Warming(self._shared, self._allocator, self._promoter, self._gate, is_ours)
+                self._warming = Warming(self._shared, self._allocator, self._promoter, self._gate, is_ours, earlier)
 
     # Making things last.
 

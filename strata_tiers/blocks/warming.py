@@ -26,11 +26,16 @@ class Warming:
         allocator: Allocator,
         promoter: Promoter,
         gate: Gate,
-        is_ours: Callable[[Entry], bool],
+        is_ours: Callable[[Entry], bool] | None,
+        after: Warming | None,
     ) -> None:
-        """`is_ours` chooses among the roots."""
+        """`is_ours` chooses among the roots. With None, it reads just the latest conversation, under any root.
+
+        It begins when `after` has ended.
+        """
         self._shared, self._allocator, self._promoter, self._gate = shared, allocator, promoter, gate
-        self._is_ours = is_ours
+        self._is_ours, self._after = is_ours, after
+        self.is_a_guess = is_ours is None
         self.thread = start_thread(self._run, "strata-warming")
 
     def _wait_for_quiet(self) -> bool:
@@ -44,11 +49,15 @@ class Warming:
         """Whole paths, the most recently used first, up to the RAM that is free."""
         shared = self._shared
         with shared.lock:
-            entries = (entry for root in filter(self._is_ours, shared.tree.roots) for entry in root.subtree())
+            roots = [root for root in shared.tree.roots if self._is_ours is None or self._is_ours(root)]
+            entries = (entry for root in roots for entry in root.subtree())
             leaves = [entry for entry in entries if not entry.children and not entry.flags & (PARTIAL | SPARE)]
             room = len(shared.pool.free) - shared.pool.ring_blocks
             wanted: dict[Entry, None] = {}
-            for leaf in sorted(leaves, key=lambda leaf: (-leaf.used_at, -leaf.position)):
+            leaves.sort(key=lambda leaf: (-leaf.used_at, -leaf.position))
+            if self.is_a_guess:
+                leaves = [leaf for leaf in leaves if leaf.position][:1]  # A value at no token is no conversation.
+            for leaf in leaves:
                 for entry in reversed(list(takewhile(lambda entry: entry not in wanted, leaf.lineage()))):
                     if (room := room - entry.blocks) < 0:
                         return list(wanted)
@@ -56,6 +65,8 @@ class Warming:
             return list(wanted)
 
     def _run(self) -> None:
+        if self._after:
+            self._after.thread.join()
         shared, step = self._shared, self._allocator.window_blocks
         wanted = self._wanted() if self._wait_for_quiet() else []
         for first in range(0, len(wanted), step):

@@ -29,10 +29,6 @@ class PromptRule:
     def search(self, text: str) -> re.Match[str] | None:
         return re.search(self.pattern, text, re.MULTILINE)
 
-    def replace(self, text: str, new: str) -> str:
-        """Only the first match is replaced, because the user's own instructions often follow a client's text."""
-        return re.sub(self.pattern, lambda _: new, text, count=1, flags=re.MULTILINE)
-
 
 BUILT_IN_RULES = (
     PromptRule("Claude Code's stamp", STAMP, r"\Ax-anthropic-billing-header:( \w+=[^;\s]*;)+\n?"),

@@ -4,14 +4,16 @@ A branch dies when the next turn is rendered differently: the template drops the
 retries. Once a conversation has more than `checkpoints` states, those on its dead branches go, the oldest first. Rows
 stay, and are the first to be evicted when no state follows them. These states are never given up here:
 
-1. Any from which the conversation that is being parked could resume, whichever chunk it hangs on.
+1. Any from which the conversation that is being parked could resume.
 2. Any from which another conversation could resume. Another thread of the same session is another conversation.
 3. One that is kept, or is being read.
-4. The last two of a branch to which the person may go back, if it is long: of the latest such branch, of the longest
-   that was abandoned, and of any that may be another chat with the same title.
+4. The last two of a long branch to which the person may go back. That is (a) the newest long dead branch, (b) the
+   longest that an edit or a retry abandoned, and (c) any that may be a separate chat with the same title.
 
-Branches that leave by one chunk are looked into only if the latest of them is dead. Otherwise each park would walk
-every conversation under another system prompt.
+The prefix tree holds tokens in chunks, and a state is a child of the chunk in which its token lies. A branch *departs*
+from the prompt in one chunk, after agreeing with it up to a position that is called its *reach*. Of the branches that
+depart in one chunk, the newest is the *tip*. The others are looked into only if the tip is dead. Otherwise each park
+would walk every conversation under another system prompt.
 """
 
 from __future__ import annotations
@@ -31,9 +33,12 @@ from .prompt import TOKEN_BYTES, Prompt, equal_tokens
 
 _LONG_BRANCH_TOKENS = 512  # Going back to a shorter branch costs too little reading to hold a state for it.
 _SPARED_STATES = 2  # The very last is often at the end of a reply, from which the next prompt parts.
-_RUN_TOKENS, _ENDING_TOKENS, _LEAST_ENDING_TOKENS = 4, 32, 8
+_NGRAM_TOKENS, _ENDING_TOKENS, _LEAST_ENDING_TOKENS = 4, 32, 8
+# A branch is said again if the prompt has this share of the n-grams of its ending, and if this share of the prompt's
+# n-grams up to there are the branch's.
+_LEAST_ENDING_SHARE, _LEAST_KNOWN_SHARE = 1 / 3, 3 / 4
 _SLACK_TOKENS = 256  # A template may also add some tokens when it renders a turn again.
-_SAMPLED_RUNS = 32
+_SAMPLED_NGRAMS = 32
 # Prompts that part very early and then say the same may be one document under two system prompts, both in use.
 _MOST_OWN_TO_SHARED = 8
 
@@ -83,7 +88,8 @@ def thin(tree: Transaction, route: Route, prompt: Prompt, description: bytes, mo
 def _worth_judging(departures: Sequence[Departure]) -> dict[Departure, list[Entry]]:
     """Each with the chunks to its latest end. A long conversation has many dead branches that have no state left.
 
-    Such a branch matters only beside one that has states, because it may be the only other to lead to one of them.
+    Those are skipped, unless a sibling has states. A state is spared while a living sibling can resume from it, so
+    there we must know of every sibling whether it is dead.
     """
     latest = {departure: _chunks_to(newest_end(departure.chunk), departure) for departure in departures}
     parents_with_states = {
@@ -172,8 +178,8 @@ def _fate(chunks: Sequence[Entry], departure: Departure, prompt: Prompt, descrip
     return _Fate.ALIVE
 
 
-def _runs(ids: bytes, step_tokens: int = 1) -> list[bytes]:
-    size = _RUN_TOKENS * TOKEN_BYTES
+def _ngrams(ids: bytes, step_tokens: int = 1) -> list[bytes]:
+    size = _NGRAM_TOKENS * TOKEN_BYTES
     return [ids[at : at + size] for at in range(0, len(ids) - size + 1, step_tokens * TOKEN_BYTES)]
 
 
@@ -181,15 +187,16 @@ def _is_said_again(own: bytes, prompt: Prompt, fork: int) -> bool:
     """Whether the prompt goes on from a fork to a branch's last words, and says little on the way that is new.
 
     The last words alone prove nothing: two chats may end with the same instruction, after different documents.
+    `own` is the branch's tokens after the fork. Token ids are handled as bytes here, for the sake of `find`.
     """
     own_tokens = len(own) // TOKEN_BYTES
     if own_tokens < _LEAST_ENDING_TOKENS:
         return False
     nearby = prompt.token_ids(fork, fork + own_tokens + _SLACK_TOKENS)
-    ending = _runs(own[-_ENDING_TOKENS * TOKEN_BYTES :])
+    ending = _ngrams(own[-_ENDING_TOKENS * TOKEN_BYTES :])
     offsets = [offset for offset in map(nearby.find, ending) if offset >= 0]
-    if 3 * len(offsets) < len(ending):
+    if len(offsets) / len(ending) < _LEAST_ENDING_SHARE:
         return False
-    way = nearby[: max(offsets) + _RUN_TOKENS * TOKEN_BYTES]
-    sample = _runs(way, 1 + len(way) // TOKEN_BYTES // _SAMPLED_RUNS)
-    return 4 * sum(run in own for run in sample) >= 3 * len(sample)
+    way = nearby[: max(offsets) + _NGRAM_TOKENS * TOKEN_BYTES]
+    sample = _ngrams(way, 1 + len(way) // TOKEN_BYTES // _SAMPLED_NGRAMS)
+    return sum(ngram in own for ngram in sample) / len(sample) >= _LEAST_KNOWN_SHARE

@@ -48,8 +48,8 @@ class Adviser:
 
 async def _has_refused_late_message(turn: Turn) -> bool:
     assert turn.conversation.chat
-    for after in late_messages.places(Dialect(), turn.conversation.chat):
-        if await first_accepted_form(turn.connection, after) is not Form.UNCHANGED:
+    for previous_role in late_messages.roles_before_late_messages(Dialect(), turn.conversation.chat):
+        if await first_accepted_form(turn.connection, previous_role) is not Form.UNCHANGED:
             return True
     return False
 
@@ -60,6 +60,7 @@ async def _tokens_lost_to(rule: PromptRule, turn: Turn, prompts: Prompts) -> int
     assert conversation.chat
     parted_at = max(turn.outcome.diverged_at or 0, turn.outcome.held)
     found = steady.find(Dialect(), conversation.chat, rule)
+    # The two limits in bytes are upper bounds in tokens, since a token has at least one byte.
     if not found or not 0 < parted_at < conversation.opening_bytes:
         return 0
     start = await prompts.start_of_match(turn, rule)

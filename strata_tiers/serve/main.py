@@ -148,6 +148,7 @@ async def run(options: Options) -> dict[str, float]:
             supervisor = Supervisor(flags.behind_proxy(command, engine_port, scratch.directory), to_janitor)
         cache = await asyncio.to_thread(KeyedCache, config, Identity("serve"))
         stack.callback(cache.close)
+        cache.warm_latest()  # The engine has yet to load its model, and the first request is likely to go on with it.
         upstream = Upstream(await stack.enter_async_context(new_session()), url, front.api_prefix)
         models = Models(cache, config, scratch, journal, supervisor, options.settings)
         own_names = {host.lower() for host in hosts}

@@ -104,7 +104,8 @@ class Model:
             self._rows = store = RowStore(self._cache.for_tokens(rows.identity, rows.codec.layout), rows.codec)
             self.saver.parker = RowParker(engine, store, prompts)
             # The first release kept whole files for some models that are now kept as rows, and those must still hit.
-            # Such a model has another identity for its files, or a note whose key is _GAVE_UP with no digest after it.
+            # Such a model has another identity for its files, or the first release has left a note under the plain
+            # key _GAVE_UP.
             had_whole_files = rows.identity != self.description.identity or await self._notes.get(_GAVE_UP)
             whole_files = self._file_loader if had_whole_files else None
             self._loader = RowLoader(engine, self.saver, self._scheduler, store, prompts, reader, whole_files)
@@ -124,7 +125,7 @@ class Model:
         return _GAVE_UP + hashlib.sha256(repr(self.description.rows.codec.layout).encode()).digest()
 
     async def _give_up_rows(self, error: UnknownLayout) -> None:
-        """A file is not like the first one."""
+        """A slot file's layout differs from the one that was probed at the start, so fall back to whole files."""
         if not self._rows:
             return
         self._rows, self._loader, self.saver.parker = None, self._file_loader, self._file_parker
@@ -220,9 +221,9 @@ class Model:
         try:
             await self._send(turn, slot, may_reuse=may_reuse)
         finally:
-            await self._ending.note(slot, turn, was_reusable=may_reuse)
+            await self._ending.settle(slot, turn, was_reusable=may_reuse)
             if self.read_ahead:
-                self.read_ahead.note(slot, turn)
+                self.read_ahead.after_turn(slot, turn)
 
     async def _send(self, turn: Turn, slot: Slot | None, *, may_reuse: bool) -> None:
         if self.engine.actions.has_ended:
@@ -258,7 +259,7 @@ class Model:
         if self.description.fills_one_slot_only:
             await self.saver.evict_all(turn.connection)
         if self.read_ahead and turn.purpose is Purpose.SIDE:
-            self.read_ahead.note_displaced(slot, turn)
+            self.read_ahead.before_side_request(slot, turn)
         await self._save_what_would_be_lost(slot, turn)
         if not self._may_reuse(slot, turn):
             await self.saver.erase(slot, turn.connection)
@@ -293,7 +294,7 @@ class Model:
             await self.saver.save(slot, Occasion.LEAVING)
             return
         # After an error or a cancel we do not know the slot's tokens. Saving it gives a file that lists them.
-        if not slot.content or (slot.needs_saving and await self.saver.parker.would_bury(slot.content, turn)):
+        if not slot.content or (slot.needs_saving and await self.saver.parker.must_save_before(slot.content, turn)):
             await self.saver.save(slot, Occasion.STAYING)
         await self.saver.save_if_overdue(slot)
 

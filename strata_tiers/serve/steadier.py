@@ -41,8 +41,8 @@ class Steadier:
                 body = steady.replaced(dialect, body, rule, rule.replacement)
             elif found and owner and request.conversation:
                 body = await self._with_first_date(dialect, body, rule, found, _dates_key(request, owner, rule))
-        if places := late_messages.places(dialect, body):
-            forms = {after: await self._form(connection, run, after) for after in places}
+        if roles := late_messages.roles_before_late_messages(dialect, body):
+            forms = {previous_role: await self._form(connection, run, previous_role) for previous_role in roles}
             body = late_messages.reshaped(dialect, body, forms)
         if body == request.body:
             return request
@@ -51,13 +51,20 @@ class Steadier:
     # Dates.
 
     async def _with_first_date(self, dialect: Dialect, body: Json, rule: PromptRule, today: str, key: bytes) -> Json:
-        history, recorded = steady.History(dialect, body), await self._recorded_dates(key)
+        history = steady.History(dialect, body)
+        # A conversation's first request has its date under `key` alone, which a later chat with the same question will
+        # use too. From its first reply on, the conversation has a key of its own, and takes that date along.
+        own_key = hashlib.sha256(key + history.first_reply().encode()).digest() if history.first_reply() else key
+        recorded = await self._recorded_dates(own_key)
+        if not recorded and own_key != key:
+            dates_of_first_requests = await self._recorded_dates(key)
+            recorded += dates_of_first_requests[-1:]
         if date := history.date_to_record(recorded, today):
             recorded.append(date)
         first, *changes = history.own_dates(recorded)
         # They are stored at each request, so that the cache does not evict them before the conversation's KV.
-        await self._notes.put_all({_numbered(key, number): asdict(date) for number, date in enumerate(recorded)})
-        return steady.replaced(dialect, history.with_notes(changes), rule, first.text)
+        await self._notes.put_all({_numbered(own_key, number): asdict(date) for number, date in enumerate(recorded)})
+        return steady.replaced(dialect, history.with_changes_told(changes), rule, first.text)
 
     async def _recorded_dates(self, key: bytes) -> list[steady.Date]:
         if key not in self._dates:
@@ -72,19 +79,19 @@ class Steadier:
 
     # Late system messages.
 
-    async def _form(self, connection: Connection, run: str, after: str) -> Form:
+    async def _form(self, connection: Connection, run: str, previous_role: str) -> Form:
         known = self._forms.setdefault(run, {}) if run else {}
         if len(self._forms) > _MOST_REMEMBERED:
             self._forms.popitem(last=False)
-        if after not in known:
-            known[after] = await first_accepted_form(connection, after)
-        return known[after]
+        if previous_role not in known:
+            known[previous_role] = await first_accepted_form(connection, previous_role)
+        return known[previous_role]
 
 
-async def first_accepted_form(connection: Connection, after: str) -> Form:
-    for form in late_messages.FORMS_TO_TRY[after]:
+async def first_accepted_form(connection: Connection, previous_role: str) -> Form:
+    for form in late_messages.FORMS_TO_TRY[previous_role]:
         try:
-            prompt = await calls.render(connection, late_messages.trial_chat(after, form))
+            prompt = await calls.render(connection, late_messages.trial_chat(previous_role, form))
         except EngineError as error:
             if error.is_unavailable:
                 raise
@@ -92,7 +99,7 @@ async def first_accepted_form(connection: Connection, after: str) -> Form:
         offsets = [prompt.find(text) for text in late_messages.TRIAL_TEXTS]
         if min(offsets) >= 0 and offsets == sorted(offsets):
             return form
-    return late_messages.likeliest_form(after)
+    return late_messages.likeliest_form(previous_role)
 
 
 def _dates_key(request: Request, owner: bytes, rule: PromptRule) -> bytes:

@@ -164,6 +164,16 @@ def test_with_one_slot_the_main_conversation_is_put_back_after_a_side_request(se
     assert_no_fault(proxy)
 
 
+def test_a_tool_loop_that_is_put_back_twice_is_not_read_ahead(serve_agents):
+    proxy = serve_agents("hybrid")
+    loop(proxy, session := OpenCode(QUESTION), 1)
+    for _ in range(2):
+        ask_for_title(proxy, session)
+        proxy.prepared()
+    assert count(proxy, "read_ahead_tokens") == 0
+    assert reads(proxy, session) < 200 + FEW
+
+
 # Saving.
 
 

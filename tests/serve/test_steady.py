@@ -18,6 +18,7 @@ from strata_tiers.serve.steadier import Steadier
 
 from ..support.agent_sessions import CLIENTS, ClaudeCode, Codex, OpenCode, Question, Reply, Result
 from ..support.servers import text
+from .chats import user
 
 
 class Template:
@@ -149,6 +150,26 @@ def test_dates_belong_to_one_conversation_of_one_key_and_go_with_an_edit():
     assert prompt.count("Tue Mar 10") == 1 and prompt.index("words") < prompt.index("Tue") < prompt.index("What else?")
 
 
+def test_a_later_chat_with_the_same_question_and_no_id_leaves_an_older_one_its_dates():
+    steadier, template, older = Steadier(BUILT_IN_RULES, NotesInMemory()), Template("refuses"), OpenCode("Hello")
+
+    def prompt(session):
+        return prompt_of(steadier, read(session.request(), with_headers=False), template)
+
+    prompt(older)
+    older.history.append(reply(calls_tool=False))
+    before = prompt(older.ask_next_day("Good morning."))
+    assert "Mon Mar 09" in before and "Mon Mar 09" not in prompt(OpenCode("Hello", date=older.date))
+    assert prompt(older) == before
+
+
+def test_a_rule_changes_only_its_first_match_in_the_whole_system_prompt():
+    rules = Config(prompt_rules=[{"name": "a clock", "kind": "date", "pattern": "^The time is .*"}]).prompt_rules
+    system = [{"type": "text", "text": each} for each in ("The time is 09:00", "The time is to be given in UTC.")]
+    request = read_request(Api.MESSAGES, json.dumps({"system": system, "messages": [user(9)]}).encode())
+    assert asyncio.run(Steadier(rules, NotesInMemory()).steadied(request, None, b"key")) is request
+
+
 def test_a_config_adds_rules(tmp_path):
     (path := tmp_path / "config.toml").write_text("""
         [[prompt_rules]]
@@ -198,7 +219,7 @@ def test_a_bad_rule_is_refused(rules, message):
 @pytest.mark.parametrize("after", late_messages.FORMS_TO_TRY)
 def test_a_trial_chat_has_one_late_message_in_the_place_that_it_is_for(after):
     chat = late_messages.trial_chat(after, late_messages.Form.UNCHANGED)
-    assert late_messages.places(late_messages.Dialect(), chat) == {after}
+    assert late_messages.roles_before_late_messages(late_messages.Dialect(), chat) == {after}
 
 
 # Whose request it is.

@@ -42,8 +42,13 @@ class Dialect:
         """The system messages at the start of the list."""
         return list(takewhile(lambda item: self.role(item) == SYSTEM, self.items(body)))
 
+    def system_texts(self, body: Json) -> list[str]:
+        """Those of the system prompt, in order."""
+        contents = [body.get(self.system_key) or [], *(item["content"] for item in self.leading_items(body))]
+        return [part["text"] for content in contents for part in self.parts(content) if part.get("text")]
+
     def with_system_prompt_edited(self, body: Json, edit: Callable[[str], str]) -> Json:
-        """`edit` is given each text of the system prompt, in order."""
+        """`edit` is given each of its `system_texts`."""
         if body.get(self.system_key):
             body = body | {self.system_key: _edited(body[self.system_key], edit)}
         if leading := self.leading_items(body):

@@ -30,9 +30,9 @@ FORMS_TO_TRY = {
 }
 
 
-def likeliest_form(after: str) -> Form:
+def likeliest_form(previous_role: str) -> Form:
     """For an engine that cannot be asked what its template accepts."""
-    return Form.JOINED if after == SYSTEM else Form.USER_MESSAGE
+    return Form.JOINED if previous_role == SYSTEM else Form.USER_MESSAGE
 
 
 def _text_of(dialect: Dialect, item: Json) -> str | None:
@@ -52,32 +52,36 @@ def _roles_before(dialect: Dialect, body: Json) -> list[str | None]:
     return roles
 
 
-def places(dialect: Dialect, body: Json) -> set[str]:
-    """The roles after which this body has a late system message."""
+def roles_before_late_messages(dialect: Dialect, body: Json) -> set[str]:
     pairs = zip(dialect.items(body), _roles_before(dialect, body), strict=True)
-    return {after for item, after in pairs if after in FORMS_TO_TRY and _text_of(dialect, item) is not None}
+    return {
+        previous_role
+        for item, previous_role in pairs
+        if previous_role in FORMS_TO_TRY and _text_of(dialect, item) is not None
+    }
 
 
 def reshaped(dialect: Dialect, body: Json, forms: Mapping[str, Form]) -> Json:
-    """`forms` has the form for each of the body's `places`."""
+    """`forms` has the form of a late message by the role of the message before it."""
     items: list[Json] = []
     joins_next_user = False
-    for item, after in zip(dialect.items(body), _roles_before(dialect, body), strict=True):
-        text, form = _text_of(dialect, item), forms.get(after or "", Form.UNCHANGED)
+    for item, previous_role in zip(dialect.items(body), _roles_before(dialect, body), strict=True):
+        text, form = _text_of(dialect, item), forms.get(previous_role or "", Form.UNCHANGED)
         if text is None or form is Form.UNCHANGED:
             if joins_next_user and dialect.role(item) == USER:
                 items[-1] = item | {"content": [*items[-1]["content"], *dialect.parts(item["content"])]}
             else:
                 items.append(item)
             joins_next_user = False
-        elif after == SYSTEM and not items:
-            body = body | {dialect.system_key: _with_more(dialect, body[dialect.system_key], text)}
-        elif after == SYSTEM:
-            items[-1] = items[-1] | {"content": _with_more(dialect, items[-1]["content"], text)}
         elif form is Form.TOOL_RESULT:
             items.append(dialect.tool_result(items[-1], _marked(text)))
         elif form is Form.USER_MESSAGE:
             items.append(dialect.message(USER, _marked(text)))
+        # The form is JOINED: to the system prompt's own field, to the message before, or to the user's message after.
+        elif previous_role == SYSTEM and not items:
+            body = body | {dialect.system_key: _with_more(dialect, body[dialect.system_key], text)}
+        elif previous_role == SYSTEM:
+            items[-1] = items[-1] | {"content": _with_more(dialect, items[-1]["content"], text)}
         elif dialect.role(items[-1]) == USER:
             items[-1] = items[-1] | {"content": _with_more(dialect, items[-1]["content"], _marked(text))}
         else:
@@ -99,23 +103,23 @@ def _with_more(dialect: Dialect, content: str | list[Json], text: str) -> str | 
 TRIAL_TEXTS = ("trial-before", "trial-late", "trial-after")
 
 
-def trial_chat(after: str, form: Form) -> Json:
+def trial_chat(previous_role: str, form: Form) -> Json:
     """A chat completion that has a late message in this form, after a message of this role."""
     dialect, (before, late, later) = Dialect(), TRIAL_TEXTS
     system, user = dialect.message(SYSTEM, "rules"), dialect.message(USER, "question")
     call = {"id": "a" * 9, "type": "function", "function": {"name": "look", "arguments": "{}"}}
     chat: Json = {}
-    if after == SYSTEM:
+    if previous_role == SYSTEM:
         start = [dialect.message(SYSTEM, before)]
-    elif after == USER:
+    elif previous_role == USER:
         start = [system, dialect.message(USER, before)]
-    elif after == ASSISTANT:
+    elif previous_role == ASSISTANT:
         start = [system, user, dialect.message(ASSISTANT, before)]
     else:
         result = {"role": TOOL, "tool_call_id": call["id"], "content": before}
         start = [system, user, {"role": ASSISTANT, "content": "", "tool_calls": [call]}, result]
         function = {"name": "look", "description": "Looks", "parameters": {"type": "object", "properties": {}}}
         chat["tools"] = [{"type": "function", "function": function}]
-    reply = [dialect.message(ASSISTANT, "answer")] if after in (USER, TOOL) else []
+    reply = [dialect.message(ASSISTANT, "answer")] if previous_role in (USER, TOOL) else []
     chat["messages"] = [*start, dialect.message(SYSTEM, late), *reply, dialect.message(USER, later)]
-    return reshaped(dialect, chat, {after: form})
+    return reshaped(dialect, chat, {previous_role: form})

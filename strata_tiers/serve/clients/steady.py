@@ -14,20 +14,24 @@ from .questions import texts_of
 
 
 def find(dialect: Dialect, body: Json, rule: PromptRule) -> str | None:
-    """The text that a rule matches in the body's system prompt."""
-    found = []
-
-    def look(text: str) -> str:
-        if match := rule.search(text):
-            found.append(match[0])
-        return text
-
-    dialect.with_system_prompt_edited(body, look)
-    return found[0] if found else None
+    """The first text that a rule matches in the body's system prompt."""
+    matches = (rule.search(text) for text in dialect.system_texts(body))
+    return next((match[0] for match in matches if match), None)
 
 
 def replaced(dialect: Dialect, body: Json, rule: PromptRule, new: str) -> Json:
-    return dialect.with_system_prompt_edited(body, lambda text: rule.replace(text, new))
+    """Only the first match is replaced, because the user's own instructions often follow the client's text."""
+    is_done = False
+
+    def edit(text: str) -> str:
+        nonlocal is_done
+        match = None if is_done else rule.search(text)
+        if not match:
+            return text
+        is_done = True
+        return text[: match.start()] + new + text[match.end() :]
+
+    return dialect.with_system_prompt_edited(body, edit)
 
 
 @dataclass(frozen=True)
@@ -48,12 +52,17 @@ class History:
         self._start = len(dialect.leading_items(body))
         self._items = dialect.items(body)[self._start :]
         self._roles = [dialect.role(item) for item in self._items]
+        self._digests = [""]  # Of the first N messages. Tools' results are left out, because clients shorten old ones.
+        for role, item in zip(self._roles, self._items, strict=True):
+            text = json.dumps([self._digests[-1], role, "" if role == TOOL else "".join(texts_of(item))])
+            self._digests.append(hashlib.sha256(text.encode()).hexdigest())
 
-    def _digest(self, count: int) -> str:
-        """Tools' results are left out, because clients shorten old ones."""
-        pairs = zip(self._roles[:count], self._items, strict=False)
-        texts = [[role, "" if role == TOOL else "".join(texts_of(item))] for role, item in pairs]
-        return hashlib.sha256(json.dumps(texts).encode()).hexdigest()
+    def first_reply(self) -> str:
+        """It tells apart chats that began with the same question. Empty if the model has not replied yet."""
+        if not self._turn_start():
+            return ""
+        index = next(index for index, role in enumerate(self._roles) if role in (ASSISTANT, TOOL))
+        return json.dumps([self._digests[index + 1], self._items[index].get("tool_calls")], sort_keys=True)
 
     def _turn_start(self) -> int:
         """Just after the last reply, or after the results of its calls. It is 0 before the first reply."""
@@ -67,8 +76,9 @@ class History:
     def own_dates(self, recorded: Sequence[Date]) -> list[Date]:
         """Those that belong to the conversation as it is now, in their order. `recorded` has the oldest first."""
         dates: list[Date] = []
+        turn_start = self._turn_start()
         for date in recorded:
-            if date.position <= self._turn_start() and date.digest == self._digest(date.position):
+            if date.position <= turn_start and date.digest == self._digests[date.position]:
                 dates = [*(earlier for earlier in dates if earlier.position < date.position), date]
         return dates
 
@@ -78,12 +88,12 @@ class History:
         if dates and dates[-1].text == today:
             return None
         position = self._turn_start() if dates else 0
-        return Date(today, position, self._digest(position))
+        return Date(today, position, self._digests[position])
 
-    def with_notes(self, changes: Sequence[Date]) -> Json:
+    def with_changes_told(self, changes: Sequence[Date]) -> Json:
         """The body with a system message at the place of each change."""
         items = self._dialect.items(self._body)
         for date in sorted(changes, key=lambda date: -date.position):
-            note = f"This line of the system prompt has changed, and now reads:\n{date.text.strip()}"
-            items.insert(self._start + date.position, self._dialect.message(SYSTEM, note))
+            told = f"This line of the system prompt has changed, and now reads:\n{date.text.strip()}"
+            items.insert(self._start + date.position, self._dialect.message(SYSTEM, told))
         return self._body | {self._dialect.messages_key: items}

@@ -30,7 +30,7 @@ class Ending:
         self._engine, self._scheduler, self._saver = engine, scheduler, saver
         self._prompts, self._reader, self._steering = prompts, reader, steering
 
-    async def note(self, slot: Slot, turn: Turn, *, was_reusable: bool) -> None:
+    async def settle(self, slot: Slot, turn: Turn, *, was_reusable: bool) -> None:
         reply = turn.client.reply
         if not reply.is_sent or reply.is_refused:
             slot.end_refused()
@@ -38,7 +38,7 @@ class Ending:
             # Only this key's tokens are there now: the slot had no others, or the request has overwritten them.
             slot.mark_foreign(turn.owner, turn.request.api)
         elif reply.is_answered and (reply.total_tokens or not self._engine.description.context):
-            await self._note_answer(slot, turn)
+            await self._settle_answer(slot, turn)
         elif content := await self._content_after_cancel(slot, turn):
             slot.end_with(content)
             await self._check_steering(slot, turn)
@@ -47,7 +47,7 @@ class Ending:
         if reply.is_sent and reply.status is None and turn.client.gone.is_set():
             await asyncio.sleep(_CANCEL_GRACE_S)
 
-    async def _note_answer(self, slot: Slot, turn: Turn) -> None:
+    async def _settle_answer(self, slot: Slot, turn: Turn) -> None:
         reply, context = turn.client.reply, self._engine.description.context
         length = reply.total_tokens or 0
         stored_tokens = timing.stored_after(slot.last_content, turn, reply.reused_tokens if length else None)

@@ -41,34 +41,38 @@ class Idler:
         while self._is_still_idle(since) and self._scheduler.taken:  # Work from before the last request is ending.
             await self._scheduler.change()
         if self._read_ahead and self._read_ahead.has_work:
-            wait_s = self._saver.timing.wait_to_read_ahead_s
-            await self._save_when_due(since, until_s=wait_s)
-            await asyncio.sleep(since + wait_s - time.monotonic())
-            # A long read pauses once, at the time by which every slot must be saved.
-            await self._read(since, until_s=self._saver.timing.longest_wait_s)
-            if self._read_ahead.has_work:
-                await self._save_when_due(since, until_s=0)
-                await self._read(since, until_s=math.inf)
-        await self._save_when_due(since, until_s=math.inf)
+            await self._prepare_next_turns(self._read_ahead, since)
+        await self._save_those_due_by(math.inf, since)
 
-    async def _read(self, since: float, until_s: float) -> None:
-        assert self._read_ahead
-        with reported("cannot read ahead"):
-            await self._read_ahead.run(lambda: self._is_still_idle(since) and time.monotonic() < since + until_s)
+    async def _prepare_next_turns(self, read_ahead: ReadAhead, since: float) -> None:
+        async def read_until(deadline: float) -> None:
+            with reported("cannot read ahead"):
+                await read_ahead.run(lambda: self._is_still_idle(since) and time.monotonic() < deadline)
 
-    async def _save_when_due(self, since: float, until_s: float) -> None:
-        """Save the slots that are due already, or will be once the engine has been idle for `until_s`."""
-        waits = {slot: self._saver.timing.wait_s(slot.content) for slot in self._saver.slots_to_save()}
-        for slot in sorted(waits, key=waits.__getitem__):
-            if waits[slot] <= max(until_s, time.monotonic() - since):
-                await self._stay_awake(since, until_s=waits[slot])
+        timing = self._saver.timing
+        start = since + timing.wait_to_read_ahead_s
+        await self._save_those_due_by(start, since)
+        await asyncio.sleep(start - time.monotonic())
+        # Saves wait for the reading, but not past the time by which every slot must be saved. There it pauses once.
+        last_save = since + timing.longest_wait_s
+        await read_until(last_save - read_ahead.batch_s)
+        if read_ahead.has_work:
+            await self._save_those_due_by(last_save, since)
+            await read_until(math.inf)
+
+    async def _save_those_due_by(self, deadline: float, since: float) -> None:
+        """Each slot is saved when it falls due. Both times are those of `time.monotonic`."""
+        due = {slot: since + self._saver.timing.wait_s(slot.content) for slot in self._saver.slots_to_save()}
+        for slot in sorted(due, key=due.__getitem__):
+            if due[slot] <= deadline:
+                await self._stay_awake_until(due[slot], since)
                 if self._is_still_idle(since):
                     await self._saver.save_free(slot, Occasion.IDLE)
 
-    async def _stay_awake(self, since: float, until_s: float) -> None:
+    async def _stay_awake_until(self, deadline: float, since: float) -> None:
         """Sleep would empty the slots, and the flag for it may be one that we cannot see. Any call puts it off."""
         pause_s = _KEEP_AWAKE_S
-        while (left_s := since + until_s - time.monotonic()) > 0:
+        while (left_s := deadline - time.monotonic()) > 0:
             await asyncio.sleep(min(left_s, pause_s))
             if not self._is_still_idle(since) or not (slots := self._saver.slots_to_save()):
                 return

@@ -46,7 +46,7 @@ class Parker(abc.ABC):
     async def save(self, saving: Saving) -> Park | None:
         """The caller has the slot to itself, and it is one that needs saving. Returns the second step, if any."""
 
-    async def would_bury(self, content: Content, turn: Turn) -> bool:
+    async def must_save_before(self, content: Content, turn: Turn) -> bool:
         """Whether the conversation's next turn destroys something that only a save before it would keep."""
         return False
 

@@ -163,6 +163,11 @@ def restore_pays(stored_tokens: int, held_tokens: int) -> bool:
     return stored_tokens - held_tokens > _LEAST_GAIN_TOKENS + stored_tokens // _RESTORE_SPEEDUP
 
 
+def save_pays(tokens: int, stored_tokens: int) -> bool:
+    """Whether reading the unsaved tokens again would take longer than a save, which is about as quick as a restore."""
+    return restore_pays(tokens, held_tokens=stored_tokens)
+
+
 def sharing_pays(gain_tokens: int, tokens_to_save: int) -> bool:
     """Whether to wait for another conversation's tokens. Saving one takes about as long as restoring one."""
     return gain_tokens > _LEAST_GAIN_TOKENS + (gain_tokens + tokens_to_save) // _RESTORE_SPEEDUP

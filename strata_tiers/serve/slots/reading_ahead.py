@@ -62,77 +62,83 @@ class ReadAhead:
         """`prompts` and `reader` are None for an engine that shows no tokens. Its conversations are only put back."""
         self._engine, self._scheduler, self._saver, self._loader = engine, scheduler, saver, loader
         self._prompts, self._reader = prompts, reader
-        self._latest: dict[Slot, Turn] = {}  # The main conversation's last turn in each slot that is not prepared yet.
+        self._to_prepare: dict[Slot, Turn] = {}  # Each slot with the last turn of the conversation that it is for.
         self.token_s = 0.0  # How long the engine takes to read a token, or 0 if that is not known.
         self.read_tokens = 0
 
     @property
-    def has_work(self) -> bool:
-        return bool(self._latest)
+    def batch_s(self) -> float:
+        return self._engine.description.batch_tokens * self.token_s
 
-    def note(self, slot: Slot, turn: Turn) -> None:
+    @property
+    def has_work(self) -> bool:
+        return bool(self._to_prepare)
+
+    def after_turn(self, slot: Slot, turn: Turn) -> None:
         """Call it when a request has ended in a slot."""
         if turn.purpose is Purpose.SIDE and turn.is_cached:
             return
-        self._latest.pop(slot, None)
+        self._to_prepare.pop(slot, None)
         is_answered = slot.content is not None and slot.content.turn is turn and slot.content.is_answered
         if is_answered and turn.purpose is Purpose.MAIN and turn.conversation.chat:
-            self._latest[slot] = turn
+            self._to_prepare[slot] = turn
 
-    def note_displaced(self, slot: Slot, side_request: Turn) -> None:
+    def before_side_request(self, slot: Slot, side_request: Turn) -> None:
         """Call it before a side request overwrites a slot."""
         content = slot.content
         if content and content.turn.purpose is Purpose.MAIN and content.turn.salt == side_request.salt:
-            self._latest.setdefault(slot, content.turn)
+            self._to_prepare.setdefault(slot, content.turn.as_sent)
 
     async def run(self, may_go_on: Callable[[], bool]) -> None:
         """Prepare the slots, the latest first. Whatever is left when it may not go on is kept for the next call."""
-        for slot, turn in reversed(list(self._latest.items())):
+        for slot, turn in reversed(list(self._to_prepare.items())):
             if may_go_on() and slot in self._scheduler.free:
                 try:
                     with self._scheduler.borrowing(slot), suppress(Gone):
                         await self._prepare(slot, turn, may_go_on)
                 finally:
-                    if may_go_on() and self._latest.get(slot) is turn:
-                        del self._latest[slot]
+                    if may_go_on() and self._to_prepare.get(slot) is turn:
+                        del self._to_prepare[slot]
 
     async def _prepare(self, slot: Slot, turn: Turn, may_go_on: Callable[[], bool]) -> None:
         content = slot.content
         if not content or content.turn.salt != turn.salt:
             return
-        is_displaced = content.turn.request is not turn.request
-        if is_displaced and content.turn.purpose is not Purpose.SIDE:
+        is_displaced = content.turn.purpose is Purpose.SIDE
+        if not is_displaced and not _holds(slot, turn):
             return
         tokens = await self._rewritten_prompt(turn)
-        if not may_go_on() or not (is_displaced or (tokens and await self._tokens_to_read(slot, tokens))):
+        prompt = Prompt(tokens) if tokens else turn.prompt
+        expected = replace(turn, client=_NoClient(), outcome=Outcome(), prompt=prompt, expected_after=turn)
+        if not may_go_on():
             return
         if is_displaced:
             await self._saver.save(slot, Occasion.LEAVING)
-        elif not content.turn.is_expected and not await self._keep_for_a_retry(slot, turn):
+        elif not tokens or not await self._pays(slot, tokens) or not await self._may_overwrite(slot, turn):
             return
-        prompt = Prompt(tokens) if tokens else turn.prompt
-        expected = replace(turn, client=_NoClient(), outcome=Outcome(), prompt=prompt, is_expected=True)
         if may_go_on():
             await self._loader().load(slot, expected)
-        if tokens and slot.content and slot.content.turn.request is turn.request:
+        if tokens and _holds(slot, turn):
             await self._read_in_batches(slot, expected, tokens, may_go_on)
 
-    async def _keep_for_a_retry(self, slot: Slot, turn: Turn) -> bool:
-        """Reading ahead overwrites what a retry of a tool loop's last step needs, or a "continue" of a reply that was
-        cut short. So those are saved first. Returns whether to go on and read ahead."""
+    async def _may_overwrite(self, slot: Slot, turn: Turn) -> bool:
+        """Whether reading ahead may overwrite the end of the slot. It saves the slot first, if that is still needed.
+
+        A retry of a tool loop's last step needs that end, and so does a "continue" of a reply that was cut short.
+        """
         is_after_loop = not turn.conversation.ends_with_question
-        if not slot.needs_saving or not (is_after_loop or turn.client.reply.is_cut_short):
+        has_begun = slot.content is not None and slot.content.turn.is_expected
+        if has_begun or not slot.needs_saving or not (is_after_loop or turn.client.reply.is_cut_short):
             return True
         if self._saver.timing.given_idle_s is None:
             await self._saver.save(slot, Occasion.LEAVING_IDLY)
             return True
-        # The user has said when to save, and that time has not come. Only a tool loop is worth the loss.
+        # With --idle we may not save yet. After a tool loop, read ahead all the same and give up the cheap retry.
+        # After a reply that was only cut short, the gain would be smaller than the loss.
         return is_after_loop
 
     async def _rewritten_prompt(self, turn: Turn) -> Tokens | None:
         """What the next prompt will begin with. None if that is not known, or if it goes on from this turn's prompt."""
-        if turn.is_expected:  # It was read ahead before a side request displaced it.
-            return turn.prompt.tokens if turn.prompt else None
         reply = turn.client.reply
         if not self._prompts or reply.calls_tool or not reply.is_answered or reply.content is None:
             return None
@@ -143,11 +149,9 @@ class ReadAhead:
             return None
         return tokens if tokens.common(prompt.tokens) < min(len(tokens), len(prompt.tokens)) else None
 
-    async def _tokens_to_read(self, slot: Slot, tokens: Tokens) -> int:
-        """0 if there are too few to be worth a call."""
+    async def _pays(self, slot: Slot, tokens: Tokens) -> bool:
         assert self._reader
-        missing = len(tokens) - (await self._reader.overlap(slot, tokens)).usable_tokens
-        return missing if missing >= plans.LEAST_STATE_TOKENS else 0
+        return len(tokens) - (await self._reader.overlap(slot, tokens)).usable_tokens >= plans.LEAST_STATE_TOKENS
 
     async def _read_in_batches(self, slot: Slot, turn: Turn, tokens: Tokens, may_go_on: Callable[[], bool]) -> None:
         """Each batch is a call of its own. Closing one long call would stop the engine later, at an unknown token."""
@@ -165,8 +169,13 @@ class ReadAhead:
                 log.info("%s", f"slot {slot.number}: read {turn.outcome.read_by_us:,} tokens ahead")
 
     async def _cancel_if_too_slow(self, turn: Turn) -> None:
+        """A read is cancelled when its turn's client has gone, so this says that of the client which does not exist."""
         while not self._scheduler.has_requests:
             await asyncio.sleep(_POLL_S)
-        batch_s = self._engine.description.batch_tokens * self.token_s
-        await asyncio.sleep(max(_LEAST_PATIENCE_S, _PATIENCE_BATCHES * batch_s))
+        await asyncio.sleep(max(_LEAST_PATIENCE_S, _PATIENCE_BATCHES * self.batch_s))
         turn.client.gone.set()
+
+
+def _holds(slot: Slot, turn: Turn) -> bool:
+    """Whether the slot has this turn, or what we have already prepared of the turn after it."""
+    return slot.content is not None and slot.content.turn.as_sent is turn

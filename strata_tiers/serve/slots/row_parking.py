@@ -38,7 +38,7 @@ class RowParker(Parker):
         self._engine, self._store, self._prompts = engine, store, prompts
         self._has_state = store.codec.has_state
 
-    async def would_bury(self, content: Content, turn: Turn) -> bool:
+    async def must_save_before(self, content: Content, turn: Turn) -> bool:
         """True if this turn begins a tool loop whose thinking the template later drops.
 
         The next user's turn then needs the state from before the loop, which only a save now can get.
@@ -107,7 +107,7 @@ class RowParker(Parker):
         )  # fmt: skip
 
     async def _stored_before(self, turn: Turn, tokens: int) -> int:
-        """The last of the prompt's first tokens at which the cache has a state."""
+        """The largest position in the prompt, up to `tokens`, at which the cache has a state."""
         prefix = (await self._prompts.of(turn)).tokens.cut(0, tokens)
         return (await asyncio.to_thread(self._store.match, prefix, turn.salt, with_last_token=True)).tokens
 
@@ -129,25 +129,34 @@ class RowParker(Parker):
             stops.append(near_end)
         return [stop for stop in reversed(stops) if not self._store.codec.reaches(whole, stop.tokens)]
 
+    async def _is_whole_needed(self, saving: Saving, content: Content, stop: Stop, trusted: int) -> bool:
+        """Whether the conversation's next turn needs more in its slot than the tokens up to this stop."""
+        if saving.occasion in (Occasion.LEAVING, Occasion.LEAVING_IDLY):
+            return False
+        if not plans.is_near_end(stop, len((await self._prompts.of(content.turn)).tokens)):
+            return True
+        return await self._is_reply_wanted(content, await self._prompts.next_turn_stops(content.turn), trusted)
+
     async def _save_earlier(self, saving: Saving, content: Content, whole: SlotFile) -> list[_Rewound]:
         """The file has no checkpoints. So take the engine back to where later prompts resume, and save again."""
         slot, turn, rewound = saving.slot, content.turn, []
         trusted, prompt = await self._trusted_tokens(content, whole.tokens), (await self._prompts.of(turn)).tokens
         stops = await self._stops_to_rewind_to(content, whole, trusted)
-        if not stops:
-            return []
-        if saving.occasion in (Occasion.IDLE, Occasion.LEAVING_IDLY) and saving.is_anyone_waiting():
+        may_be_cut_short = saving.occasion in (Occasion.IDLE, Occasion.LEAVING_IDLY)
+        if stops and may_be_cut_short and saving.is_anyone_waiting():
             slot.mark_unsaved(content)
             return []
-        puts_back = saving.occasion not in (Occasion.LEAVING, Occasion.LEAVING_IDLY)
-        if puts_back and plans.is_near_end(stops[-1], len(prompt)):
-            puts_back = await self._is_reply_wanted(content, await self._prompts.next_turn_stops(turn), trusted)
-        for stop in stops:
-            tokens, put_back = prompt.cut(0, stop.tokens), saving.files[0] if puts_back and stop is stops[-1] else None
+        whole_file = saving.files[0]
+        while stops:
+            stop = stops.pop(0)
+            if may_be_cut_short and saving.is_anyone_waiting():
+                stops.clear()  # Those further back are only for an edit.
+            must_restore = not stops and await self._is_whole_needed(saving, content, stop, trusted)
+            tokens, put_back = prompt.cut(0, stop.tokens), whole_file if must_restore else None
             slot.doubt()
             size = self._store.codec.file_bytes(len(tokens), 0)
             file = await self._engine.save_earlier(turn.connection, slot.number, tokens, turn.adapters, size, put_back)
-            after = content if put_back else Content(turn, len(tokens), tokens)
+            after = content if must_restore else Content(turn, len(tokens), tokens)
             slot.mark_saved(plans.after_reading(content, after, len(tokens), []))
             if file:
                 saving.files.append(file)

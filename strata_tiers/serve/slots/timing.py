@@ -39,7 +39,7 @@ class Timing:
 
     @property
     def wait_to_read_ahead_s(self) -> float:
-        """Reading ahead overwrites the end of a slot. So it follows a save that the user has asked for soon anyway."""
+        """With an --idle of up to 2 s it waits for that save, because it overwrites what the save would store."""
         if self.given_idle_s is not None and _READ_AHEAD_AFTER_S < self.given_idle_s <= _SOON_S:
             return self.given_idle_s
         return _READ_AHEAD_AFTER_S
@@ -52,7 +52,7 @@ class Timing:
             is_soon = True
         else:
             is_persons_turn = not content.turn.client.reply.calls_tool
-            is_soon = is_persons_turn and plans.restore_pays(content.size, content.stored_tokens)
+            is_soon = is_persons_turn and plans.save_pays(content.size, content.stored_tokens)
         return min(_SOON_S, self.longest_wait_s) if is_soon else self.longest_wait_s
 
 

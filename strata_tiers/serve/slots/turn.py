@@ -76,8 +76,18 @@ class Turn:
     adapters: Adapters = ()
     salt: bytes = b""  # The owner and the adapters. Only turns with one salt may share rows.
     prompt: Prompt | None = None  # It is made only when needed.
-    # True for our guess at the turn after `request`. Its `prompt` is as much of the next prompt as can be known.
-    is_expected: bool = False
+    # It is set if this is only our guess at the turn after that one. The guess has that turn's request, and its
+    # `prompt` is as much of the next prompt as can be known.
+    expected_after: Turn | None = None
+
+    @property
+    def is_expected(self) -> bool:
+        return self.expected_after is not None
+
+    @property
+    def as_sent(self) -> Turn:
+        """The turn that a client really sent: this one, or the one that this guess follows."""
+        return self.expected_after or self
 
     @property
     def is_cached(self) -> bool:

@@ -28,6 +28,7 @@ class Waypoints:
     async def visit(self, slot: Slot, turn: Turn, matched_tokens: int) -> None:
         """`matched_tokens` is how far the prompt agrees with one that is stored."""
         prompt, have_tokens = (await self._prompts.of(turn)).tokens, max(turn.outcome.held, turn.outcome.restored)
+        # A token has at least one byte, so this tells without tokenizing the opening that we are past it.
         is_in_opening = have_tokens < turn.conversation.opening_bytes
         openings = await self._prompts.opening_ends(turn) if is_in_opening else []
         for place in plans.shared_places(openings, matched_tokens, have_tokens, prompt):
@@ -45,15 +46,17 @@ class Waypoints:
         """Where the next prompt may part from this one although the engine would take no checkpoint there, or 0."""
         if not turn.conversation.chat:
             # The next raw prompt may differ from this one in its last tokens, before the engine's last checkpoint.
+            # A pause just after the place where they begin makes it take one just before that place.
             return len(prompt) - UNSETTLED_TOKENS + 2
         if turn.conversation.ends_with_question and len(prompt) - have_tokens > plans.NEAR_END_TOKENS:
             return await self._prompts.last_question_start(turn)  # The person may edit it.
         return 0
 
     async def save_before_reply(self, slot: Slot, turn: Turn, most_tokens: int) -> None:
-        """Make the save now that would be overdue after the reply, if it would take two saves and a restore then.
+        """If a save would be overdue after the reply, make it now. `most_tokens` is at least the prompt's length.
 
-        That is so where a file has only the last state. `most_tokens` is an upper bound of the prompt's length.
+        This is for files that have only the last state. After the reply, a save of those takes a rewind, a second save
+        and a restore.
         """
         stored_tokens = max(slot.content.stored_tokens if slot.content else 0, turn.outcome.in_cache or 0)
 
