@@ -88,6 +88,15 @@ def test_steady_prompts_get_each_client_past_a_strict_template_with_nothing_read
     assert "--steady-prompts" not in proxy.output()
 
 
+def test_with_the_switch_a_malformed_request_gets_the_engines_own_answer(serve_agents, bare_engine):
+    proxy, bare, system = serve_agents("dense", "--steady-prompts"), bare_engine("dense"), {"role": "system"}
+    for path, key in (("/v1/messages", "messages"), ("/v1/chat/completions", "messages"), ("/v1/responses", "input")):
+        for items in (7, [7], [{}], [system], [system | {"content": 7}], [system | {"content": [{"text": 7}]}]):
+            body = {key: items, "max_tokens": 1, "max_output_tokens": 1}
+            assert proxy.request(path, body).status == bare.request(path, body).status, (path, items)
+    assert "cannot steady" not in proxy.output()
+
+
 def test_without_the_switch_the_log_says_once_what_it_would_have_saved(serve_agents):
     proxy, session = serve_agents("dense", idle=0), OpenCode(QUESTION)
     for number in range(3):

@@ -8,7 +8,8 @@ from strata_tiers.tiers.directory import bytes_used, slab_files
 
 from ..support.disks import flip
 from ..support.servers import Proxy
-from .chats import opening, went_on
+from ..support.waiting import eventually
+from .chats import TOOLS, opening, user, went_on
 
 
 def restarted(engine):
@@ -38,6 +39,17 @@ def test_it_is_saved_when_idle_and_a_restart_of_the_engine_is_noticed(strata, at
     proxy.saved()
     restarted(engine)
     assert proxy.chat(messages).read < 50
+
+
+def test_an_agents_session_is_saved_when_overdue_and_put_back_after_a_side_request(strata, attach):
+    proxy, headers = attach(strata(), idle=None, ours=["--steady-prompts"]), {"x-opencode-session-id": "one"}
+    messages = [*opening(length=3000), {"role": "system", "content": "A late message."}]
+    answer = proxy.chat(messages, headers, tools=TOOLS)
+    eventually(lambda: proxy.metrics()["strata_slot_saves_total"] == 1)
+    proxy.chat([user(50)], headers)
+    assert proxy.prepared().metrics()["strata_slot_restores_total"] == 1
+    assert proxy.chat(went_on(messages, answer), headers, tools=TOOLS).read < 50
+    assert "from the slot" in proxy.lines(3)[2] and "cannot" not in proxy.output()
 
 
 def test_files_stay_within_the_quota(strata, attach, directory):
