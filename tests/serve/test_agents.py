@@ -299,8 +299,8 @@ def test_the_next_turn_is_read_ahead_and_is_answered_as_by_the_bare_engine(
 
 def test_a_retry_of_the_last_step_still_hits_after_reading_ahead(each_version, serve_agents):
     proxy = serve_agents("hybrid")
-    loop(proxy, session := OpenCode(QUESTION), 3).send(proxy, ends_loop=True)
-    assert count(proxy.prepared(), "read_ahead_tokens") > 3 * 200
+    loop(proxy, session := OpenCode(QUESTION), 2, result_tokens=100).send(proxy, ends_loop=True)
+    assert count(proxy.prepared(), "read_ahead_tokens") > 2 * 100
     session.history.pop()
     assert reads(proxy, session, ends_loop=True) < FEW
 

@@ -145,9 +145,9 @@ def test_dates_belong_to_one_conversation_of_one_key_and_go_with_an_edit():
     session.history += [reply(calls_tool=False), Question("And?"), reply(calls_tool=False)]
     assert dates(session.ask_next_day("Good morning.")) == ["Mon", "Tue"]
     assert dates(session, b"another key") == dates(OpenCode("Why?", date=session.date)) == ["Tue"]
-    session.history[2:] = [Question("What else?")]
+    session.history[2:] = [Question("Or?"), *session.history[3:], reply(calls_tool=False), Question("What else?")]
     prompt = prompt_of(steadier, read(session.request()), template)
-    assert prompt.count("Tue Mar 10") == 1 and prompt.index("words") < prompt.index("Tue") < prompt.index("What else?")
+    assert prompt.count("Tue Mar 10") == 1 and prompt.rindex("words") < prompt.index("Tue") < prompt.index("What else?")
 
 
 def test_a_later_chat_with_the_same_question_and_no_id_leaves_an_older_one_its_dates():
