@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ..config import Config
-from ..config.prompt_rules import BUILT_IN_RULES
+from ..config.prompt_rules import BUILT_IN_RULES, DATE
 from ..engines.llama.codec import UnexpectedWindow
 from ..engines.llama.probing import FULL_WINDOW, WHOLE_FILES
 from ..engines.llama.sections import UnknownLayout
@@ -79,7 +79,10 @@ class Model:
         self._rows: RowStore | None = None
         if isinstance(engine, TokenEngine):
             images = Notes(self._files)  # Other machines need these notes too.
-            self._prompts = Prompts(engine, images, (*BUILT_IN_RULES, *config.prompt_rules))
+            # Sessions differ at a stamp only if it is not held still. They always differ at a date.
+            rules = (*BUILT_IN_RULES, *config.prompt_rules)
+            varying = [rule for rule in rules if rule.kind == DATE or not settings.steadies_prompts]
+            self._prompts = Prompts(engine, images, varying)
             self._reader = Reader(engine, self._prompts)
             self._steering = Steering(engine, self._scheduler, self.saver, self._prompts, self._reader)
         self.read_ahead: ReadAhead | None = None

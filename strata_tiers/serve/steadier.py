@@ -20,6 +20,7 @@ from .clients.dialects import DIALECTS, Dialect
 from .clients.late_messages import Form
 from .clients.request import Request, encoded, read_request
 from .stores.notes import Notes
+from .tasks import reported
 
 _MOST_REMEMBERED = 256  # Conversations, and runs of the engine.
 
@@ -63,7 +64,10 @@ class Steadier:
             recorded.append(date)
         first, *changes = history.own_dates(recorded)
         # They are stored at each request, so that the cache does not evict them before the conversation's KV.
-        await self._notes.put_all({_numbered(own_key, number): asdict(date) for number, date in enumerate(recorded)})
+        with reported("cannot store a conversation's dates"):
+            await self._notes.put_all(
+                {_numbered(own_key, number): asdict(date) for number, date in enumerate(recorded)}
+            )
         return steady.replaced(dialect, history.with_changes_told(changes), rule, first.text)
 
     async def _recorded_dates(self, key: bytes) -> list[steady.Date]:

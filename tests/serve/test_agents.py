@@ -88,6 +88,14 @@ def test_steady_prompts_get_each_client_past_a_strict_template_with_nothing_read
     assert "--steady-prompts" not in proxy.output()
 
 
+def test_a_stamp_that_a_configs_rule_holds_still_does_not_end_the_shared_opening(serve):
+    rule = {"name": "mine", "kind": "stamp", "pattern": r"id \d+", "replacement": "id 0"}
+    proxy = serve("hybrid", ours=["--steady-prompts"], prompt_rules=[rule])
+    for number in range(2):
+        proxy.saved().chat([{"role": "system", "content": f"id {number} {text(900)}"}, user(30, number)])
+    assert proxy.last_reused(2) > 900
+
+
 def test_with_the_switch_a_malformed_request_gets_the_engines_own_answer(serve_agents, bare_engine):
     proxy, bare, system = serve_agents("dense", "--steady-prompts"), bare_engine("dense"), {"role": "system"}
     for path, key in (("/v1/messages", "messages"), ("/v1/chat/completions", "messages"), ("/v1/responses", "input")):

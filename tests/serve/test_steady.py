@@ -163,6 +163,18 @@ def test_a_later_chat_with_the_same_question_and_no_id_leaves_an_older_one_its_d
     assert prompt(older) == before
 
 
+def test_a_full_disk_does_not_stop_the_dates(caplog):
+    class Full(NotesInMemory):
+        async def put_all(self, values):
+            raise OSError("no space left")
+
+    steadier, template, session = Steadier(BUILT_IN_RULES, Full()), Template("refuses"), OpenCode("Why?")
+    before = prompt_of(steadier, read(session.request()), template)
+    session.history.append(reply(calls_tool=False))
+    assert prompt_of(steadier, read(session.ask_next_day("And?").request()), template).startswith(before)
+    assert "no space left" in caplog.text
+
+
 def test_a_rule_changes_only_its_first_match_in_the_whole_system_prompt():
     rules = Config(prompt_rules=[{"name": "a clock", "kind": "date", "pattern": "^The time is .*"}]).prompt_rules
     system = [{"type": "text", "text": each} for each in ("The time is 09:00", "The time is to be given in UTC.")]
