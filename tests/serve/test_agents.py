@@ -92,7 +92,11 @@ def test_a_stamp_that_a_configs_rule_holds_still_does_not_end_the_shared_opening
     rule = {"name": "mine", "kind": "stamp", "pattern": r"id \d+", "replacement": "id 0"}
     proxy = serve("hybrid", ours=["--steady-prompts"], prompt_rules=[rule])
     for number in range(2):
-        proxy.saved().chat([{"role": "system", "content": f"id {number} {text(900)}"}, user(30, number)])
+        system, reply = (
+            {"role": "system", "content": f"id {number} {text(900)}"},
+            {"role": "assistant", "content": "No."},
+        )
+        proxy.saved().chat([system, user(700, number), reply, user(30)])
     assert proxy.last_reused(2) > 900
 
 
