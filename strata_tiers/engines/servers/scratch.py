@@ -33,6 +33,7 @@ class ScratchFile:
     expected_bytes: int
     could_spill: bool  # Whether it is in RAM, and there is a folder on the disk as well.
     is_removed: bool = False
+    mapping: object = None  # Unmapping a gigabyte takes a while, so whoever wrote the file may leave that to `remove`.
 
     @property
     def unwritten_bytes(self) -> int:
@@ -41,6 +42,7 @@ class ScratchFile:
         return self.expected_bytes
 
     def remove(self) -> None:
+        self.mapping = None
         for path in (self.path, self.link):
             with suppress(OSError):  # Windows keeps a file that is still mapped. The janitor gets it.
                 path.unlink()

@@ -25,6 +25,7 @@ from .slot import Content, Slot, Unsaved
 from .turn import Prompt, Turn
 from .waypoints import Waypoints
 
+_REMOVE_AFTER_S = 1.0
 _REASONS = {
     "miss": "nothing stored begins like it",
     "media": "it has another image",
@@ -56,8 +57,9 @@ class Loader(abc.ABC):
 
 
 def _remove_later(file: ScratchFile) -> None:
-    """Freeing a gigabyte takes a while."""
-    asyncio.get_running_loop().run_in_executor(None, file.remove)
+    """Freeing a gigabyte takes a core for a while, which an engine on the CPU needs for the request's first token."""
+    loop = asyncio.get_running_loop()
+    loop.call_later(_REMOVE_AFTER_S, loop.run_in_executor, None, file.remove)
 
 
 class FileLoader(Loader):
@@ -160,8 +162,12 @@ class RowLoader(Loader):
     async def _restore_rows(self, slot: Slot, turn: Turn, prompt: Tokens, match: Matched) -> None:
         started, outcome = time.monotonic(), turn.outcome
         file = self._engine.actions.scratch.new(self._store.codec.file_bytes(match.tokens, 0))
+
+        def take_mapping(mapping: object) -> None:
+            file.mapping = mapping
+
         try:
-            restored = await asyncio.to_thread(self._store.rebuild, prompt, turn.salt, match, file.path)
+            restored = await asyncio.to_thread(self._store.rebuild, prompt, turn.salt, match, file.path, take_mapping)
             if not restored or restored.tokens < match.tokens:
                 outcome.notes.append("a stored block was damaged, or could not be read")
                 outcome.reason = "damaged"

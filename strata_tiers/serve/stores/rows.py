@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ...cache import Label, TieredCache
 from ...engines.llama.codec import Codec
 from ...engines.llama.roles import Arrays
+from ...engines.llama.sections import Array
 from ...engines.llama.slot_file import SlotFile
 from ...engines.servers.tokens import Tokens
 from ...results import Matched, Parked, Restored
@@ -67,8 +68,18 @@ class RowStore:
             if stop.keep:
                 self._cache._unkeep_earlier(base, after=opening_tokens)
 
-    def rebuild(self, prompt: Tokens, salt: bytes, match: Matched, path: Path) -> Restored | None:
-        """The file is whole only if the result is not None. A truncated one would abort the engine."""
+    def rebuild(
+        self,
+        prompt: Tokens,
+        salt: bytes,
+        match: Matched,
+        path: Path,
+        take_mapping: Callable[[Array], None] | None = None,
+    ) -> Restored | None:
+        """The file is whole only if the result is not None. A truncated one would abort the engine.
+
+        `take_mapping` is given the whole file's mapping, for a caller that would rather unmap it later.
+        """
         results: list[Restored] = []
 
         def fill(kv: Arrays, state: Arrays) -> None:
@@ -79,10 +90,13 @@ class RowStore:
         length, with_draft = match.tokens, not match.missing
         while length and len(results) < _ATTEMPTS:
             tokens = prompt.cut(0, length)
-            self.codec.rebuild(path, tokens, with_draft, fill)
+            mapping = self.codec.rebuild(path, tokens, with_draft, fill)
             restored = results[-1]
             if restored.tokens == length and not restored.missing:
+                if take_mapping:
+                    take_mapping(mapping)
                 return restored
+            del mapping  # Windows cannot write a file anew while it is mapped.
             # A block was damaged, or has been evicted since the match. Try again with what is left.
             length, with_draft = restored.tokens, with_draft and not restored.missing
         return None
