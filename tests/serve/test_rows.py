@@ -207,8 +207,9 @@ def test_the_states_of_a_tool_loop_go_once_the_template_has_dropped_it(each_vers
         messages = went_on(messages, proxy.saved().chat(messages, tools=TOOLS))
     proxy.saved().chat(messages, tools=TOOLS)
     proxy.stop()
-    # One for the system prompt, one for each user's turn, and one for the last reply.
-    assert 4 <= sum(each["states"] for each in run("ls", directory)["conversations"]) <= 7
+    # Of about 30 that were parked, these are of use: one for the system prompt, one before and one after each of the
+    # four questions, and the last two of the newest dead branch, for a retry.
+    assert 4 <= sum(each["states"] for each in run("ls", directory)["conversations"]) <= 11
 
 
 def picture(colour):
