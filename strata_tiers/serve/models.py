@@ -129,7 +129,7 @@ class Models:
     async def steadied(self, request: Request, connection: Connection, owner: bytes | None, run: str = "") -> Request:
         """The request as --steady-prompts has it. One that cannot be edited goes to the engine as it is."""
         if self._steadier:
-            # The engine is the one to answer a body of the wrong shape, and it will say what is wrong.
+            # A malformed body is passed on unedited, so that the client gets the engine's own error for it.
             with reported("cannot steady a prompt"), suppress(*SHAPE_ERRORS):
                 return await self._steadier.steadied(request, connection, owner, run)
         return request

@@ -23,6 +23,7 @@ _PIECE_LENGTH = 256
 _OPENING_PIECES = 4
 # A host that renders the chat itself may rewrite this much of the end of a raw prompt in its next turn.
 _REWRITTEN_LENGTH = 64
+TEXT_BYTES_A_TOKEN = 3  # For a guess at a conversation's tokens, where the engine does not show them.
 
 
 @dataclass(frozen=True, eq=False)

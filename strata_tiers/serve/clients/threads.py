@@ -68,7 +68,7 @@ def _of_claude_code(headers: Headers, body: Json) -> Thread | None:
 
 
 def _of_codex(headers: Headers, body: Json) -> Thread | None:
-    """A session has the id of its main thread."""
+    """Codex gives a session the id of its main thread, so a thread with any other id is a subagent."""
     metadata = body.get("client_metadata")
     own = headers.get("thread-id") or _field(metadata, "thread_id")
     if not own:

@@ -111,15 +111,19 @@ class Prompts:
             start = end + len(text)
         turn.prompt = None
 
-    async def _shared_with(self, turn: Turn, other: Json) -> int | None:
-        """The tokens that a made-up chat shares with the turn's prompt. None if the template refuses that chat."""
-        prompt = await self.of(turn)
+    async def _tokens_of_made_up(self, turn: Turn, chat: Json) -> Tokens | None:
+        """None if the template refuses that chat."""
         try:
-            return prompt.tokens.common((await self._of_chat(turn, other)).tokens)
+            return (await self._of_chat(turn, chat)).tokens
         except EngineError as error:
             if error.is_unavailable:
                 raise
             return None
+
+    async def _shared_with(self, turn: Turn, other: Json) -> int | None:
+        """The tokens that a made-up chat shares with the turn's prompt. None if the template refuses that chat."""
+        prompt, tokens = await self.of(turn), await self._tokens_of_made_up(turn, other)
+        return None if tokens is None else prompt.tokens.common(tokens)
 
     async def system_prompt_end(self, turn: Turn) -> int:
         """Where its system prompt and tools end, or 0."""
@@ -164,15 +168,9 @@ class Prompts:
     async def next_turn(self, turn: Turn, answer: str) -> Tokens | None:
         """The prompt that follows this answer, up to the person's next words. None if the template refuses it."""
         assert turn.conversation.chat
-        try:
-            one, other = [
-                await self._of_chat(turn, chat) for chat in made_up.with_answer(turn.conversation.chat, answer)
-            ]
-        except EngineError as error:
-            if error.is_unavailable:
-                raise
-            return None
-        return one.tokens.cut(0, one.tokens.common(other.tokens))
+        next_chats = made_up.with_answer(turn.conversation.chat, answer)
+        one, other = [await self._tokens_of_made_up(turn, chat) for chat in next_chats]
+        return None if one is None or other is None else one.cut(0, one.common(other))
 
     async def next_turn_stops(self, turn: Turn) -> list[Stop]:
         """Where the next prompt will part from this one, after a user's message and after a tool's result."""

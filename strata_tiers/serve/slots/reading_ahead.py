@@ -39,7 +39,7 @@ _LEAST_PATIENCE_S, _PATIENCE_BATCHES = 3.0, 2
 
 
 class _NoClient:
-    """The other end of a turn that nobody has sent yet."""
+    """Stands in for the client of an expected turn, which has none because no request has been sent for it."""
 
     def __init__(self) -> None:
         self.reply, self.gone, self.stream_id = Reply(), asyncio.Event(), ""
@@ -140,9 +140,11 @@ class ReadAhead:
     async def _rewritten_prompt(self, turn: Turn) -> Tokens | None:
         """What the next prompt will begin with. None if that is not known, or if it goes on from this turn's prompt."""
         reply = turn.client.reply
-        if not self._prompts or reply.calls_tool or not reply.is_answered or reply.content is None:
+        if not self._prompts or reply.calls_tool or not reply.is_answered:
             return None
-        answer = answer_of(turn.request.api, reply.content, is_stream=reply.is_stream)
+        if (body := reply.content) is None:
+            return None
+        answer = answer_of(turn.request.api, body, is_stream=reply.is_stream)
         tokens, prompt = await self._prompts.next_turn(turn, answer), await self._prompts.of(turn)
         context = self._engine.description.context
         if tokens is None or tokens.media or not prompt.is_whole or (context and len(tokens) >= context):

@@ -10,9 +10,8 @@ from dataclasses import dataclass, replace
 
 from ...engines.servers.engine import Api
 from ...engines.servers.tokens import Tokens
+from ..clients.conversation import TEXT_BYTES_A_TOKEN
 from .turn import Turn
-
-_TEXT_BYTES_A_TOKEN = 3
 
 
 @dataclass(frozen=True)
@@ -30,8 +29,8 @@ class Content:
 
     @property
     def size(self) -> int:
-        """Its length, or a guess from its text."""
-        return self.length or max(self.turn.conversation.ends, default=0) // _TEXT_BYTES_A_TOKEN
+        """Its length in tokens. If the engine has not said that, it is a guess from the size of the messages."""
+        return self.length or max(self.turn.conversation.ends, default=0) // TEXT_BYTES_A_TOKEN
 
 
 @dataclass(frozen=True)

@@ -86,7 +86,7 @@ class Turn:
 
     @property
     def as_sent(self) -> Turn:
-        """The turn that a client really sent: this one, or the one that this guess follows."""
+        """For an expected turn, the real turn before it. For a real turn, itself."""
         return self.expected_after or self
 
     @property

@@ -10,10 +10,9 @@ from ...config import Config
 from ...engines.llama import mapping
 from ...keyed import KeyedCache, Presence
 from ...results import Usage
-from ..clients.conversation import Conversation
+from ..clients.conversation import TEXT_BYTES_A_TOKEN, Conversation
 
 _MOST_BUCKET_PROBES = 15
-_TEXT_BYTES_A_TOKEN = 3  # Whole files are kept where tokens are not known.
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class StoredFile:
 class FileStore:
     def __init__(self, cache: KeyedCache, config: Config) -> None:
         self._cache, self.min_tokens = cache, config.min_tokens
-        self._least_gain_bytes = config.remote_min_tokens * _TEXT_BYTES_A_TOKEN
+        self._least_gain_bytes = config.remote_min_tokens * TEXT_BYTES_A_TOKEN
 
     def find(self, conversation: Conversation, salt: bytes, held_messages: int) -> StoredFile | None:
         """The file of its latest turn, if that is later than what the slot holds."""
