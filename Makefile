@@ -63,7 +63,7 @@ campaigns: $(VENV)/installed llama-4
 	$(BIN)/python -m tests.serve.remove_each_remedy
 
 families: $(VENV)/installed
-	$(BIN)/python -m tests.families
+	$(BIN)/python -m tests.engines.transformers.families
 
 architectures: $(VENV)/installed llama-4 $(LLAMA_4)/bin/test-llama-archs
 	$(BIN)/python -m tests.serve.architectures $(LLAMA_4)/bin/llama-server
@@ -91,8 +91,8 @@ $(LLAMA_4)/bin/%: | $(VENV)/installed
 	bash scripts/build_llama_server.sh $(BIN)/python $(LLAMA_4) $*
 
 test-vllm: $(VLLM_VENV)/installed $(OFFICIAL_VLLM)/installed
-	$(VLLM_VENV)/bin/pytest -q tests/vllm
-	PYTHONPATH=$(OFFICIAL_VLLM) $(VLLM_VENV)/bin/pytest -q tests/vllm/test_interface.py
+	$(VLLM_VENV)/bin/pytest -q tests/engines/vllm
+	PYTHONPATH=$(OFFICIAL_VLLM) $(VLLM_VENV)/bin/pytest -q tests/engines/vllm/test_interface.py
 
 test-wine: $(VENV)/installed
 	bash tests/wine.sh $(BIN)/python

@@ -21,14 +21,14 @@ from .conversations.index import Match, path_to
 from .conversations.live import LiveSequence
 from .conversations.parking import Parking
 from .conversations.prompt import Prompt, checked_media
-from .conversations.remote.dropping import Drop
-from .conversations.remote.fetching import Fetch
-from .conversations.remote.publishing import publish
 from .conversations.restoring import restore
 from .conversations.sources import ArraySource
 from .errors import UsageError
 from .identity import Identity, Media
 from .layout import Layout, is_count
+from .remote.conversations.dropping import Drop
+from .remote.conversations.fetching import Fetch
+from .remote.conversations.publishing import publish
 from .results import Closed, Matched, Parked, Restored, Stats
 from .transfer.machine import Machine
 from .transfer.window import AHEAD_SHARE, window_bytes

@@ -32,7 +32,7 @@ from .config import Config
 from .errors import ConfigError, StorageError, UsageError
 from .identity import Identity
 from .layout import Layout
-from .remote_values import RemoteValues
+from .remote.values import RemoteValues
 from .results import Closed, Stats
 from .tiers.disk import PAGE_BYTES
 from .transfer.devices import Arrays

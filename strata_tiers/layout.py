@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from . import limits
+from .config import limits
 from .errors import UsageError
 
 # Types that torch or ml_dtypes have and numpy lacks.

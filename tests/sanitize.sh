@@ -11,7 +11,7 @@ for kind in address,undefined thread; do
     ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1 STRATA_TIERS_NATIVE=$library \
         setarch -R env LD_PRELOAD="$runtime $(g++ -print-file-name=libstdc++.so)" \
         "$1" -m pytest -q --capture=sys -p no:cacheprovider \
-        tests/test_native.py tests/test_park_restore.py tests/test_live.py tests/test_processes.py tests/test_damage.py \
-        tests/test_keyed.py tests/test_drop.py \
+        tests/transfer/test_native.py tests/conversations/test_park_restore.py tests/conversations/test_live.py tests/blocks/test_processes.py tests/blocks/test_damage.py \
+        tests/values/test_blobs.py tests/conversations/test_drop.py \
         -k "not (kill or fork or garbage or corruption or imports or other_source or without_avx2 or forgets)"
 done

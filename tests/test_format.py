@@ -12,9 +12,9 @@ import pytest
 
 from strata_tiers import Config, Identity, Media
 from strata_tiers.blocks.keys import ROOT, derive
-from strata_tiers.inventory import Snapshot
 from strata_tiers.keyed import KeyedCache
 from strata_tiers.tiers.catalog import FORMAT_VERSION
+from strata_tiers.upkeep.inventory import Snapshot
 
 from .support.disks import FailingDisk
 from .support.engine import ATTENTION, BLOCK, EVERYTHING, Engine, stepped

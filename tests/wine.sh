@@ -12,8 +12,8 @@ if [ ! -e "$root/ready" ]; then
     WINEDLLOVERRIDES='mscoree=;mshtml=' wine winecfg -v win10
     touch "$root/ready"
 fi
-tests=(arguments checkpoints cli config cost damage drop eviction format interrupts keyed lifecycle live
-    only_evidence_destroys operating ordinary_machines park_restore power_loss processes random_operations slots stalls)
+tests=(tests/blocks tests/config tests/conversations tests/tiers tests/values tests/cli/test_commands.py
+    tests/cli/test_operating.py tests/test_format.py tests/test_slots.py)
 # Wine's Python cannot start without pipes or a console for its standard streams.
 : | STRATA_TEST_SEEDS=1 STRATA_TEST_CORRUPTIONS=30 wine "$root/python/python.exe" -m pytest -q -p no:cacheprovider \
-    $(printf 'tests/test_%s.py ' "${tests[@]}") "${@:2}" 2>&1 | cat
+    "${tests[@]}" "${@:2}" 2>&1 | cat

@@ -8,8 +8,8 @@ from collections import deque
 from collections.abc import Callable
 
 from ..errors import UsageError
-from ..interrupts import deferred
 from ..transfer.devices import Devices
+from .interrupts import deferred
 from .pinned_blocks import PinnedBlocks
 from .shared import SharedState
 

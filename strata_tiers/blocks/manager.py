@@ -16,10 +16,11 @@ from typing import Protocol, TypeVar
 from ..config import Config
 from ..config.sizes import format_size
 from ..errors import ConfigError, StorageError, UsageError
-from ..interrupts import deferred
+from ..remote.client.bucket import Bucket
+from ..remote.tier import Remote
+from ..remote.uploader import Upload
 from ..results import Closed, Stats, Usage
 from ..tiers import history
-from ..tiers.remote.bucket import Bucket
 from ..transfer.address_table import AddressTable, LivePart
 from ..transfer.arrival import Arrival
 from ..transfer.devices import Arrays, Devices
@@ -34,13 +35,13 @@ from .entry import DIRTY, Entry
 from .flusher import Flusher
 from .gate import Gate
 from .insertion import Insertion
+from .interrupts import deferred
 from .metrics import stats_of
 from .moves import Move, Tally
 from .opening import collector_paused, new_pool, new_store
 from .pinned_blocks import PinnedBlocks
 from .policy import Lru
 from .promotion import Load, Loaded, Promoter
-from .remote import Remote, Upload
 from .shared import Lease, SharedState
 from .streamer import Streamer
 from .transaction import Transaction

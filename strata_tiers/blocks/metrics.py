@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from ..remote.tier import Remote
 from ..results import Stats, TierStats, Usage
 from ..transfer.devices import Devices
 from .moves import Tally
-from .remote import Remote
 from .shared import SharedState
 
 

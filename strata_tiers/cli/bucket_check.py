@@ -5,11 +5,11 @@ from __future__ import annotations
 import secrets
 import time
 
-from ..bucket_inventory import connected
 from ..errors import StrataError
-from ..tiers.remote.faults import RemoteError
-from ..tiers.remote.objects import TOP
-from ..tiers.remote.requests import Requests
+from ..remote.client.faults import RemoteError
+from ..remote.client.requests import Requests
+from ..remote.objects import TOP
+from ..upkeep.bucket_snapshot import connected
 from .common import Report
 
 _SECONDS = 15.0

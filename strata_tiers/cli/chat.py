@@ -12,8 +12,7 @@ from typing import Any
 
 import click
 
-from .. import text
-from ..config import Config
+from ..config import Config, text
 from ..errors import ConfigError, UsageError
 from ..tiers.directory import check_usable
 from .common import PATH, Report, reporting

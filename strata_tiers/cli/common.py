@@ -16,12 +16,12 @@ from tabulate import tabulate
 from tqdm import tqdm
 
 from ..blocks.tree import PrefixTree
-from ..bucket_inventory import BucketSnapshot, connected
 from ..config import Config
 from ..config.flags import beside
+from ..config.text import printable
 from ..config.urls import checked_url, is_url
-from ..inventory import Snapshot
-from ..text import printable
+from ..upkeep.bucket_snapshot import BucketSnapshot, connected
+from ..upkeep.inventory import Snapshot
 
 Report = dict[str, Any]
 Place = Path | BucketSnapshot

@@ -12,13 +12,14 @@ from pathlib import Path
 import click
 import humanfriendly
 
-from .. import bucket_upkeep, upkeep
-from ..bucket_inventory import BucketSnapshot, connected
 from ..config.sizes import format_size, parse_size
 from ..config.urls import checked_url
 from ..errors import StorageError, StrataError
-from ..inventory import Snapshot
 from ..tiers.directory import REMOTE, remote_of
+from ..upkeep import bucket as bucket_upkeep
+from ..upkeep import removal as upkeep
+from ..upkeep.bucket_snapshot import BucketSnapshot, connected
+from ..upkeep.inventory import Snapshot
 from .common import Place, Report, byte_bar, directory_option, reporting, some_of
 
 _MONTH_S = 30 * 86_400

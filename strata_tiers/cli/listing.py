@@ -14,7 +14,11 @@ from ..blocks.entry import KEPT
 from ..blocks.keys import model_of
 from ..blocks.tree import PrefixTree
 from ..config.sizes import format_size
-from ..inventory import (
+from ..config.text import ago
+from ..remote import objects
+from ..tiers import history
+from ..tiers.directory import bytes_used
+from ..upkeep.inventory import (
     Conversation,
     Snapshot,
     Thread,
@@ -26,10 +30,6 @@ from ..inventory import (
     sharing,
     states_of,
 )
-from ..text import ago
-from ..tiers import history
-from ..tiers.directory import bytes_used
-from ..tiers.remote import objects
 from .common import Place, Report, directory_option, print_table, reporting, some_of, tree_of
 
 _TITLE_COLUMNS, _SHOWN_FACTS, _SHOWN_DAYS = 48, 3, 7

@@ -10,8 +10,8 @@ from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
+from ..config.text import printable
 from ..errors import ConfigError
-from ..text import printable
 
 # Claude Code asks for a login if it has no key. Every agent gets this one, so that it is the same client to `serve`.
 PLACEHOLDER_KEY = "local"

@@ -10,10 +10,9 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from .. import limits
 from ..errors import ConfigError
 from ..layout import is_count
-from . import files, flags
+from . import files, flags, limits
 from .prompt_rules import checked_rules
 from .sizes import parse_rate, parse_size
 from .urls import checked_url, is_url

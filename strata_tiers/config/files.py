@@ -10,9 +10,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .. import limits, text
 from ..errors import ConfigError
-from . import flags
+from . import flags, limits, text
 from .sizes import parse_size
 
 _SECTION, SLOTS = "strata_tiers", "slot_save_path"

@@ -8,8 +8,8 @@ from numbers import Real
 
 import humanfriendly
 
-from .. import limits
 from ..errors import ConfigError
+from . import limits
 
 # humanfriendly alone would read "8 goats" as gigabytes.
 _SIZE = re.compile(r"(\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})\s*(?:([kmgt])(i?b?)|b|bytes?)?", re.IGNORECASE | re.ASCII)

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from .. import limits
 from ..blocks.descriptions import Label
+from ..blocks.interrupts import deferred
 from ..blocks.keys import STATE
 from ..blocks.moves import Move
+from ..config import limits
 from ..errors import UsageError
 from ..identity import Media
-from ..interrupts import deferred
 from ..layout import is_count
 from ..results import Parked, Restored, Usage
 from ..transfer.devices import Arrays

@@ -14,7 +14,8 @@ from ..blocks.entry import CACHED, KEPT, Entry
 from ..blocks.keys import CHUNK
 from ..blocks.manager import Get
 from ..blocks.moves import Tally
-from ..blocks.remote import Upload
+from ..remote.conversations.publishing import publish
+from ..remote.uploader import Upload
 from ..results import Parked
 from ..transfer.views import View
 from . import checkpoints, dead_branches
@@ -24,7 +25,6 @@ from .geometry import Column
 from .index import path_to, signatures_of, states_along
 from .inserting import Inserter
 from .prompt import Prompt
-from .remote.publishing import publish
 from .sources import Source
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import limits
+from ..config import limits
 from ..errors import UsageError
 from ..identity import Media
 from ..transfer.capture import refuse_capture

@@ -14,6 +14,7 @@ from ..blocks.keys import CHUNK, SIDE, STATE
 from ..blocks.manager import Lease
 from ..blocks.moves import Move, Tally, moves_with_one_pattern
 from ..blocks.promotion import Load
+from ..remote.conversations.fetching import Fetch
 from ..results import Reason, Restored
 from ..transfer.arrival import Arrival
 from ..transfer.jobs import Pattern, Piece
@@ -24,7 +25,6 @@ from .context import Chain, Context
 from .geometry import Column, Rows
 from .index import Match, states_along
 from .prompt import Prompt
-from .remote.fetching import Fetch
 
 _MOST_TIMEOUTS = 2
 _HEAD_WINDOWS = 2  # These keep a fast bus busy for 2 ms, which is about what a long lookup takes.

@@ -8,8 +8,8 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
+from ..config.text import printable
 from ..errors import StrataError
-from ..text import printable
 
 log = logging.getLogger("strata_tiers")
 

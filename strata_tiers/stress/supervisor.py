@@ -15,12 +15,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from .. import upkeep
 from ..blocks import invariants
 from ..blocks.manager import BlockManager
-from ..inventory import Snapshot
 from ..tiers.directory import bytes_used
 from ..transfer.machine import Machine
+from ..upkeep import removal as upkeep
+from ..upkeep.inventory import Snapshot
 from .devices import STAND_IN, cuda_devices
 from .plan import Plan
 

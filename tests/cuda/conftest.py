@@ -1,4 +1,4 @@
-"""These tests need a process of their own, which tests/test_cuda.py gives them.
+"""These tests need a process of their own, which tests/transfer/test_on_standin.py gives them.
 
 STRATA_TEST_CUDA=standin runs them on the stand-in, and STRATA_TEST_CUDA=real on a GPU.
 """

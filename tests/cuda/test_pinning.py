@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from strata_tiers.stress.devices import CudaArrays, cuda_devices
+from tests.conversations.test_live import append, assert_reads
 from tests.support.engine import ATTENTION, AWKWARD, BLOCK, CHUNK, TWO_CARDS, tokens
-from tests.test_live import append, assert_reads
 
 PIECE = 4 * BLOCK
 

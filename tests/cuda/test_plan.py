@@ -11,9 +11,9 @@ import pytest
 from strata_tiers import UsageError
 from strata_tiers.stress import synthetic
 from strata_tiers.stress.devices import CudaArrays
+from tests.conversations.test_live import append, assert_reads
 from tests.cuda.graphs import GraphEngine
 from tests.support.engine import ATTENTION, AWKWARD, BLOCK, CHUNK, TWO_CARDS, tokens
-from tests.test_live import append, assert_reads
 
 
 @pytest.fixture(autouse=True)

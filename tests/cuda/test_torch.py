@@ -8,11 +8,11 @@ if not torch.cuda.is_available():
 
 from strata_tiers import Config, Identity, Layout, TieredCache, UsageError
 from strata_tiers.engines.transformers import CachedModel
+from tests.engines.transformers.test_transformers import continued, never_stopped
 from tests.support import models
 from tests.support.engine import tokens
 from tests.support.models import generate, ids, same_logits, tiny
 from tests.support.turns import SMALL
-from tests.test_transformers import continued, never_stopped
 
 DEVICE = "cuda"
 

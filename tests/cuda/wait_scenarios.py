@@ -10,8 +10,8 @@ from strata_tiers import Layout, Part
 from strata_tiers.stress import synthetic
 from strata_tiers.stress.devices import CudaArrays
 from strata_tiers.transfer.cuda import CudaDevice, pinning, tables
+from tests.conversations.test_live import append, assert_reads
 from tests.support.engine import ATTENTION, BLOCK, CHUNK, TWO_CARDS, Engine, tokens
-from tests.test_live import append, assert_reads
 
 ARRAYS = CudaArrays(ATTENTION)
 

@@ -3,8 +3,8 @@ import itertools
 import pytest
 
 from strata_tiers.blocks.keys import CHUNK
-from strata_tiers.conversations.remote import pages
-from strata_tiers.tiers.remote.objects import DATA, name_of
+from strata_tiers.remote.index import pages
+from strata_tiers.remote.objects import DATA, name_of
 
 PAGE = 64  # Four chunks, as with a real model.
 

@@ -8,7 +8,7 @@ import pytest
 
 from strata_tiers import Config, Identity, Media
 from strata_tiers.keyed import KeyedCache
-from strata_tiers.tiers.remote.objects import FORMAT_VERSION
+from strata_tiers.remote.objects import FORMAT_VERSION
 
 from ..support.engine import ATTENTION, BLOCK, EVERYTHING, Engine
 

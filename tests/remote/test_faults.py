@@ -16,10 +16,10 @@ import pytest
 
 from strata_tiers import Config, ConfigError, StorageError
 from strata_tiers.blocks.keys import SIDE, STATE
-from strata_tiers.blocks.remote import backoff, tier
-from strata_tiers.conversations.remote.publishing import pages_of
+from strata_tiers.remote import backoff, tier
+from strata_tiers.remote.client.faults import fault_of
+from strata_tiers.remote.conversations.publishing import pages_of
 from strata_tiers.tiers.directory import slab_files
-from strata_tiers.tiers.remote.faults import fault_of
 from strata_tiers.transfer.machine import Machine
 
 from ..support import s3
@@ -282,7 +282,7 @@ def test_without_the_right_to_delete_it_still_uploads(bucket, machine):
 def test_the_bandwidth_cap_paces_each_object(machine, monkeypatch):
     pauses, engine = [], machine(remote_bandwidth="4 KiB/s")
     monkeypatch.setattr(
-        "strata_tiers.tiers.remote.requests.Requests.pause", lambda self, seconds: pauses.append(seconds)
+        "strata_tiers.remote.client.requests.Requests.pause", lambda self, seconds: pauses.append(seconds)
     )
     share(engine, tokens(10 * CHUNK))
     assert sum(pause > 0.5 for pause in pauses) == 10 and max(pauses) < 1.2

@@ -8,7 +8,7 @@ import pytest
 from strata_tiers import Layout, Media, UsageError
 from strata_tiers.blocks.keys import STATE
 from strata_tiers.conversations.prompt import Prompt
-from strata_tiers.conversations.remote import pages
+from strata_tiers.remote.index import pages
 from strata_tiers.stress import synthetic
 
 from ..support.engine import ATTENTION, AWKWARD, BLOCK, CHUNK, EVERYTHING, HYBRID, WITH_DRAFT, tokens
@@ -184,7 +184,7 @@ def test_it_streams_through_a_small_ram_tier_in_both_directions(machine, ram):
 
 
 def test_an_upload_has_bounded_memory(machine, monkeypatch):
-    monkeypatch.setattr("strata_tiers.blocks.remote.sending.WINDOW_BYTES", 1 << 20)
+    monkeypatch.setattr("strata_tiers.remote.sending.WINDOW_BYTES", 1 << 20)
     one = machine(Layout({"k": ((1 << 16,), "uint8")}), block="256KiB", ram="32MiB", disk="64MiB")
     one.manager.remote._uploader._writes.fail()  # It waits until the test measures.
     (parked := one.park(tokens(256))).wait()

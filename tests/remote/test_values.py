@@ -8,12 +8,12 @@ import pytest
 from strata_tiers import Config, Identity
 from strata_tiers.blocks import invariants
 from strata_tiers.keyed import KeyedCache
-from strata_tiers.tiers.remote.objects import VALUES, name_of
+from strata_tiers.remote.objects import VALUES, name_of
 
+from ..engines.vllm.test_tier import imitation, keys, serve  # noqa: F401 - fixtures.
 from ..support.engine import BLOCK
 from ..support.network import HANG
 from ..support.waiting import eventually, in_background, returns
-from ..test_vllm_tier import imitation, keys, serve  # noqa: F401 - fixtures.
 
 
 def value(seed, size=3 * BLOCK + 5):

@@ -13,7 +13,7 @@ import pytest
 from aiohttp import web
 from playwright.sync_api import sync_playwright
 
-from strata_tiers import limits
+from strata_tiers.config import limits
 
 from ..support.servers import free_port, text
 from .chats import INFILL_FLAGS, SYSTEM, opening, raw, went_on

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from transformers import GenerationMixin
 
-from ... import limits
+from ...config import limits
 from ...errors import UsageError
 from .rope import stable_length
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ... import limits
+from ...config import limits
 
 
 def changes_with_length(module: object) -> bool:

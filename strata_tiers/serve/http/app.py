@@ -13,7 +13,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 from starlette.websockets import WebSocket, WebSocketDisconnect, WebSocketState
 
-from ... import limits
+from ...config import limits
 from ...engines.servers.connection import EngineError, Json
 from ...engines.servers.engine import Api
 from ..clients.keys import owner_of

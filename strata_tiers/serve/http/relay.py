@@ -10,7 +10,7 @@ from http import HTTPStatus
 import aiohttp
 from starlette.types import Receive, Scope, Send
 
-from ... import limits
+from ...config import limits
 from ...engines.servers.engine import Api
 from ..clients.reply import Reply
 from ..tasks import Gone, unless

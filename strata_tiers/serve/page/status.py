@@ -20,12 +20,12 @@ from starlette.responses import HTMLResponse, Response
 
 from ...config import Config
 from ...config.sizes import format_size
+from ...config.text import ago, printable
 from ...engines.servers.connection import Connection, EngineError
 from ...errors import StrataError
-from ...inventory import Conversation, Snapshot, conversations
 from ...keyed import KeyedCache
 from ...prometheus import CacheCollector
-from ...text import ago, printable
+from ...upkeep.inventory import Conversation, Snapshot, conversations
 from ..clients.keys import from_sign_in_box, owner_of
 from ..clients.reply import error_body
 from ..models import Models

@@ -1,0 +1,1 @@
+"""The remote tier: a bucket that several machines share."""

@@ -1,0 +1,412 @@
+"""The vLLM tier's behaviour, against a small imitation of vLLM's interface. The files beside it use the real one."""
+
+import enum
+import errno
+import sys
+import threading
+import time
+from dataclasses import dataclass, make_dataclass
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from strata_tiers import ConfigError
+from strata_tiers.blocks import invariants
+from strata_tiers.engines import vllm as engine
+from strata_tiers.tiers.directory import bytes_used, slab_files
+from strata_tiers.tiers.ram import RamArena, memory_at
+from strata_tiers.transfer.machine import Machine
+from strata_tiers.upkeep.inventory import Snapshot
+
+from ...support.disks import FailingDisk, GatedDisk, WatchedDisk, flip
+from ...support.engine import tokens
+
+CHUNK_BYTES = 3 * 4096
+LookupResult = enum.Enum("LookupResult", "MISS HIT RETRY")
+
+
+@dataclass
+class JobResult:
+    job_id: int
+    success: bool
+    successful_keys: list | None = None
+    transfer_time: float | None = None
+    transfer_bytes: int | None = None
+
+
+class SecondaryTierManager:
+    def __init__(self, offloading_spec, primary_kv_view, tier_type, backpressure_detector=None):
+        self.block_size_bytes = primary_kv_view.strides[0]
+
+
+class Blank(SimpleNamespace):
+    def __getattr__(self, name):
+        return None
+
+
+def backend(name, ssm=False):
+    return SimpleNamespace(get_name=lambda: name, is_ssm=lambda: ssm, is_mla=lambda: False)
+
+
+@pytest.fixture(autouse=True)
+def imitation(monkeypatch):
+    base = SimpleNamespace(SecondaryTierManager=SecondaryTierManager, JobResult=JobResult)
+    modules = {
+        "vllm": SimpleNamespace(__version__="0.35.0"),
+        "vllm.v1.kv_offload.base": SimpleNamespace(
+            LookupResult=LookupResult, Medium=Blank(), RequestOffloadingContext=object
+        ),
+        "vllm.distributed.kv_transfer.kv_connector.utils": SimpleNamespace(
+            get_current_attn_backends=lambda config: [backend("FLASH_ATTN")]
+        ),
+        "vllm.v1.kv_offload.tiering": SimpleNamespace(base=base),
+    }
+    for name, module in modules.items():
+        monkeypatch.setitem(sys.modules, name, module)
+    return modules["vllm"]
+
+
+def keys(conversation, count, group=0):
+    return [b"%d/%d" % (conversation, index) + group.to_bytes(4, "big") for index in range(count)]
+
+
+def payload(key):
+    return np.random.default_rng(list(key)).integers(0, 256, CHUNK_BYTES, np.uint8)
+
+
+class Scheduler:
+    def __init__(
+        self, weights, settings, dtype="bfloat16", tp_size=1, lora=None, model=None, cache=None, load=None,
+        attention=None, parallel=None,
+    ):  # fmt: skip
+        vllm_config = Blank(  # noqa: F841 - the tier finds it on the stack, as it does vLLM's.
+            model_config=Blank(**{"model": str(weights), "hf_config": Blank(to_dict=dict)} | (model or {})),
+            lora_config=lora,
+            load_config=Blank(**load or {}),
+            cache_config=Blank(**{"prefix_caching_hash_algo": "sha256"} | (cache or {})),
+            device_config=Blank(),
+            attention_config=Blank(**attention or {}),
+        )
+        config = Blank(
+            model=Blank(dtype=dtype),
+            cache=make_dataclass("Cache", [])(),
+            groups=[],
+            parallel=Blank(tp_size=tp_size, **parallel or {}),
+        )
+        self._arena = RamArena(64, CHUNK_BYTES)
+        self.ram = memory_at(self._arena.address, self._arena.size).reshape(64, CHUNK_BYTES)
+        self.tier = engine.StrataTier(
+            Blank(config=config), memoryview(self.ram), "StrataTier", backpressure_detector=None, **settings
+        )
+
+    def request(self, *chains):
+        positions = {key: 16 * (index + 1) for chain in chains for index, key in enumerate(chain)}
+        self.tier.on_new_request(request := SimpleNamespace(req_id=object(), _offload_key_positions=positions))
+        return request
+
+    def submit(self, call, some, request):
+        call(SimpleNamespace(job_id=7, keys=some, chunk_ids=np.arange(len(some))[::-1], req_context=request))
+
+    def finish(self):
+        self.tier.drain_jobs()
+        (result,) = self.tier.get_finished_jobs()
+        assert not self.tier.has_pending_work()
+        return result
+
+    def poll(self):
+        while not (results := self.tier.get_finished_jobs()):
+            time.sleep(0.001)
+        return results[0]
+
+    def begin_store(self, some, request=None):
+        self.ram[: len(some)] = [payload(key) for key in reversed(some)]
+        self.submit(self.tier.submit_store, some, request or self.request(some))
+
+    def store(self, some, request=None):
+        self.begin_store(some, request)
+        result = self.finish()
+        self.ram[:] = 0
+        return result.success
+
+    def load(self, some, request=None):
+        self.submit(self.tier.submit_load, some, request or self.request(some))
+        result = self.finish()
+        intact = some if result.success else result.successful_keys or []
+        assert all(np.array_equal(self.ram[len(some) - 1 - some.index(key)], payload(key)) for key in intact)
+        return intact
+
+    def hits(self, some, request=None):
+        request = request or self.request(some)
+        while LookupResult.RETRY in (found := [self.tier.lookup(key, request) for key in some]):
+            self.tier.on_schedule_end(None)
+            time.sleep(0.001)
+        return [result is LookupResult.HIT for result in found]
+
+
+@pytest.fixture
+def serve(tmp_path, directory):
+    (weights := tmp_path / "model").mkdir()
+    (weights / "model.safetensors").write_bytes(b"weights")
+    started = []
+
+    def serve(settings=None, **more):
+        started.append(Scheduler(weights, {"directory": str(directory), "disk": "16MiB"} | (settings or {}), **more))
+        return started[-1]
+
+    yield serve
+    for scheduler in started:
+        scheduler.tier.shutdown()
+
+
+def test_what_one_engine_stores_another_loads(serve, directory):
+    one, other = serve(), serve()
+    assert other.hits(keys(0, 5)) == [False] * 5
+    assert one.store(keys(0, 5))
+    assert other.hits(keys(0, 6)) == [True] * 5 + [False]
+    assert other.load(keys(0, 5)) == keys(0, 5)
+    assert Snapshot(directory).header.block_bytes == CHUNK_BYTES
+
+
+@pytest.mark.parametrize("block", [4096, 8192, 65536])
+def test_it_shares_a_directory_with_other_engines(start, serve, block, caplog):
+    start(block=block).park(tokens(50)).wait()
+    assert serve().store(keys(0, 5))
+    assert (serve().load(keys(0, 5)), start().reach(tokens(50))) == (keys(0, 5), 50)
+    assert ("multiply blocks_per_chunk" in caplog.text) == (block == 65536)
+
+
+def test_a_fine_tune_another_dtype_or_another_split_misses(serve, tmp_path):
+    serve().store(keys(0, 1))
+    assert serve(dtype="float16").hits(keys(0, 1)) == serve(tp_size=2).hits(keys(0, 1)) == [False]
+    (tmp_path / "model" / "model.safetensors").write_bytes(b"weightz")
+    assert serve().hits(keys(0, 1)) == [False]
+
+
+def test_settings_that_change_the_kv_miss_and_others_hit(serve):
+    long_rope = {"hf_text_config": Blank(rope_parameters={"rope_type": "longrope"})}
+    serve().store(keys(0, 1))
+    serve(model=long_rope | {"max_model_len": 4096}).store(keys(1, 1))
+    assert serve(model={"max_model_len": 8192}).hits(keys(0, 1)) == [True]
+    assert serve(model=long_rope | {"max_model_len": 4096}).hits(keys(1, 1)) == [True]
+    assert serve(model=long_rope | {"max_model_len": 8192}).hits(keys(1, 1)) == [False]
+    assert serve(cache={"kv_cache_dtype_skip_layers": ["0"]}).hits(keys(0, 1)) == [False]
+    assert serve(model={"multimodal_config": Blank(video_pruning_rate=0.5)}).hits(keys(0, 1)) == [False]
+
+
+def test_whatever_lays_the_bytes_out_differently_misses(serve, monkeypatch):
+    serve().store(keys(0, 1))
+    defaults = {"backend_per_kind": {}, "indexer_kv_dtype": "auto", "use_non_causal": False}
+    assert serve(attention=defaults).hits(keys(0, 1)) == [True]
+    for changed in ({"backend_per_kind": {"a": "B"}}, {"indexer_kv_dtype": "fp8"}, {"use_non_causal": True}):
+        assert serve(attention=defaults | changed).hits(keys(0, 1)) == [False]
+    for name, usual, other in [
+        ("VLLM_SSM_CONV_STATE_LAYOUT", "SD", "DS"),
+        ("VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT", "0", "1"),
+    ]:
+        for value in (other, usual):
+            monkeypatch.setenv(name, value)
+            assert serve().hits(keys(0, 1)) == [value == usual]
+    utilities = sys.modules["vllm.distributed.kv_transfer.kv_connector.utils"]
+    for chosen, hits in [(backend("FLASHINFER"), False), (backend("GDN_ATTN", ssm=True), True)]:
+        monkeypatch.setattr(utilities, "get_current_attn_backends", lambda config, chosen=chosen: [chosen])
+        assert serve().hits(keys(0, 1)) == [hits]
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(version=SimpleNamespace(hip="7.0")))
+    assert serve().hits(keys(0, 1)) == [False]
+
+
+def test_settings_under_which_a_key_does_not_identify_its_bytes_are_refused(serve):
+    no_processor_cache = {"multimodal_config": Blank(mm_processor_cache_gb=0)}
+    with pytest.raises(ConfigError, match="know an image only by a counter"):
+        serve(model=no_processor_cache, cache={"enable_prefix_caching": False})
+    with pytest.raises(ConfigError, match="several nodes"):
+        serve(parallel={"world_size": 2, "local_world_size": 1})
+    with pytest.raises(ConfigError, match="load_format=ipc_cache uses none"):
+        serve(load={"load_format": "ipc_cache"})
+    with pytest.raises(ConfigError, match="finds none in use for s3://bucket/model"):
+        serve(model={"model_weights": "s3://bucket/model"}, load={"load_format": "runai_streamer"})
+    assert serve(model=no_processor_cache, cache={"enable_prefix_caching": True}).store(keys(0, 1))
+
+
+@pytest.mark.parametrize("way", ["model_weights", "pt", "tensorizer", "subfolder"])
+def test_the_identity_has_the_files_that_are_really_loaded(serve, tmp_path, way):
+    serve().store(keys(0, 1))
+    (tmp_path / "other").mkdir()
+    name, settings = {
+        "model_weights": ("other/a.safetensors", {"model": {"model_weights": str(tmp_path / "other")}}),
+        "pt": ("model/tuned.pt", {"load": {"load_format": "pt"}}),
+        "tensorizer": ("other/rank-000.tensors", {"load": {
+            "load_format": "tensorizer",
+            "model_loader_extra_config": {"tensorizer_uri": str(tmp_path / "other/rank-%03d.tensors")},
+        }}),
+        "subfolder": ("other/shard.safetensors", {}),
+    }[way]  # fmt: skip
+    if way == "subfolder":
+        (tmp_path / "model/model.safetensors.index.json").write_text(f'{{"weight_map": {{"w": "../{name}"}}}}')
+    for content, hits in [(b"one", False), (b"one", True), (b"two", False)]:
+        (tmp_path / name).write_bytes(content)
+        scheduler = serve(**settings)
+        assert scheduler.hits(keys(0, 1)) == [hits]
+        scheduler.store(keys(0, 1))
+
+
+def test_weights_are_found_under_the_download_directory(serve, tmp_path, monkeypatch):
+    snapshot = "models--team--model/snapshots/1234"
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *a, **k: f"{tmp_path}/{snapshot}/config.json")
+    (folder := tmp_path / "downloads" / snapshot).mkdir(parents=True)
+    (folder / "model.safetensors").write_bytes(b"weights")
+    serve().store(keys(0, 1))
+    by_name = {"model": "team/model"}
+    assert serve(model=by_name, load={"download_dir": tmp_path / "downloads"}).hits(keys(0, 1)) == [True]
+    with pytest.raises(ConfigError, match="finds none in use for team/model"):
+        serve(model=by_name)
+
+
+def test_the_tier_counts_its_work(serve):
+    (scheduler := serve()).store(keys(0, 5))
+    scheduler.load(keys(0, 3))
+    stats = scheduler.tier.stats()
+    assert (stats.disk.hits, stats.usage.disk_bytes) == (3, 3 * CHUNK_BYTES)
+    assert stats.disk.used_bytes == stats.disk_written_bytes == 5 * CHUNK_BYTES
+
+
+def test_a_slab_that_cannot_be_opened_loses_no_chunk(serve, monkeypatch):
+    def too_many(*arguments):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    serve().store(keys(0, 3))
+    scheduler = serve()
+    with monkeypatch.context() as patch:
+        patch.setattr("strata_tiers.tiers.slabs.SlabFile", too_many)
+        assert not scheduler.load(keys(0, 3))
+    assert scheduler.load(keys(0, 3)) == keys(0, 3)
+
+
+def test_a_damaged_chunk_is_recomputed(serve, directory):
+    (scheduler := serve()).store(keys(0, 5))
+    flip(slab_files(directory)[1], 2 * CHUNK_BYTES + 5)
+    assert keys(0, 5)[2] not in scheduler.load(keys(0, 5))
+    assert scheduler.hits(keys(0, 5)) == [True, True, False, False, False]
+    assert scheduler.load(keys(0, 5)) == keys(0, 2)
+    assert scheduler.store(keys(0, 5))
+    assert scheduler.load(keys(0, 5)) == keys(0, 5)
+
+
+def test_a_tail_is_evicted_before_its_head_in_each_group(serve, directory):
+    scheduler = serve({"disk": 30 * CHUNK_BYTES})
+    chains = keys(0, 8), keys(0, 8, group=1)
+    for part in (slice(4), slice(4, 8)):  # The head was stored by an earlier request.
+        scheduler.store(chains[0][part] + chains[1][part], scheduler.request(*chains))
+    scheduler.store(keys(1, 14))
+    for chain in chains:
+        assert True in (hits := scheduler.hits(chain)) and hits == sorted(hits, reverse=True) != [True] * 8
+    assert scheduler.store(keys(2, 60))
+    assert scheduler.hits(keys(2, 60))[:21] == [True] * 21
+    assert bytes_used(directory) <= 30 * CHUNK_BYTES
+
+
+def test_a_request_that_vllm_served_itself_counts_as_a_use(serve):
+    scheduler = serve({"disk": 30 * CHUNK_BYTES})
+    for conversation in (0, 1):
+        scheduler.store(keys(conversation, 10))
+    scheduler.tier.on_request_finished(scheduler.request(keys(0, 10)))
+    scheduler.hits(keys(9, 1))
+    scheduler.store(keys(2, 10))
+    assert (all(scheduler.hits(keys(0, 10))), all(scheduler.hits(keys(1, 10)))) == (True, False)
+
+
+@pytest.mark.parametrize("call", ["write", "commit"])
+def test_the_scheduler_never_waits_for_the_disk(serve, call):
+    scheduler = serve({"_machine": Machine(disk := GatedDisk())})
+    disk.hold(call)
+    scheduler.submit(scheduler.tier.submit_store, keys(0, 3), request := scheduler.request(keys(0, 3)))
+    assert scheduler.tier.has_pending_work()
+    scheduler.tier.on_schedule_end(None)
+    assert disk.reached.wait(30)
+    assert scheduler.tier.lookup(keys(0, 3)[0], scheduler.request()) is LookupResult.RETRY
+    scheduler.tier.on_request_finished(request)
+    assert (scheduler.tier.get_finished_jobs(), scheduler.tier.has_pending_work()) == ([], True)
+    disk.release()
+    assert scheduler.finish().success
+
+
+def test_vllm_has_its_memory_back_before_the_sync_and_a_hit_only_after(serve):
+    scheduler = serve({"_machine": Machine(disk := GatedDisk())})
+    disk.hold("sync")
+    scheduler.begin_store(keys(0, 3))
+    assert scheduler.poll().success and disk.reached.wait(30)
+    scheduler.ram[:] = 0
+    assert scheduler.tier.lookup(keys(0, 3)[0], scheduler.request()) is LookupResult.RETRY
+    assert serve().hits(keys(0, 3)) == [False] * 3
+    disk.release()
+    scheduler.tier.drain_jobs()
+    assert serve().load(keys(0, 3)) == keys(0, 3)
+
+
+@pytest.mark.short_deadline
+@pytest.mark.timeout(60)
+def test_a_request_recomputes_when_a_sync_never_returns(serve, request):
+    scheduler = serve({"_machine": Machine(disk := GatedDisk()), "io_timeout_s": 1})
+    request.addfinalizer(disk.release)
+    disk.hold("sync")
+    scheduler.begin_store(keys(0, 3))
+    assert scheduler.poll().success
+    assert scheduler.hits(keys(0, 3)) == [False] * 3
+    disk.release()
+    scheduler.tier.drain_jobs()
+    assert scheduler.hits(keys(0, 3)) == [True] * 3
+
+
+@pytest.mark.short_deadline
+@pytest.mark.timeout(60)
+def test_a_request_recomputes_when_the_catalog_never_answers(serve, monkeypatch, request):
+    scheduler, answer = serve({"io_timeout_s": 1}), threading.Event()
+    request.addfinalizer(answer.set)
+    scheduler.store(keys(0, 1))
+    monkeypatch.setattr(scheduler.tier._cache, "refresh", answer.wait)
+    assert scheduler.hits(keys(0, 2)) == [True, False]
+
+
+def test_the_stores_of_one_step_share_a_sync(serve):
+    scheduler = serve({"_machine": Machine(disk := WatchedDisk())})
+    for conversation in range(4):
+        scheduler.begin_store(keys(conversation, 2))
+        time.sleep(0.02)
+    scheduler.tier.drain_jobs()
+    assert (len(scheduler.tier.get_finished_jobs()), disk.calls.count("sync")) == (4, 1)
+
+
+@pytest.mark.parametrize("call", range(5))
+def test_a_store_that_fails_at_any_call_leaves_a_miss_and_can_be_repeated(serve, call):
+    scheduler = serve({"_machine": Machine(disk := FailingDisk())})
+    scheduler.store(keys(0, 1))
+    disk.at = len(disk.calls) + call  # Three writes, the sync and the commit.
+    scheduler.store(keys(0, 4)[1:], scheduler.request(keys(0, 4)))
+    assert disk.fired and scheduler.hits(keys(0, 4)) == [True, False, False, False]
+    assert scheduler.store(keys(0, 4))
+    assert scheduler.load(keys(0, 4)) == keys(0, 4)
+    scheduler.hits(keys(9, 1))  # A miss waits for the refreshes before it.
+    invariants.check(scheduler.tier._cache._manager)
+
+
+def test_a_failed_store_never_reads_vllms_memory_later(serve):
+    scheduler = serve({"_machine": Machine(disk := FailingDisk())})
+    scheduler.store(keys(0, 1))
+    disk.at, disk.lasting = len(disk.calls), True
+    assert not scheduler.store(keys(1, 3))
+    disk.at = None
+    assert scheduler.store(keys(2, 3))
+    assert scheduler.hits(keys(1, 3)) == [False] * 3
+
+
+def test_start_up_says_what_to_set(serve, imitation, monkeypatch, caplog):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    serve(cache={"prefix_caching_hash_algo": "xxhash"})
+    assert "set PYTHONHASHSEED=0" in caplog.text
+    with pytest.raises(ConfigError, match="did you mean 'directory'"):
+        serve({"directroy": "x"})
+    with pytest.raises(ConfigError, match="identity_text"):
+        serve(lora=object())
+    imitation.__version__ = "0.31.2"
+    with pytest.raises(ConfigError, match=r"supports vLLM 0\.32, .* this is 0\.31"):
+        serve()
