@@ -18,7 +18,6 @@ import numpy as np
 import obstore.store
 
 from strata_tiers import TieredCache
-from strata_tiers.blocks import invariants
 from tests.support import s3
 from tests.support.network import Network
 
@@ -202,7 +201,7 @@ def overhead(bench: Bench, scratch: Path) -> None:
         latest = {cache: cache.park(ids[:TOKENS], kv, state) for cache in (on, off)}
 
         def at_rest(cache: TieredCache, seconds: float) -> float:
-            invariants.come_to_rest(cache._manager)
+            cache._backend.come_to_rest()
             os.sync()
             return seconds
 
@@ -213,7 +212,7 @@ def overhead(bench: Bench, scratch: Path) -> None:
 
         def hit(cache: TieredCache) -> float:
             """Both from one arena, because where its pages lie changes a copy's speed by more than the target."""
-            with mock.patch.object(on._manager, "_remote", cache._manager.remote):
+            with mock.patch.object(on._context, "elsewhere", cache._context.elsewhere):
                 return (
                     timed(lambda: [on.restore(ids[: latest[on].tokens + TURN_TOKENS], kv, state) for _ in range(4)]) / 4
                 )

@@ -1,46 +1,33 @@
-"""TieredCache, the face for tokens."""
+"""TieredCache: the public calls that park and restore conversations by their tokens."""
 
 from __future__ import annotations
 
-import copy
-import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
+from .backend import Backend
 from .blocks.descriptions import Label as Label  # Adapters import nothing under the faces, so they take it from here.
 from .blocks.entry import Entry
-from .blocks.manager import BlockManager, Get
+from .blocks.manager import Get
 from .config import Config
 from .conversations import checkpoints
 from .conversations.arguments import Named, require_rows, row_arrays, state_views, views_of
-from .conversations.context import Chain, Context
-from .conversations.geometry import Geometry
-from .conversations.index import Match, path_to
+from .conversations.context import Chain
+from .conversations.index import path_to
 from .conversations.live import LiveSequence
 from .conversations.parking import Parking
 from .conversations.prompt import Prompt, checked_media
+from .conversations.resolving import Resolver
 from .conversations.restoring import restore
 from .conversations.sources import ArraySource
 from .errors import UsageError
 from .identity import Identity, Media
 from .layout import Layout, is_count
-from .remote.conversations.dropping import Drop
-from .remote.conversations.fetching import Fetch
-from .remote.conversations.publishing import publish
 from .results import Closed, Matched, Parked, Restored, Stats
 from .transfer.machine import Machine
-from .transfer.window import AHEAD_SHARE, window_bytes
 
 Salt = str | bytes | None
-
-
-def _arena_bytes(layout: Layout, tokens: int, block_bytes: int, device: int) -> int:
-    """The VRAM for a live sequence's window of this many tokens on one device, and for fetching ahead."""
-    sizes = [(part.row_bytes, part.every) for part in layout.per_token.values() if part.stage in (None, device)]
-    blocks = math.ceil(window_bytes(sizes, tokens) / block_bytes)
-    return math.ceil((blocks + 2) * AHEAD_SHARE / (AHEAD_SHARE - 1)) * block_bytes
 
 
 class TieredCache:
@@ -53,56 +40,29 @@ class TieredCache:
         layout: Layout,
         *,
         _machine: Machine | None = None,
-        _manager: BlockManager | None = None,
+        _backend: Backend | None = None,
     ) -> None:
+        """An adapter may give a `_backend` that it has made from the same config. Closing either then closes both."""
         for value, kind in ((config, Config), (identity, Identity), (layout, Layout)):
             if not isinstance(value, kind):
                 raise UsageError(f"{kind.__name__.lower()} must be a strata_tiers.{kind.__name__}, not {value!r:.80}")
-        machine, window = _machine or Machine(), config.resident_tokens
-        self._manager = _manager or BlockManager(
-            config,
-            machine,
-            entry_blocks=lambda block_bytes: Geometry(layout, block_bytes).largest_entry_blocks,
-            vram_bytes=None if window is None else partial(_arena_bytes, layout, window),
-        )
-        self._context = Context(self._manager, config, identity, layout)
-        self._geometry, self._gate = self._context.geometry, self._manager.gate
-        self._context.counts_restores = not _manager
-        self._manager.warm(self._context.space.owns)
-        self._resume_uploads()
-
-    def _resume_uploads(self) -> None:
-        if remote := self._manager.remote:
-            remote.resume(self._context.space.owns, partial(publish, self._context, remote))
-
-    def _under(self, identity: Identity) -> TieredCache:
-        """The same tiers and layout for another identity. It is closed with this one, never by itself."""
-        other = copy.copy(self)
-        other._context = self._context.under(identity)
-        other._resume_uploads()
-        return other
-
-    @contextmanager
-    def _matched(self, prompt: Any, media: Iterable[Media] | None, salt: Salt) -> Iterator[tuple[Prompt, Match]]:
-        """The match stays leased meanwhile."""
-        with self._gate, self._manager.lease() as lease:
-            checked = Prompt(prompt, media, salt)
-            yield checked, self._manager.lookup(partial(self._context.find, checked, checked.length - 1, True), lease)
+        self._backend = _backend or Backend(config, layout, machine=_machine)
+        self._context = self._backend.conversations(identity, layout)
+        self._manager = self._context.manager
+        self._geometry = self._context.geometry
+        self._gate = self._manager.gate
 
     def match(self, prompt: Any, *, media: Iterable[Media] | None = None, salt: Salt = None) -> Matched:
         """Say what `restore` would give now. It moves no KV, and does not count as a use."""
-        with self._matched(prompt, media, salt) as (checked, match):
-            if remote := self._manager.remote:
-                if further := (fetch := Fetch(self._context, remote, checked, with_sides=True)).matched(match.tokens):
-                    return further
-                fetch.explain(match)
-            missing = {column.name: first for column, first in match.missing(self._geometry.optional).items()}
-        return Matched(tokens=match.tokens, matched=match.matched, reason=match.reason, missing=missing)
+        with self._gate, self._manager.lease() as lease:
+            return Resolver(self._context, Prompt(prompt, media, salt), lease).preview()
 
     @contextmanager
     def _reserving(self, prompt: Any, media: Iterable[Media] | None, salt: Salt) -> Iterator[None]:
         """Keep a prompt's match from being evicted by the parks that come before its restore."""
-        with self._matched(prompt, media, salt) as reservation:
+        with self._gate, self._manager.lease() as lease:
+            checked = Prompt(prompt, media, salt)
+            reservation = (checked, Resolver(self._context, checked, lease).look_up())
             self._context.reserved.append(reservation)
             try:
                 yield
@@ -203,27 +163,26 @@ class TieredCache:
         cannot be told.
         """
         with self._gate:
-            context, prompt = self._context, Prompt(tokens, media, salt)
-            in_bucket = Drop(context, remote, prompt) if (remote := self._manager.remote) and prompt.length else None
+            context = self._context
+            prompt = Prompt(tokens, media, salt)
+            forgetting = context.elsewhere.forget(prompt)
 
             def built_on(get: Get) -> list[Entry]:
                 tops = context.index.built_on(context.root(prompt, get), prompt)
-                if in_bucket:
-                    in_bucket.note(tops)
+                forgetting.include(tops)
                 return tops
 
             try:
                 return self._manager.remove(built_on)
             finally:
-                if in_bucket:
-                    in_bucket.finish()
+                forgetting.finish()
 
     def stats(self) -> Stats:
-        return self._manager.stats()
+        return self._backend.stats()
 
     def close(self) -> Closed:
         """Make everything parked durable, newest first and within `engine_close_s`, and report what was not."""
-        return self._manager.close()
+        return self._backend.close()
 
     def __enter__(self) -> TieredCache:
         return self

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from strata_tiers import Config, Identity, Media
+from strata_tiers.backend import Backend
 from strata_tiers.blocks.keys import ROOT, derive
-from strata_tiers.keyed import KeyedCache
 from strata_tiers.tiers.catalog import FORMAT_VERSION
 from strata_tiers.upkeep.inventory import Snapshot
 
@@ -41,7 +41,8 @@ def vllm_chunks(directory):
     """The vLLM tier's cache under adaptive eviction, with memory for two chunks."""
     config = Config(directory, ram=0, vram=0, block=BLOCK, disk="64MiB", eviction="adaptive")
     memory = np.frombuffer(mmap.mmap(-1, 2 * BLOCK), np.uint8)
-    return KeyedCache(config, SETTINGS["model"], chunk_bytes=BLOCK), memory
+    backend = Backend(config)
+    return backend, backend.chunks(SETTINGS["model"], BLOCK), memory
 
 
 def buffers(memory):
@@ -49,11 +50,11 @@ def buffers(memory):
 
 
 def write_vllm_fixture(directory):
-    cache, memory = vllm_chunks(directory)
+    backend, cache, memory = vllm_chunks(directory)
     memory[:] = CHUNK_BYTES
     cache.store(buffers(memory), [POSITIONS])
     cache.touch([POSITIONS])
-    cache.close()
+    backend.close()
 
 
 def unpack(name, directory):
@@ -66,12 +67,12 @@ def unpack(name, directory):
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_vllm_chunks_and_the_policy_state_of_each_version_open_whole(directory, version):
     unpack(f"{version}-vllm", directory)
-    cache, memory = vllm_chunks(directory)
-    with closing(cache):
+    backend, cache, memory = vllm_chunks(directory)
+    with closing(backend):
         assert cache.load(buffers(memory)) == list(POSITIONS)
         assert np.array_equal(memory, CHUNK_BYTES)
         cache.touch([POSITIONS])
-        last = cache._manager.get(cache._key(list(POSITIONS)[-1]))
+        last = cache._space.get(list(POSITIONS)[-1])
         assert last.cohort == 5  # One that has come back. A new conversation's is 0.
 
 

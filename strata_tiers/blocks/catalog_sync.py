@@ -13,7 +13,7 @@ from ..tiers.catalog import Header, Record
 from ..tiers.changes import Changes, mark
 from ..tiers.locks import Busy
 from .disk_jobs import Outcome
-from .entry import CACHED, KEPT, SAVED, SPARE, UNSENT, Entry
+from .entry import BOOKMARK, CACHED, KEPT, SAVED, SPARE, Entry
 from .shared import Lease, SharedState
 from .tree import PrefixTree
 
@@ -172,8 +172,8 @@ class CatalogSync:
         entry.parked_at = max(entry.parked_at, record.parked_at)
         if record.used_at > entry.used_at:
             tree.touch(entry, record.used_at, record.cohort)
-        ours = entry.flags if was_changed else entry.flags & ~UNSENT
-        tree.set_flags(entry, ours | record.flags & (KEPT | UNSENT | SPARE * (not was_changed)))
+        ours = entry.flags if was_changed else entry.flags & ~BOOKMARK
+        tree.set_flags(entry, ours | record.flags & (KEPT | BOOKMARK | SPARE * (not was_changed)))
         if not (was_changed and entry.description) and (entry.record or record.description):
             tree.describe(entry, record.description)
         if not was_changed and entry.record:

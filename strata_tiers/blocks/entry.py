@@ -18,8 +18,8 @@ PARTIAL = 1
 KEPT = 2
 # Unlikely to be asked for again. Evicted first, unless it is.
 SPARE = 4
-# A park ends here that the remote tier does not have yet.
-UNSENT = 8
+# A caller has work left to do on the park that ends here, and wants to find it again after a restart.
+BOOKMARK = 8
 
 
 class State(enum.Enum):
@@ -51,9 +51,9 @@ class Entry:
     """
 
     __slots__ = (
-        "block_bytes", "blocks", "borrowed", "child_index", "children", "cohort", "description", "digest", "flags",
-        "key", "kind", "leases", "media_hashes", "parent", "parked_at", "pins", "position", "ram", "rank",
-        "record", "sent_until", "size", "state", "successor", "token_ids", "used_at", "verified",
+        "__weakref__", "block_bytes", "blocks", "borrowed", "child_index", "children", "cohort", "description",
+        "digest", "flags", "key", "kind", "leases", "media_hashes", "parent", "parked_at", "pins", "position", "ram",
+        "rank", "record", "size", "state", "successor", "token_ids", "used_at", "verified",
     )  # fmt: skip
 
     def __init__(self, size: int, block_bytes: int) -> None:
@@ -71,7 +71,6 @@ class Entry:
         self.leases = self.pins = 0
         self.borrowed = False  # Its RAM is the engine's, lent until it is written.
         self.verified = False  # This process has read or written its copy on disk.
-        self.sent_until = -1.0  # Up to this monotonic time, the remote tier is trusted to have it.
 
     @classmethod
     def from_record(cls, record: Record, block_bytes: int) -> Entry:

@@ -161,7 +161,7 @@ class Flusher:
             return False
         if self._save == "park":  # A short park ends first, so that it takes one commit.
             ended = any(entry in dirty for entry in self.requests.newest)
-            return ended or not shared.calls or (len(dirty) >= self._early_blocks and not shared.fetches)
+            return ended or not shared.calls or (len(dirty) >= self._early_blocks and not shared.calls_before_writes)
         return self._save == "idle" and not shared.calls and time.monotonic() > shared.idle_since + IDLE_S
 
     def _must_tidy(self) -> bool:

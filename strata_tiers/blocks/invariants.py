@@ -18,16 +18,6 @@ def _require(condition: object, what: str) -> None:
         raise AssertionError(f"broken invariant: {what}")
 
 
-def come_to_rest(manager: BlockManager) -> None:
-    """Let warming end, and the flusher and the uploader do all that is due."""
-    if manager._warming:
-        manager._warming.thread.join()
-    if manager._flusher:
-        manager._flusher.flush()
-    if manager._remote:
-        manager._remote.come_to_rest()
-
-
 def check(manager: BlockManager, *, idle: bool = True) -> None:
     """With `idle`, no call is under way and no live sequence is open, so nothing may be leased or pinned."""
     shared = manager._shared

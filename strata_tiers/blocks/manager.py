@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import atexit
 import logging
-import math
 import secrets
-import signal
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Protocol, TypeVar
@@ -16,11 +12,9 @@ from typing import Protocol, TypeVar
 from ..config import Config
 from ..config.sizes import format_size
 from ..errors import ConfigError, StorageError, UsageError
-from ..remote.client.bucket import Bucket
-from ..remote.tier import Remote
-from ..remote.uploader import Upload
 from ..results import Closed, Stats, Usage
 from ..tiers import history
+from ..tiers.ram import Bytes
 from ..transfer.address_table import AddressTable, LivePart
 from ..transfer.arrival import Arrival
 from ..transfer.devices import Arrays, Devices
@@ -30,8 +24,9 @@ from ..transfer.views import View, Views
 from .adaptive import Adaptive
 from .allocator import Allocator
 from .catalog_sync import CatalogSync
+from .copying import Copying
 from .disk_space import DiskSpace, Progress
-from .entry import DIRTY, Entry
+from .entry import BOOKMARK, DIRTY, Entry
 from .flusher import Flusher
 from .gate import Gate
 from .insertion import Insertion
@@ -67,7 +62,11 @@ F = TypeVar("F", bound=Found)
 
 
 class BlockManager:
-    """A caller enters `gate` first, except for `get`, `flush`, `stats` and `close`."""
+    """A caller enters `gate` first, except for `get`, `flush`, `stats`, `drain` and `close`.
+
+    Work in the background enters no gate, so that it can go on between `drain` and `close`. It may use only `get`,
+    `transaction`, `bookmarked`, `is_busy` and `copy_out`.
+    """
 
     def __init__(
         self,
@@ -82,8 +81,6 @@ class BlockManager:
         """
         self._config, timeout_s = config, config.io_timeout_s
         with deferred, ExitStack() as on_failure:
-            if bucket := Bucket(config.remote, config.remote_timeout_s) if config.remote else None:
-                on_failure.callback(bucket.close)
             with collector_paused():
                 store, failure = new_store(config, machine.disk), None
                 if store:
@@ -120,15 +117,14 @@ class BlockManager:
             pinned_bytes = None if config.pinned_ram is None else int(config.pinned_ram)
             self._devices = Devices(pool.arena, copier, arena_bytes, pinned_bytes, on_host=machine.host_vram)
             self._gate, self._transaction = Gate(shared, self._devices), Transaction(shared, self._flusher)
-            self._remote = Remote(shared, sync, copier, self._gate, config, bucket) if bucket else None
+            self._copying = Copying(shared, sync, copier, timeout_s)
             self._sequences: set[PinnedBlocks] = set()
             self._may_warm = config.warm and machine.threads and pool.retains
             self._warming: Warming | None = None
             # Two long parks could each take half of the last tier and wait for the other. So they take turns.
-            self._inserting, self._closing = threading.Lock(), threading.Lock()
-            self._closed: Closed | None = None
+            self._inserting = threading.Lock()
+            self._calls_have_ended: bool | None = None  # Known after `drain`.
             self._own_secret = secrets.token_bytes(16)
-            atexit.register(self.close)
 
     @property
     def block_bytes(self) -> int:
@@ -148,8 +144,9 @@ class BlockManager:
         return self._sync is not None
 
     @property
-    def remote(self) -> Remote | None:
-        return self._remote
+    def is_busy(self) -> bool:
+        """Whether one of the engine's calls is under way. Work in the background should yield to it."""
+        return self._shared.calls > 0
 
     # Finding entries.
 
@@ -195,6 +192,15 @@ class BlockManager:
     def transaction(self) -> Transaction:
         return self._transaction
 
+    def bookmarked(self, is_ours: Callable[[Entry], bool]) -> list[Entry]:
+        """The entries that are flagged BOOKMARK, under the roots that `is_ours` accepts."""
+        tree = self._shared.tree
+        with self._shared.mutex:
+            if not any(entry.flags & BOOKMARK for entry in tree.entries.values()):  # Far quicker than the walk below.
+                return []
+            roots = filter(is_ours, tree.roots)
+            return [entry for root in roots for entry in root.subtree() if entry.flags & BOOKMARK]
+
     # Moving bytes.
 
     def arrays(self, views: Mapping[int, View], stages: Mapping[int, int]) -> Arrays:
@@ -221,6 +227,28 @@ class BlockManager:
                 raise UsageError("the RAM tier has no block left with which to clear the rows that were not restored")
             zeros.clear()
             self._promoter.load([Move(zeros, [pattern])], Load(arrays, use_vram=False))
+
+    def copy_out(self, targets: Mapping[Entry, Bytes]) -> bool:
+        """Copy entries into buffers, evicting nothing. Returns False if one has left the cache, or is damaged."""
+        return self._copying.copy(targets)
+
+    @contextmanager
+    def writing_later(self, blocks: int) -> Iterator[None]:
+        """The caller is about to insert this many blocks, and an engine waits for them.
+
+        Nobody waits for their copy on disk. So if RAM has room for them all, write-behind does not start early.
+        """
+        shared, pool = self._shared, self._shared.pool
+        with shared.mutex:
+            has_room = blocks <= len(pool.free) + pool.clean_blocks - pool.ring_blocks
+            if has_room:
+                shared.calls_before_writes += 1
+        try:
+            yield
+        finally:
+            if has_room:
+                with shared.mutex:
+                    shared.calls_before_writes -= 1
 
     def could_fit(self, blocks: int, row_bytes: int) -> bool:
         """Whether the last tier can hold this much, once everything else is evicted."""
@@ -266,14 +294,6 @@ class BlockManager:
                     ends = list(self._shared.tree.dirty_leaves) if ends is None else ends
                 is_done = self._flusher.wait(ends, lambda: until() or deferred.waiting) or until()
 
-    def wait(self, ends: Sequence[Entry], upload: Upload | None, remote: bool) -> None:
-        """For a park's `wait`."""
-        if remote and not self._remote:
-            raise UsageError("there is no bucket to wait for: the config has no remote")
-        self.flush(ends)
-        if remote and upload and self._remote:
-            self._remote.wait(upload)
-
     def remove(self, find: Callable[[Get], Sequence[Entry]]) -> int:
         """Remove entries with their descendants, for good and for every process. Returns their bytes."""
         shared, sync = self._shared, self._sync
@@ -312,26 +332,17 @@ class BlockManager:
         space = DiskSpace(self._shared, self._sync, self._copier, self._config.io_timeout_s)
         return space.compact(removal, wipe, progress)
 
-    def close(self, seconds: float | None = None) -> Closed:
-        """Save everything, newest first, within `seconds` or `engine_close_s`, or until Ctrl-C is pressed twice."""
-        if self._gate.is_forked:
-            return Closed()  # It is the parent's to close.
-        seconds = self._config.engine_close_s if seconds is None else seconds
-        deadline = math.inf if seconds is None else time.monotonic() + seconds
+    def come_to_rest(self) -> None:
+        """For tests and benchmarks: let warming end, and the flusher do all that is due."""
+        if self._warming:
+            self._warming.thread.join()
+        if self._flusher:
+            self._flusher.flush()
 
-        def is_over() -> bool:
-            return time.monotonic() >= deadline or deferred.waiting.count(signal.SIGINT) > 1
-
-        with deferred, self._closing:
-            if self._closed is None:
-                self._gate.refuse_capture()
-                self._closed = self._close(is_over)
-                atexit.unregister(self.close)
-            return self._closed
-
-    def _close(self, is_over: Callable[[], bool]) -> Closed:
-        is_idle = self._gate.shut(is_over)
-        if is_idle:
+    def drain(self, is_over: Callable[[], bool]) -> None:
+        """The first half of closing: refuse further calls, and save what is dirty, newest first, until `is_over`."""
+        self._calls_have_ended = self._gate.shut(is_over)
+        if self._calls_have_ended:
             for sequence in list(self._sequences):
                 sequence.close()
             while self._allocator.reap_uploads(wait=True):
@@ -339,30 +350,34 @@ class BlockManager:
             self._devices.close()
         if self._flusher:
             self._flusher.drain(is_over)
-        is_idle &= self._remote.close(is_over) if self._remote else True
-        is_idle &= self._flusher.close(is_over) if self._flusher else True
-        if self._warming:
-            self._warming.thread.join(0.1)
-            is_idle &= not self._warming.thread.is_alive()
+
+    def close(self, is_over: Callable[[], bool] = lambda: False) -> Closed:
+        """Drain if that has not been done, commit the last changes, and let go of the tiers. Call it once."""
+        with deferred:
+            if self._calls_have_ended is None:
+                self.drain(is_over)
+            is_idle = bool(self._calls_have_ended)
+            is_idle &= self._copying.close()
+            if self._flusher:
+                is_idle &= self._flusher.close(is_over)
+            if self._warming:
+                self._warming.thread.join(0.1)
+                is_idle &= not self._warming.thread.is_alive()
+            report = self._report_unsaved()
+            if is_idle:  # Otherwise something still uses the arena, which goes with the last reference.
+                self._copier.close()
+                self._shared.pool.arena.release()
+            return report
+
+    def _report_unsaved(self) -> Closed:
+        if not self._sync:
+            return Closed()
         with self._shared.mutex:
-            leaves = self._shared.tree.dirty_leaves if self._sync else ()
-            unsent_conversations, unsent_bytes = self._remote.unsent() if self._remote else (0, 0)
-            report = Closed(
-                unsaved_conversations=len({leaf.parked_at for leaf in leaves if leaf.parent}),
-                unsaved_bytes=self._shared.tree.dirty_bytes * self.has_disk,
-                unsent_conversations=unsent_conversations,
-                unsent_bytes=unsent_bytes,
-            )
-        if unsent_conversations:
-            fate = "they go after the next start" if self._sync else "with no directory, they are lost"
-            log.warning("closed with %d conversations not uploaded: %s", unsent_conversations, fate)
-        if report.unsaved_bytes:
-            size, count = format_size(report.unsaved_bytes), report.unsaved_conversations
-            log.warning("closed with %s of %d conversations not saved", size, count)
-        if is_idle:  # Otherwise something still uses the arena, which goes with the last reference.
-            self._copier.close()
-            self._shared.pool.arena.release()
-        return report
+            conversations = len({leaf.parked_at for leaf in self._shared.tree.dirty_leaves if leaf.parent})
+            size = self._shared.tree.dirty_bytes
+        if size:
+            log.warning("closed with %s of %d conversations not saved", format_size(size), conversations)
+        return Closed(unsaved_conversations=conversations, unsaved_bytes=size)
 
     # Metrics.
 
@@ -400,4 +415,4 @@ class BlockManager:
                 self._sync.catch_up(wait=False)
             with self._shared.mutex:
                 live = [each.streamer.tally for each in self._sequences]
-                return stats_of(self._shared, self._devices, live, self._remote)
+                return stats_of(self._shared, self._devices, live)

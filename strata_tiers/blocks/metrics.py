@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ..remote.tier import Remote
 from ..results import Stats, TierStats, Usage
 from ..transfer.devices import Devices
 from .moves import Tally
 from .shared import SharedState
 
 
-def stats_of(shared: SharedState, devices: Devices, live: Iterable[Tally], remote: Remote | None) -> Stats:
+def stats_of(shared: SharedState, devices: Devices, live: Iterable[Tally]) -> Stats:
     """`live` is what open sequences have cost: a token has no time to add that to the total. Needs the lock."""
     pool, tree, store, counts, size = shared.pool, shared.tree, shared.store, shared.counts, shared.pool.block_bytes
     arenas = [link.arena for link in list(devices.links.values())]
@@ -28,20 +27,16 @@ def stats_of(shared: SharedState, devices: Devices, live: Iterable[Tally], remot
             used_bytes=(pool.blocks - len(pool.free)) * size * pool.retains,
             hits=counts["ram_hits"],
             evictions=pool.evictions,
-            refusals=dict(shared.refusals["ram"]),
+            refusals=shared.refusals["ram"].by_reason(),
         ),
         disk=TierStats(
             capacity_bytes=store.header.quota_bytes if store else 0,
             used_bytes=(tree.blocks - tree.dirty_blocks) * size,
             hits=counts["disk_hits"],
             evictions=counts["disk_evictions"],
-            refusals=dict(shared.refusals["disk"]),
+            refusals=shared.refusals["disk"].by_reason(),
         ),
         unsaved_bytes=tree.dirty_bytes if store else 0,
         disk_written_bytes=counts["disk_written_bytes"],
-        remote=TierStats(hits=counts["remote_hits"], refusals=dict(shared.refusals["remote"])),
-        unsent_parks=remote.unsent_parks if remote else 0,
-        remote_written_bytes=counts["remote_written_bytes"],
-        remote_requests=remote.requests if remote else 0,
         usage=sum((Usage(**tally) for tally in live), Usage(**shared.usage)),
     )

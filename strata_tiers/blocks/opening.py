@@ -13,7 +13,7 @@ from ..config.sizes import format_size
 from ..errors import ConfigError
 from ..tiers import capacity
 from ..tiers.catalog import read_header
-from ..tiers.directory import CATALOG, check_usable, check_writable, make_private, note_remote
+from ..tiers.directory import CATALOG, check_usable, check_writable, make_private
 from ..tiers.disk import Disk
 from ..tiers.quota import Quota
 from ..tiers.ram import RamArena
@@ -59,8 +59,6 @@ def new_store(config: Config, disk: Disk) -> Store | None:
     path, block_bytes = Path(config.directory).absolute(), check_config(config)
     with suppress(OSError):  # Such as a full disk. The store meets it again, and goes on trying.
         make_private(path)
-        if config.remote:
-            note_remote(path, config.remote)
     quota_bytes = config.disk if isinstance(config.disk, int) else capacity.auto_quota_bytes(path)
     return Store(
         path, disk, block_bytes=block_bytes, quota_bytes=quota_bytes, disk_io=config.disk_io,

@@ -22,7 +22,7 @@ Ranges = Iterable[tuple[int, int]]
 class PinnedBlocks:
     """Private entries are always pinned. Cached ones are pinned while there is room, and else read from disk.
 
-    Every method needs `lock`, the sequence's, so that another sequence can take room from it between its calls.
+    Every method but `try_pin` needs `lock`, the sequence's. Another sequence holds it to take room from this one.
     """
 
     def __init__(

@@ -41,7 +41,7 @@ class Load(NamedTuple):
     while_pinned: Callable[[list[Move]], None] | None = None
     use_vram: bool = True
     background: bool = False  # It evicts nothing, and makes no CUDA call.
-    is_hit: bool = True  # Not if the entries have just come from the remote tier.
+    is_hit: bool = True  # False for entries that the caller has only just inserted.
     into: Mapping[Entry, list[int]] = {}  # The engine's own blocks, which then stand in for the RAM tier.
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import threading
 import time
 from collections import Counter
@@ -16,11 +15,9 @@ from ..tiers.store import Store
 from .entry import SAVED, Entry
 from .policy import Lru
 from .ram_pool import RamPool
+from .refusals import Refusals
 from .tree import PrefixTree
 
-log = logging.getLogger("strata_tiers")
-
-_REPEAT_WARNING_S = 60.0
 # Other processes are asked to spare the parents of this many dirty branches, the newest. Each lookup lists them.
 _MOST_DIRTY_BRANCHES = 64
 
@@ -89,11 +86,10 @@ class SharedState:
         self.counts: Counter[str] = Counter()
         self.usage: Counter[str] = Counter()
         self.uncommitted: Counter[str] = Counter()  # To be added to the directory's counters.
-        self.refusals: dict[str, Counter[str]] = {tier: Counter() for tier in ("ram", "disk", "remote")}
+        self.refusals = {"ram": Refusals(), "disk": Refusals()}
         self.calls = 0  # Of the engine's, under way. Background work yields to them.
-        self.fetches = 0  # Of those, the ones that fill RAM from the bucket, and need no room made for that.
+        self.calls_before_writes = 0  # Of those, the ones that have asked write-behind not to start early.
         self.idle_since = time.monotonic()
-        self._warned_at: dict[str, float] = {}
 
     def now(self) -> int:
         with self.mutex:
@@ -111,11 +107,7 @@ class SharedState:
 
     def refuse(self, tier: str, reason: str, message: str) -> None:
         """Count a fault, and log it unless its kind was logged a moment ago."""
-        with self.mutex:
-            self.refusals[tier][reason] += 1
-            if time.monotonic() - self._warned_at.get(tier + reason, -_REPEAT_WARNING_S * 1e6) > _REPEAT_WARNING_S:
-                self._warned_at[tier + reason] = time.monotonic()
-                log.warning("%s", message)
+        self.refusals[tier].add(reason, message)
 
     def being_read(self) -> set[Entry]:
         return {entry for lease in self.leases if not lease.writing for entry in lease.entries}

@@ -15,7 +15,8 @@ import humanfriendly
 from ..config.sizes import format_size, parse_size
 from ..config.urls import checked_url
 from ..errors import StorageError, StrataError
-from ..tiers.directory import REMOTE, remote_of
+from ..remote.directory_note import bucket_of
+from ..tiers.directory import REMOTE
 from ..upkeep import bucket as bucket_upkeep
 from ..upkeep import removal as upkeep
 from ..upkeep.bucket_snapshot import BucketSnapshot, connected
@@ -137,7 +138,7 @@ def rm(
         raise click.UsageError("Give ids from `ls`, --model, --identity or --all.")
     removed = _remove(place, removal := upkeep.Removing(ids, model, everything, identity), wipe=True, dry_run=dry_run)
     report = asdict(removed)
-    if isinstance(place, Path) and removal.gone and (url := remote_of(place)):
+    if isinstance(place, Path) and removal.gone and (url := bucket_of(place)):
         try:
             with connected(checked_url(url)) as requests:
                 copies = bucket_upkeep.counterparts(removal.gone)

@@ -14,10 +14,11 @@ from ..blocks.opening import check_config
 from ..config import Config
 from ..config.sizes import format_size
 from ..config.urls import checked_url, is_url
+from ..remote.directory_note import bucket_of
 from ..stress.devices import cuda_devices
 from ..tiers import capacity
 from ..tiers.catalog import read_header
-from ..tiers.directory import CATALOG, remote_of
+from ..tiers.directory import CATALOG
 from ..transfer.native import load_core
 from .bucket_check import check_bucket
 from .common import PATH, Report, print_table, reporting
@@ -103,7 +104,7 @@ def doctor(directory: str | None, cache_dir: Path | None, config_path: Path | No
         if native
         else {"mode": "portable", "why": f"no native core: {core}"},
     }
-    if url := config.remote or (config.directory and path.is_dir() and remote_of(path)):
+    if url := config.remote or (config.directory and path.is_dir() and bucket_of(path)):
         report["remote"] = check_bucket(checked_url(url))
     print_table([(name, each.get("mode") or format_size(each["bytes"]), each["why"]) for name, each in report.items()])
     settings = {name: str(value) if isinstance(value, Path) else value for name, value in vars(config).items()}

@@ -11,7 +11,6 @@ from ..cache import TieredCache
 from ..config import Config
 from ..errors import UsageError
 from ..identity import Identity
-from ..keyed import KeyedCache
 from .documents import Turns
 
 _LAST = b"last chat"
@@ -27,18 +26,20 @@ class Transcript:
 
 class Transcripts:
     def __init__(self, cache: TieredCache, config: Config, model: str) -> None:
-        self._values, self._keeps_text = KeyedCache(config, Identity(model), beside=cache).local(), config.titles
+        self._blobs = cache._backend.blobs(Identity(model), is_shared=False)
+        self._keeps_text = config.titles
 
     def new(self, document: str | None, images: list[str]) -> Transcript:
         """A document keeps the date of its first reading. A template that stamped today's would void it each day."""
         now = datetime.now().isoformat().encode()
         if document:
             key = hashlib.sha256(document.encode()).digest()
-            self._values.store({key: (now := self._values.get(key) or now)})
+            now = self._blobs.get(key) or now
+            self._blobs.put(key, now)
         return Transcript(document, images, now.decode())
 
     def last(self) -> Transcript:
-        if not (data := self._values.get(_LAST)):
+        if not (data := self._blobs.get(_LAST)):
             why = "it was removed or evicted, or was another model's" if self._keeps_text else "titles is off"
             raise UsageError(f"there is no conversation to continue: {why}")
         return Transcript(**json.loads(data))
@@ -46,5 +47,5 @@ class Transcripts:
     def save(self, transcript: Transcript, title: str) -> None:
         """`rm` finds it by its title, so there is none without."""
         if self._keeps_text:
-            self._values.drop([_LAST])
-            self._values.store({_LAST: json.dumps(asdict(transcript)).encode()}, title=title)
+            self._blobs.drop([_LAST])
+            self._blobs.put(_LAST, json.dumps(asdict(transcript)).encode(), title=title)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +16,7 @@ from ..layout import Layout
 from ..transfer.devices import Arrays
 from ..transfer.views import View
 from .checkpoints import Forks
+from .elsewhere import Elsewhere
 from .geometry import Geometry
 from .index import Index, Match
 from .prompt import Prompt
@@ -41,7 +41,8 @@ class Context:
         self.index = Index(self.geometry)
         # What is about to be restored, and is leased. A park has to fit beside it.
         self.reserved: list[tuple[Prompt, Match]] = []
-        self.dropping: list[Prompt] = []  # Those that the bucket has not been told of yet.
+        # The backend that makes a context may change these two.
+        self.elsewhere = Elsewhere()
         self.counts_restores = True  # Off where an adapter counts its own requests, not all of which restore.
         self._tracer = Tracer(Path(config.trace)) if config.trace else None
 
@@ -51,12 +52,6 @@ class Context:
         columns = geometry.chunk.columns if geometry.per_state else ()
         row_sizes = [RowSize(column.row_bytes, column.part.every) for column in columns]
         return Space(identity, self.config.identity_text, geometry.describe(), self.manager.block_bytes, row_sizes)
-
-    def under(self, identity: Identity) -> Context:
-        """One that shares everything but its entries."""
-        other = copy.copy(self)
-        other.space, other.forks, other.dropping = self._space_of(identity), Forks(), []
-        return other
 
     def root(self, prompt: Prompt, get: Get) -> Entry | None:
         return get(self.space.root_key(prompt.salt))

@@ -25,12 +25,14 @@ from . import selection
 from .arguments import Named, row_arrays, state_views, views_of
 from .block_table import BlockTable
 from .context import Chain, Context
+from .delivering import Delivery
 from .geometry import Column
 from .live_blocks import LiveBlocks
 from .parking import Parking
 from .plan import StepPlan
 from .prompt import Prompt
-from .restoring import Resumption
+from .resolving import Resolver
+from .restoring import resume
 
 
 def _no_room(column: Column, found: Described, rows: int) -> UsageError:
@@ -49,7 +51,7 @@ class LiveSequence:
         self._streamer, self._lock = blocks.pinned.streamer, blocks.pinned.lock
         # The tokens that the first `_known` rows are known to stand for.
         self._prompt, self._known = prompt, 0
-        with self._lock, ExitStack() as on_failure:
+        with ExitStack() as on_failure:
             on_failure.callback(self._pinned.close)
             self._resume(state)
             on_failure.pop_all()
@@ -57,18 +59,24 @@ class LiveSequence:
         self._if_abandoned = weakref.finalize(self, self._gate.abandoned.append, self._pinned)
 
     def _resume(self, state: Mapping[int, View]) -> None:
+        """Finding and loading the match may wait for the disk or the network, so the sequence's lock is not held.
+
+        Meanwhile another sequence can take room from this one, as it can between two calls.
+        """
+
         def pin(moves: list[Move]) -> None:
             for move in moves:
                 if move.entry.kind != STATE:
                     self._pinned.try_pin(move.entry)
 
-        resumption = Resumption(self._context, self._prompt, None, state)
-        match = resumption.run(self._pinned.lease, pin)
+        delivery = Delivery(self._context, self._prompt, None, state, while_pinned=pin)
+        match = resume(Resolver(self._context, self._prompt, self._pinned.lease), delivery)
         if self._side and list(match.side_columns) != self._geometry.optional:
             match.sides, match.side_columns = [], ()
         self._known = match.tokens
-        self._blocks.adopt(match)
-        self.restored = resumption.result(match, resumption.missing(match))
+        with self._lock:
+            self._blocks.adopt(match)
+        self.restored = delivery.result(match)
         self._usage = self.restored.usage
 
     def _begin_call(self) -> None:

@@ -14,13 +14,12 @@ from ..blocks.entry import CACHED, KEPT, Entry
 from ..blocks.keys import CHUNK
 from ..blocks.manager import Get
 from ..blocks.moves import Tally
-from ..remote.conversations.publishing import publish
-from ..remote.uploader import Upload
 from ..results import Parked
 from ..transfer.views import View
 from . import checkpoints, dead_branches
 from .admission import admit
 from .context import Chain, Context
+from .elsewhere import Receipt
 from .geometry import Column
 from .index import path_to, signatures_of, states_along
 from .inserting import Inserter
@@ -40,6 +39,12 @@ class _Start(NamedTuple):
         return [*self.path[-1:], *self.sides, *self.likely]
 
 
+class _Finished(NamedTuple):
+    tokens: int  # How many can be restored.
+    ends: list[Entry]  # The last chunk, the sides, and the last piece of the state. Once these are durable, all is.
+    receipt: Receipt
+
+
 class Parking:
     """One park, of the engine's arrays or of a live sequence."""
 
@@ -52,14 +57,13 @@ class Parking:
         self._title = context.title(title)
         self._thread = unpack_thread(self._title)
         self._started, self._tally = time.perf_counter(), Tally()
-        self._upload: Upload | None = None
         self._state = context.arrays(state) if state else None
         self._side_rows = self._geometry.side(optional) if optional else None
 
     def run(self, source: Source, base: Chain | None, while_leased: Callable[[], None] = lambda: None) -> Parked:
         context, manager, prompt = self._context, self._manager, self._prompt
         if prompt.length < max(1, context.config.min_tokens):
-            return self._result(0, [], [], [])
+            return self._result(_Finished(0, [], context.elsewhere.publish(0, [])), [], [])
         with manager.insert(self._tally) as insertion:
             tokens, self._side_rows = admit(
                 context, prompt, bool(self._state), self._side_rows, self._title, prompt.length
@@ -73,7 +77,7 @@ class Parking:
                 inserter.insert_state(self._state)
             if self._side_rows and inserter.tokens:
                 inserter.insert_sides(source, self._side_rows)
-            restorable, ends = self._finish(inserter, insertion.stamp)
+            finished = self._finish(inserter, insertion.stamp)
             while_leased()
         with manager.transaction() as tree:
             if state := inserter.state:
@@ -81,14 +85,21 @@ class Parking:
                 checkpoints.thin(tree, path_to(inserter.pieces[0].parent), prompt, state, most)
                 route = context.index.route(context.root(prompt, tree.get), prompt)
                 dead_branches.thin(tree, route, prompt, self._title, most)
-        return self._result(restorable, ends, inserter.path, inserter.sides)
+        return self._result(finished, inserter.path, inserter.sides)
 
-    def _result(self, tokens: int, ends: list[Entry], path: list[Entry], sides: list[Entry]) -> Parked:
+    def _result(self, finished: _Finished, path: list[Entry], sides: list[Entry]) -> Parked:
+        manager = self._manager
+
+        def wait(also_elsewhere: bool) -> None:
+            manager.flush(finished.ends)
+            if also_elsewhere:
+                finished.receipt.wait()
+
         return Parked(
-            tokens=tokens,
-            usage=self._manager.account(self._tally, commit_s=time.perf_counter() - self._started),
-            _chain=Chain(self._prompt, tokens, self._context.space.digest, path[-1] if path else None, sides),
-            _wait=partial(self._manager.wait, ends, self._upload),
+            tokens=finished.tokens,
+            usage=manager.account(self._tally, commit_s=time.perf_counter() - self._started),
+            _chain=Chain(self._prompt, finished.tokens, self._context.space.digest, path[-1] if path else None, sides),
+            _wait=wait,
         )
 
     def _find_start(self, base: Chain | None, tokens: int, get: Get) -> _Start:
@@ -115,8 +126,8 @@ class Parking:
                 sides.append(cached)
         return sides
 
-    def _finish(self, inserter: Inserter, stamp: int) -> tuple[int, list[Entry]]:
-        """Stamp the conversation. Returns how much of it can be restored, and the entries that `wait` needs."""
+    def _finish(self, inserter: Inserter, stamp: int) -> _Finished:
+        """Stamp the conversation as the latest, give it its title, and publish it."""
         prompt, path = self._prompt, inserter.path
         with self._manager.transaction() as tree:
             while path and path[-1].state not in CACHED:  # It was dropped meanwhile.
@@ -139,11 +150,10 @@ class Parking:
             # A park that names no thread does not take an end from one that has a name.
             if path and self._title and (self._thread or not unpack_thread(path[-1].description)):
                 tree.describe(path[-1], self._title)
-            if tokens and (remote := self._manager.remote):
-                self._upload = remote.upload(path[-1], ends, partial(publish, self._context, remote))
+            receipt = self._context.elsewhere.publish(tokens, ends)
             if inserter.branch and inserter.branch.state in CACHED:
                 checkpoints.mark_dead_copy(tree, inserter.branch, prompt)
-        return tokens, ends
+        return _Finished(tokens, ends, receipt)
 
     def _trail(self, chunks: Sequence[Entry]) -> list[int]:
         """A hash of each prefix. It is of tokens alone, so a conversation is known after its eviction too."""

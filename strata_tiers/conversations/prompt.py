@@ -22,6 +22,7 @@ from ..transfer.views import is_on_device
 
 TOKEN_BYTES = 4
 _IMAGE = struct.Struct("<II32s")  # Its start, its length, and the SHA-256 of its digest.
+IMAGE_BYTES = _IMAGE.size
 
 
 def integers(values: Any, name: str) -> NDArray[np.integer[Any]]:

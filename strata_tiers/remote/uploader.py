@@ -1,8 +1,7 @@
 """The thread that does all writing to the bucket, and the calls that wait for it.
 
-1. An upload is named by the entry at which a park ends. That entry is flagged UNSENT in the catalog until it is done.
-2. Nothing is leased for an upload. If its end is evicted or replaced first, what stands for it then is sent.
-3. The newest goes first. It contains the earlier turns of its conversation, which then cost nothing.
+It has uploads to do (uploads.py), and chores, which are all other changes: deleting, and noting damage in the index.
+Its lock may be taken inside a transaction of the manager, and never the other way round.
 """
 
 from __future__ import annotations
@@ -13,39 +12,31 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import takewhile
 
-from ..blocks.entry import CACHED, DIRTY, LOST, UNSENT, Entry
-from ..blocks.shared import SharedState
+from ..blocks.entry import BOOKMARK, LOST, Entry
+from ..blocks.interrupts import deferred
+from ..blocks.manager import BlockManager
+from ..config import Config
 from ..errors import StorageError
 from ..transfer.threads import start_thread
-from .backoff import Backoff
+from .client.bucket import Bucket
 from .client.faults import RemoteError
 from .client.requests import Requests, Stopped
-from .garbage import Garbage
+from .health import ANSWER_S, Backoff, Health
 from .objects import TOP
 from .sending import Sender
+from .sweeping import Garbage
+from .trust import Trust
+from .uploads import Publish, Unsent, Upload, UploadQueue
 
-Until = Callable[[], object]
-Publish = Callable[[Entry, Sender, bool], None]  # The last says whether an earlier try may have sent some of it.
-
-ANSWER_S = 5.0  # For what takes a healthy store a few round trips.
 _TICK_S = 0.1
+_POLL_S = 0.05
 _MOST_CHORES = 1024
 
 
 @dataclass(eq=False)
-class Upload:
-    end: Entry
-    ends: Sequence[Entry]  # With those of its state and its optional parts.
-    publish: Publish
-    is_retry: bool = False
-    is_done: bool = False
-
-
-@dataclass(eq=False)
 class Chore:
-    """A change other than an upload. It goes before those, except for `after`."""
+    """It goes before any upload, except for those in `after`."""
 
     run: Callable[[Requests], None]
     is_vital: bool  # It is tried until it succeeds, and not just once.
@@ -54,210 +45,263 @@ class Chore:
     is_done: bool = False
 
 
-class Uploader:
-    """Its fields need the manager's lock."""
+@dataclass(frozen=True)
+class _Leftovers:
+    """The uploads that earlier processes have left under some roots, and that are yet to be looked for."""
 
-    def __init__(self, shared: SharedState, new_sender: Callable[[Until], Sender], garbage: Garbage) -> None:
-        self._shared, self._changed = shared, threading.Condition(shared.mutex)
-        self._sender, self._garbage = new_sender(self._must_yield), garbage
-        self.uploads: dict[Entry, Upload] = {}  # Oldest first.
+    is_ours: Callable[[Entry], bool]
+    publish: Publish
+
+
+class Uploader:
+    def __init__(
+        self, manager: BlockManager, config: Config, bucket: Bucket, health: Health, trust: Trust, garbage: Garbage
+    ) -> None:
+        self._manager = manager
+        self._timeout_s = config.remote_timeout_s
+        self._health = health
+        self._trust = trust
+        self._garbage = garbage
+        self._sender = Sender(manager, config, Requests(bucket, stop=self._must_yield))
+        self._lock = threading.Condition()  # It guards the fields below.
+        self._queue = UploadQueue()
+        self._awaited: list[Upload] = []  # These go first, and even if a later upload has taken their place.
         self._chores: deque[Chore] = deque()
-        self._awaited: list[Upload] = []
-        self.running: Upload | Chore | None = None
-        self.reads, self._writes = Backoff(), Backoff()  # Credentials may allow only the first.
-        self._failures, self._error = 0, ""
-        self._tidy_at, self._is_closing, self._is_stopped = 0, False, False
+        self._leftovers: deque[_Leftovers] = deque()
+        self._running: Upload | Chore | None = None
+        self._is_closing = False
+        self._is_stopped = False
         self._thread = start_thread(self._run, "strata-uploader")
 
-    # The engine's side.
+    # Giving it work.
 
     def add(self, end: Entry, ends: Sequence[Entry], publish: Publish, *, is_retry: bool = False) -> Upload:
-        upload = self.uploads.pop(end, None) or Upload(end, ends, publish, is_retry)
-        self.uploads[end], upload.ends = upload, ends
-        if not end.flags & UNSENT:
-            self._shared.tree.set_flags(end, end.flags | UNSENT)
-        if len(self.uploads) > self._tidy_at:
-            self._tidy()
+        """The thread is not woken, because it has to wait for the disk anyway."""
+        upload = Upload(end, ends, publish, is_retry)
+        with self._manager.transaction() as tree, self._lock:
+            if not end.flags & BOOKMARK:
+                tree.set_flags(end, end.flags | BOOKMARK)
+            self._queue.add(upload)
         return upload
 
-    def _tidy(self) -> None:
-        """Keep one upload for each end that is still cached. While the bucket is away, they would pile up."""
-        before, self.uploads = self.uploads, {}
-        for old in before.values():
-            if old.end.state in CACHED or old in self._awaited:
-                self.uploads[old.end] = old
-            elif (end := old.end.survivor()) and end.state in CACHED and end not in before:
-                self.uploads[end] = Upload(end, [end], old.publish, is_retry=True)
-        self._tidy_at = 2 * len(self.uploads) + 16
+    def resume(self, is_ours: Callable[[Entry], bool], publish: Publish) -> None:
+        """Take up the uploads that an earlier process has left under the roots that `is_ours` accepts."""
+        with self._lock:
+            self._leftovers.append(_Leftovers(is_ours, publish))
+            self._lock.notify_all()
 
-    def add_chore(self, run: Callable[[Requests], None], *, is_vital: bool, after: Sequence[Upload] = ()) -> Chore:
-        chore = Chore(run, is_vital, after, Backoff() if is_vital else self._writes)
-        if is_vital or len(self._chores) < _MOST_CHORES:
-            self._chores.append(chore)
-            self._changed.notify_all()
+    def add_chore(
+        self, run: Callable[[Requests], None], *, is_vital: bool = False, after_uploads: bool = False
+    ) -> Chore:
+        with self._lock:
+            after = list(self._queue.newest_first()) if after_uploads else []
+            chore = Chore(run, is_vital, after, Backoff() if is_vital else self._health.writes)
+            if is_vital or len(self._chores) < _MOST_CHORES:
+                self._chores.append(chore)
+                self._lock.notify_all()
         return chore
 
-    def fail(self, error: Exception, backoff: Backoff, *, is_vital: bool = True) -> None:
-        """Keys that may write but not delete must not hold up the uploads."""
-        reason = error.reason if isinstance(error, RemoteError) else "failed"
-        with self._changed:
-            self._shared.refuse("remote", reason, message := str(error) or "there is no memory for an upload")
-            if is_vital or reason != "denied":
-                backoff.fail()
-                self._failures, self._error = self._failures + 1, message
-            self._changed.notify_all()
+    # Waiting for it. Each wait has the bucket tried at once, and raises StorageError if a try fails.
 
-    def wait(self, is_done: Until, until: Until) -> bool:
-        """Have the bucket tried at once. Returns False if `until` came first, and raises if a try fails."""
-        failures = self._failures
-        for backoff in (self.reads, self._writes, *(chore.backoff for chore in self._chores)):
-            backoff.cut_short()
-        self._changed.notify_all()
-        while not is_done():
-            if self._is_stopped or self._failures > failures:
-                raise StorageError("the cache is closed" if self._is_stopped else self._error)
-            if until():
-                return False
-            self._changed.wait(_TICK_S / 2)
-        return True
-
-    def wait_for(self, upload: Upload, until: Until) -> bool:
-        """It goes first meanwhile. If a later upload has taken its place, it is queued anew."""
-        end = upload.end.survivor()
-        if not upload.is_done and end and end.state is LOST:
+    def wait_for_upload(self, upload: Upload) -> None:
+        """Return once other machines can restore the park."""
+        while not upload.is_done:
+            with deferred, self._lock:  # A signal ends the wait, which goes on if its handler does not raise.
+                self._awaited.append(upload)
+                try:
+                    self._wait(lambda: upload.is_done, give_up=lambda: bool(deferred.waiting))
+                finally:
+                    self._awaited.remove(upload)
+        if upload.is_whole:
+            return
+        if any(entry.state is LOST for entry in upload.ends):
             raise StorageError("the conversation was lost to a disk fault before it was uploaded")
-        if upload.is_done or not end or self._is_stopped:
-            return self.wait(lambda: upload.is_done or not end, until)
-        own = upload if upload is self.running else self.add(end, upload.ends, upload.publish)
-        self._awaited.append(own)
-        try:
-            is_over = self.wait(lambda: own.is_done or own not in (self.running, self.uploads.get(own.end)), until)
-        finally:
-            self._awaited.remove(own)
-        upload.is_done |= own.is_done
-        return upload.is_done or (is_over and self.wait_for(upload, until))
+        raise StorageError("the park was evicted, thinned or dropped here before it was uploaded: park it again")
 
-    def finish(self, until: Until) -> None:
-        """Return once nothing is left to do, or sooner with `until`. Raises if a try fails."""
+    def wait_for_chore(self, chore: Chore) -> None:
+        deadline = time.monotonic() + self._timeout_s
+        with self._lock:
+            if not self._health.is_away:
+                self._wait(lambda: chore.is_done, give_up=lambda: time.monotonic() > deadline)
+        if not chore.is_done:
+            raise StorageError(f"{self._sender.requests.bucket.url} does not answer")
+
+    def finish(self, give_up: Callable[[], bool]) -> None:
+        """Return once nothing is left to send or to sweep."""
 
         def is_idle() -> bool:
-            return not (self.uploads or self._chores or self.running)
+            return not (self._queue or self._chores or self._leftovers or self._running)
 
-        if self.wait(is_idle, until) and self._garbage:
-            self.add_chore(self._garbage.sweep, is_vital=False)
-            self.wait(is_idle, until)
+        with self._lock:
+            self._wait(is_idle, give_up)
+            if is_idle() and not self._garbage.is_empty:
+                self.add_chore(self._garbage.sweep_all)
+                self._wait(is_idle, give_up)
 
-    @property
-    def pending(self) -> list[Upload]:
-        return [each for each in (*self.uploads.values(), self.running) if isinstance(each, Upload)]
-
-    def close(self, until: Until) -> bool:
-        """Go on until all is sent, a try fails, or `until`. Returns whether the thread has ended."""
-        with self._changed:
+    def close(self, give_up: Callable[[], bool]) -> None:
+        """Go on until all is sent, a try fails, or `give_up`."""
+        with self._lock:
             self._is_closing = True
             with suppress(StorageError):  # It is logged, and the caller reports what is left.
-                self.finish(until)
+                self.finish(give_up)
             self._is_stopped = True
-            self._changed.notify_all()
-        self._thread.join(1.0)
-        return not self._thread.is_alive()
+            self._lock.notify_all()
+        self._thread.join(_TICK_S)
 
-    # The uploader's side.
+    def _wait(self, is_done: Callable[[], bool], give_up: Callable[[], bool]) -> None:
+        health = self._health
+        failures_before = health.failures
+        for backoff in (health.reads, health.writes, *(chore.backoff for chore in self._chores)):
+            backoff.cut_short()
+        self._lock.notify_all()
+        while not is_done():
+            if self._is_stopped:
+                raise StorageError("the cache is closed" if self._is_closing else "uploads have stopped: see the log")
+            if health.failures > failures_before:
+                raise StorageError(health.last_error)
+            if give_up():
+                return
+            self._lock.wait(_POLL_S)
 
-    def _due_chore(self) -> Chore | None:
-        def is_due(chore: Chore) -> bool:
-            return chore.backoff.is_over and not any(self.uploads.get(each.end) is each for each in chore.after)
+    # Metrics.
 
-        return next(filter(is_due, self._chores), None)
+    @property
+    def queued_uploads(self) -> int:
+        with self._lock:
+            return len(self._queue)
 
-    def _is_ready(self, upload: Upload) -> bool:
-        """The disk comes first. If that has failed, the bucket still gets what is left at the end."""
-        if self._is_closing or not self._shared.store:
-            return True
-        return not any(entry and entry.state is DIRTY for entry in map(Entry.survivor, upload.ends))
+    @property
+    def written_bytes(self) -> int:
+        return self._sender.written_bytes
 
-    def _due_upload(self) -> Upload | None:
-        awaited = (each for each in self._awaited if self.uploads.get(each.end) is each)
-        return next(awaited, None) or next(filter(self._is_ready, reversed(self.uploads.values())), None)
+    def unsent(self) -> Unsent:
+        if not self.queued_uploads:
+            return Unsent(conversations=0, bytes=0)
+        with self._manager.transaction(), self._lock:
+            return self._queue.unsent(self._trust)
 
-    def _must_yield(self) -> bool:
-        if self._is_stopped or not isinstance(self.running, Upload):
-            return self._is_stopped
-        with self._changed:
-            return bool(self.reads.failures or ((chore := self._due_chore()) and chore.is_vital))
+    # The thread.
 
     def _run(self) -> None:
         try:
             while not self._is_stopped:
-                with self._changed:
-                    if self._garbage.take_turn():
-                        self.add_chore(self._garbage.sweep_old, is_vital=False)
-                    must_probe = self.reads.failures and self.reads.is_over
-                    if not self.reads.failures:
-                        self.running = self._due_chore() or (self._due_upload() if self._writes.is_over else None)
-                    if isinstance(task := self.running, Upload):
-                        del self.uploads[task.end]
-                    elif not (task or must_probe or self._is_stopped):
-                        self._changed.wait(_TICK_S)
-                if must_probe:
-                    self._attempt(self._probe, self.reads)
-                elif isinstance(task, Upload):
-                    self._upload(task)
-                elif task:
-                    self._do(task)
+                self._step()
         finally:
-            with self._changed:
+            with self._lock:
                 self._is_stopped = True
-                self._changed.notify_all()
+                self._lock.notify_all()
+
+    def _step(self) -> None:
+        if self._leftovers:
+            self._take_up_leftovers()
+        if self._garbage.take_turn():
+            self.add_chore(self._garbage.sweep_due)
+        if self._health.is_away and self._health.reads.is_over:
+            self._attempt(self._probe, self._health.reads)
+        with self._lock:
+            task = self._running = self._next_task()
+            if not task and not self._leftovers and not self._is_stopped:
+                self._lock.wait(_TICK_S)
+        if isinstance(task, Upload):
+            self._do_upload(task)
+        elif task:
+            self._do_chore(task)
+
+    def _take_up_leftovers(self) -> None:
+        leftovers = self._leftovers[0]
+        ends = self._manager.bookmarked(leftovers.is_ours)
+        for end in sorted(ends, key=lambda end: end.parked_at):
+            with self._manager.transaction(), self._lock:
+                if not self._queue.has_one_for(end):
+                    attached = [each for child in end.children if child.kind != end.kind for each in child.subtree()]
+                    self.add(end, [end, *attached], leftovers.publish, is_retry=True)
+        with self._lock:
+            self._leftovers.popleft()
+            self._lock.notify_all()
 
     def _probe(self) -> None:
-        """So that no request of the engine's waits to find out whether the bucket is back."""
-        self._sender.requests.within(ANSWER_S).read([f"{TOP}/probe"])
+        """So that none of the engine's calls has to wait, only to find that the bucket is still away."""
+        self._sender.requests.within(ANSWER_S).read_one(f"{TOP}/probe")
 
-    def _attempt(self, run: Callable[[], None], backoff: Backoff, *, is_vital: bool = True) -> bool:
+    def _next_task(self) -> Upload | Chore | None:
+        if self._health.is_away:
+            return None
+        if chore := self._due_chore():
+            return chore
+        if not self._health.writes.is_over:
+            return None
+        for upload in self._awaited:
+            if not upload.is_done:
+                return upload
+        # The disk comes first. If the disk has failed, the bucket still gets what is left at the end.
+        waits_for_disk = self._manager.has_disk and not self._is_closing
+        for upload in self._queue.newest_first():
+            if not waits_for_disk or upload.is_on_disk():
+                return upload
+        return None
+
+    def _due_chore(self) -> Chore | None:
+        for chore in self._chores:
+            if chore.backoff.is_over and not any(upload in self._queue for upload in chore.after):
+                return chore
+        return None
+
+    def _must_yield(self) -> bool:
+        """The sender asks this between requests. A long upload makes way for a `drop`, and goes on later."""
+        with self._lock:
+            if self._is_stopped:
+                return True
+            if not isinstance(self._running, Upload):
+                return False
+            chore = self._due_chore()
+            return self._health.is_away or (chore is not None and chore.is_vital)
+
+    def _attempt(self, run: Callable[[], object], backoff: Backoff, *, is_vital: bool = True) -> bool:
+        """Returns whether `run` has succeeded."""
         try:
             run()
         except Stopped:
             return False
         except (OSError, MemoryError) as error:
+            if self._is_stopped:  # The cache was closed under it, which is no fault.
+                return False
             self._sender.slow_down()
-            self.fail(error, backoff, is_vital=is_vital)
+            if not is_vital and isinstance(error, RemoteError) and error.reason == "denied":
+                self._health.report(error)  # Keys that may write but not delete must not hold up the uploads.
+            else:
+                self._health.fail(error, backoff)
             return False
         backoff.succeed()
         return True
 
-    def _do(self, chore: Chore) -> None:
+    def _do_chore(self, chore: Chore) -> None:
         is_done = self._attempt(lambda: chore.run(self._sender.requests), chore.backoff, is_vital=chore.is_vital)
-        with self._changed:
+        with self._lock:
             if is_done or not chore.is_vital:
                 self._chores.remove(chore)
-            chore.is_done, self.running = is_done, None
-            self._changed.notify_all()
+            chore.is_done = is_done
+            self._running = None
+            self._lock.notify_all()
 
-    def _upload(self, upload: Upload) -> None:
-        with self._changed:
-            end = upload.end.survivor()
-        if not end or end.state is LOST or not end.parent:  # Nothing is left of it to send.
-            upload.is_done = not (end and end.state is LOST)
-        else:
-            upload.is_done = self._attempt(lambda: upload.publish(end, self._sender, upload.is_retry), self._writes)
-        with self._changed:
-            if end and end.state in CACHED and upload.is_done and end not in self.uploads:
-                self._shared.tree.set_flags(end, end.flags & ~UNSENT)
-            if end and not upload.is_done and end.state is not LOST:
-                again = self.uploads.pop(upload.end, upload)
-                again.is_retry = True
-                self.uploads = {upload.end: again} | self.uploads  # Last in line, in case the fault is its own.
-            self.running = None
-            self._changed.notify_all()
+    def _do_upload(self, upload: Upload) -> None:
+        with self._manager.transaction() as tree:
+            # An end that was evicted may have been parked again since, as a new entry with the same key.
+            end = upload.end.replacement() or tree.get(upload.end.key) or upload.present_end()
 
-    def unsent(self) -> tuple[int, int]:
-        """The conversations that are left, and their bytes that are not known to be in the bucket."""
-        now, ends, entries = time.monotonic(), set[Entry](), set[Entry]()
-        for upload in self.pending:
-            if (end := upload.end.survivor()) and end.state in CACHED and end.parent:
-                ends.add(end)
-                for top in (end, *(each for each in upload.ends if each.state in CACHED)):
-                    entries.update(list(takewhile(lambda entry: entry not in entries, top.lineage())))
-        passed = {entry.parent for entry in entries if entry.parent and entry.parent.kind == entry.kind}
-        return len(ends - passed), sum(entry.size for entry in entries if entry.sent_until < now)
+        def publish() -> None:
+            if end and end.state is not LOST and end.parent:  # Otherwise nothing is left of it to send.
+                upload.is_whole = upload.publish(end, self._sender, is_retry=upload.is_retry)
+
+        is_done = self._attempt(publish, self._health.writes)
+        with self._manager.transaction() as tree, self._lock:
+            if is_done:
+                self._queue.discard(upload)
+                for entry in (upload.end, end):
+                    if entry and entry.flags & BOOKMARK and not self._queue.has_one_for(entry):
+                        tree.set_flags(entry, entry.flags & ~BOOKMARK)
+            else:
+                upload.is_retry = True
+                self._queue.put_last(upload)
+            upload.is_done = is_done
+            self._running = None
+            self._lock.notify_all()

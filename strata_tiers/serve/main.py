@@ -16,14 +16,13 @@ from pathlib import Path
 import platformdirs
 import uvicorn
 
+from ..backend import Backend
 from ..config import Config
 from ..engines.llama import flags
 from ..engines.servers.connection import EngineError
 from ..engines.servers.kind import Command
 from ..engines.servers.scratch import Scratch
 from ..errors import ConfigError
-from ..identity import Identity
-from ..keyed import KeyedCache
 from ..results import Closed
 from .http.app import Proxy
 from .http.upstream import Upstream, new_session
@@ -114,7 +113,7 @@ async def _greet(upstream: Upstream, models: Models, supervisor: Supervisor | No
 
 
 async def _save_and_close(
-    models: Models, cache: KeyedCache, engine: asyncio.Task[object], seconds: float | None
+    models: Models, backend: Backend, engine: asyncio.Task[object], seconds: float | None
 ) -> Closed:
     started = time.monotonic()
     try:
@@ -124,7 +123,7 @@ async def _save_and_close(
         log.warning("engine_close_s ran out before every slot was saved")
     engine.cancel()
     left_s = None if seconds is None else max(0.0, started + seconds - time.monotonic())
-    return await asyncio.to_thread(cache.close, left_s)
+    return await asyncio.to_thread(backend.close, left_s)
 
 
 async def run(options: Options) -> dict[str, float]:
@@ -146,13 +145,14 @@ async def run(options: Options) -> dict[str, float]:
             engine_port = free_port()
             url = f"http://127.0.0.1:{engine_port}"
             supervisor = Supervisor(flags.behind_proxy(command, engine_port, scratch.directory), to_janitor)
-        cache = await asyncio.to_thread(KeyedCache, config, Identity("serve"))
-        stack.callback(cache.close)
-        cache.warm_latest()  # The engine has yet to load its model, and the first request is likely to go on with it.
+        backend = await asyncio.to_thread(Backend, config, counts_restores=False)
+        stack.callback(backend.close)
+        # The engine has yet to load its model, and the first request is likely to go on with the latest conversation.
+        backend.warm_latest()
         upstream = Upstream(await stack.enter_async_context(new_session()), url, front.api_prefix)
-        models = Models(cache, config, scratch, journal, supervisor, options.settings)
+        models = Models(backend, config, scratch, journal, supervisor, options.settings)
         own_names = {host.lower() for host in hosts}
-        status = Status(upstream.connection({}), models, journal, cache, config, own_names)
+        status = Status(upstream.connection({}), models, journal, backend, config, own_names)
         proxy = Proxy(upstream, models, status, own_names, shows_slots=front.shows_slots)
         server = _new_server(proxy, front)
 
@@ -166,7 +166,7 @@ async def run(options: Options) -> dict[str, float]:
 
         greeting.cancel()
         proxy.stop()
-        closed = await _save_and_close(models, cache, engine, config.engine_close_s)
+        closed = await _save_and_close(models, backend, engine, config.engine_close_s)
         server.should_exit = True
         await serving
         with suppress(asyncio.CancelledError):

@@ -9,6 +9,8 @@ import logging
 from contextlib import suppress
 from dataclasses import replace
 
+from ..backend import Backend
+from ..cache import TieredCache
 from ..config import Config
 from ..config.prompt_rules import BUILT_IN_RULES, DATE
 from ..engines.llama.codec import UnexpectedWindow
@@ -17,7 +19,6 @@ from ..engines.llama.sections import UnknownLayout
 from ..engines.servers.actions import EngineChanged
 from ..engines.servers.connection import Connection, EngineError
 from ..engines.servers.engine import Api, Engine, TokenEngine
-from ..keyed import KeyedCache
 from .advice import Adviser
 from .clients.request import encoded
 from .clients.threads import Purpose
@@ -52,15 +53,15 @@ _LEAST_TIMED_TOKENS = 256
 
 class Model:
     def __init__(
-        self, engine: Engine, cache: KeyedCache, config: Config, settings: Settings, journal: Journal,
+        self, engine: Engine, backend: Backend, config: Config, settings: Settings, journal: Journal,
         adviser: Adviser | None,
     ) -> None:  # fmt: skip
         """Call `open` next."""
         self.engine, self.description, self._journal = engine, engine.description, journal
         self.refusal = ""  # Why it cannot be cached after all.
-        self._cache, self._is_traced, self._adviser = cache, bool(config.trace), adviser
-        self._files = cache.under(self.description.identity)
-        self._notes = Notes(self._files.local())
+        self._backend, self._config, self._adviser = backend, config, adviser
+        self._files = backend.blobs(self.description.identity)
+        self._notes = Notes(backend.blobs(self.description.identity, is_shared=False))
         slots = [
             Slot(number, Empty() if engine.starts_empty else Unknown()) for number in range(self.description.slots)
         ]
@@ -104,7 +105,8 @@ class Model:
             self.description.warnings.append(gave_up)
             self.refusal = FULL_WINDOW if gave_up == FULL_WINDOW else ""
         else:
-            self._rows = store = RowStore(self._cache.for_tokens(rows.identity, rows.codec.layout), rows.codec)
+            cache = TieredCache(self._config, rows.identity, rows.codec.layout, _backend=self._backend)
+            self._rows = store = RowStore(cache, rows.codec)
             self.saver.parker = RowParker(engine, store, prompts)
             # The first release kept whole files for some models that are now kept as rows, and those must still hit.
             # Such a model has another identity for its files, or the first release has left a note under the plain
@@ -313,6 +315,6 @@ class Model:
         if self._adviser and self._prompts:
             await self._adviser.advise(turn, self._prompts)
         if turn.is_cached and reply.prompt_tokens:
-            self._files.count_request(reply.prompt_tokens, turn.reused_tokens, turn.outcome.reason)
-            if self._is_traced and self._rows and self._prompts:
+            self._backend.count_request(reply.prompt_tokens, turn.reused_tokens, turn.outcome.reason)
+            if self._config.trace and self._rows and self._prompts:
                 await asyncio.to_thread(self._rows.trace, (await self._prompts.of(turn)).tokens, turn.salt)

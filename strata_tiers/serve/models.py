@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from http import HTTPStatus
 
+from ..backend import Backend
 from ..config import Config
 from ..config.prompt_rules import BUILT_IN_RULES
 from ..engines.llama.server import LlamaKind
@@ -19,7 +20,7 @@ from ..engines.servers.kind import Kind, Surroundings
 from ..engines.servers.scratch import Scratch
 from ..engines.strata.server import StrataKind
 from ..errors import ConfigError, StrataError
-from ..keyed import KeyedCache
+from ..identity import Identity
 from .advice import Adviser
 from .clients.request import SHAPE_ERRORS, Request
 from .model import Model
@@ -67,13 +68,14 @@ def _is_router(props: Json) -> bool:
 
 class Models:
     def __init__(
-        self, cache: KeyedCache, config: Config, scratch: Scratch, journal: Journal, supervisor: Supervisor | None,
+        self, backend: Backend, config: Config, scratch: Scratch, journal: Journal, supervisor: Supervisor | None,
         settings: Settings,
     ) -> None:  # fmt: skip
-        self._cache, self._config, self._scratch, self._journal = cache, config, scratch, journal
+        self._backend, self._config, self._scratch, self._journal = backend, config, scratch, journal
         self._supervisor, self._settings = supervisor, settings
         rules = (*BUILT_IN_RULES, *config.prompt_rules)
-        self._steadier = Steadier(rules, Notes(cache)) if settings.steadies_prompts else None
+        notes = Notes(backend.blobs(Identity("serve")))  # Those that belong to no one model.
+        self._steadier = Steadier(rules, notes) if settings.steadies_prompts else None
         self._adviser = None if settings.steadies_prompts else Adviser(rules)
         self._loaded: dict[str, _Loaded] = {}  # By the engine's run, as are the refusals.
         self._refusals: dict[str, _Refusal] = {}
@@ -268,7 +270,7 @@ class Models:
                 command = await asyncio.to_thread(command_of_listener, connection.url)
             surroundings = Surroundings(command, has_identity_text=bool(self._config.identity_text))
             engine = await kind.identify(connection, props, SlotActions(run, kind.run_of, self._scratch), surroundings)
-            model = Model(engine, self._cache, self._config, self._settings, self._journal, self._adviser)
+            model = Model(engine, self._backend, self._config, self._settings, self._journal, self._adviser)
             await model.open()
         except Exception as error:
             until = math.inf if isinstance(error, ConfigError) else time.monotonic() + _RETRY_S

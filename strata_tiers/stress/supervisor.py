@@ -171,7 +171,7 @@ class Run:
         """Open with the tight quota, which the first time shrinks the directory, and check everything."""
         manager = BlockManager(self.plan.config(roomy=False), Machine(threads=False))
         try:
-            invariants.come_to_rest(manager)
+            manager.come_to_rest()
             invariants.check(manager)
         finally:
             manager.close()

@@ -128,7 +128,7 @@ def run(orders: dict[str, Any], stop: threading.Event) -> None:
                 stop.set()
             for client in clients:
                 client.result()
-        invariants.come_to_rest(cache._manager)
+        cache._backend.come_to_rest()
         invariants.check(cache._manager)
         if refusals := cache.stats().disk.refusals:
             raise AssertionError(f"the disk tier refused work: {refusals}")

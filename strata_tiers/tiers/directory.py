@@ -87,19 +87,6 @@ def check_writable(directory: Path) -> None:
         )
 
 
-def remote_of(directory: Path) -> str | None:
-    """The bucket that was last used with it."""
-    with suppress(FileNotFoundError):
-        return (directory / REMOTE).read_text("utf-8", "replace").strip() or None
-    return None
-
-
-def note_remote(directory: Path, url: str) -> None:
-    if remote_of(directory) != url:
-        with open(open_private(directory / REMOTE), "wb") as file:
-            file.truncate(file.write(f"{url}\n".encode()))
-
-
 def give_to_owner(path: Path) -> None:
     """A file that root made in a user's directory would lock that user out."""
     if sys.platform != "win32" and os.geteuid() == 0 and (owner := path.parent.stat()).st_uid:

@@ -12,7 +12,9 @@ from ..blocks.entry import CACHED, KEPT, Entry
 from ..blocks.keys import STATE
 from ..blocks.tree import PrefixTree
 from ..conversations.index import state_chain
-from ..remote.index.pages import Branch, Page, State, change_page
+from ..remote.index.access import change_page
+from ..remote.index.encoding import pack_page
+from ..remote.index.pages import Branch, ListedState, Page
 from ..remote.objects import Object, id_of
 from .branches import is_link, links_of, root_of
 from .bucket_snapshot import BucketSnapshot
@@ -25,7 +27,7 @@ _UPLOAD_S = 3600.0
 
 
 def _without(
-    ids: Collection[bytes], titles: Collection[bytes], moved: Mapping[bytes, Sequence[State]], page: Page
+    ids: Collection[bytes], titles: Collection[bytes], moved: Mapping[bytes, Sequence[ListedState]], page: Page
 ) -> Page:
     """`moved` has the states that chunks have taken over from removed ones, by the id of the chunk."""
 
@@ -73,13 +75,15 @@ def _shared_states(snapshot: BucketSnapshot) -> set[Entry]:
     return pieces
 
 
-def _moved_states(parents_before: Mapping[Entry, Entry | None]) -> dict[bytes, list[State]]:
-    moved: dict[bytes, list[State]] = {}
+def _moved_states(parents_before: Mapping[Entry, Entry | None]) -> dict[bytes, list[ListedState]]:
+    moved: dict[bytes, list[ListedState]] = {}
     for first, parent in parents_before.items():
         if first.state in CACHED and first.parent and first.parent is not parent:
             for last in filter(is_state, first.subtree()):
                 pieces = tuple(piece.key for piece in state_chain(last))
-                moved.setdefault(first.parent.key, []).append(State(last.position, pieces, bool(last.flags & KEPT)))
+                moved.setdefault(first.parent.key, []).append(
+                    ListedState(last.position, pieces, bool(last.flags & KEPT))
+                )
     return moved
 
 
@@ -98,9 +102,9 @@ def apply(snapshot: BucketSnapshot, removal: Removal, *, dry_run: bool = False) 
     change, freed = partial(_without, ids, titles, _moved_states(parents)), sum(sizes)
     for name, page in snapshot.pages.items():
         if (rest := change(page)) != page:
-            freed += snapshot.listed[name].size - (len(rest.pack(name)) if rest.branches else 0)
+            freed += snapshot.listed[name].size - (len(pack_page(name, rest)) if rest.branches else 0)
             if not dry_run:
-                change_page(requests, name, requests.read([name])[0], change)
+                change_page(requests, name, change)
     if not dry_run:
         requests.delete(names)
     return Removed(len(sizes), freed, 0, snapshot.stored_bytes - freed * (not dry_run))

@@ -15,9 +15,9 @@ from ..conversations.prompt import TOKEN_BYTES
 from ..remote import objects
 from ..remote.client.bucket import Bucket, Stored
 from ..remote.client.requests import Requests
-from ..remote.index.pages import Branch, Page, read_pages
+from ..remote.index.access import read_pages
+from ..remote.index.pages import Branch, Page
 from ..remote.objects import DATA, HEADER_BYTES, INDEX, NAME, VALUES, Object, id_of, name_of
-from ..remote.values import pieces_in
 from ..tiers.catalog import Record
 
 _AT_ONCE = 256
@@ -99,7 +99,8 @@ class BucketSnapshot:
         branches: list[tuple[Page, Branch, int]] = []
         for at in range(0, len(names), _AT_ONCE):
             some = names[at : at + _AT_ONCE]
-            for name, (stored, page) in zip(some, read_pages(self.requests, some), strict=True):
+            for name, read in zip(some, read_pages(self.requests, some), strict=True):
+                stored, page = read.stored, read.page
                 self.broken += [name] * bool(stored and not page)
                 if page:
                     self.pages[name] = page
@@ -159,7 +160,7 @@ class BucketSnapshot:
                 value = self.read(name)
                 self.broken += [name] * (not value)
             if value:
-                found.append((value.record, [name, *(name_of(root.key, DATA, id) for id, _ in pieces_in(value))]))
+                found.append((value.record, [name, *(name_of(root.key, DATA, piece.id) for piece in value.pieces())]))
         for record, own in sorted(found, key=lambda each: each[0].position):
             parent = self.tree.entries.get(id_of(record.parent), root)
             self._stamp(entry := self._add(id_of(record.key), OPAQUE, parent, record.position, own), record.parked_at)

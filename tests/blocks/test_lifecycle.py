@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from strata_tiers import Config, Identity, Usage
-from strata_tiers.keyed import KeyedCache
+from strata_tiers.backend import Backend
 from strata_tiers.stress import synthetic
 from strata_tiers.transfer.machine import Machine
 
@@ -42,13 +42,14 @@ def test_the_latest_conversation_is_warmed_before_the_identity_is_known(start, d
         for seed in range(2):
             engine.park(tokens(10 * CHUNK, seed))
     config = Config(directory, block=BLOCK, ram=64 * BLOCK)
-    with closing(KeyedCache(config, Identity("not known yet"))) as cache:
-        cache.store({b"a note": b"which is newer"})
-        cache.wait()
-        before = cache.stats().ram.used_bytes
-        cache.warm_latest()
-        cache._manager._warming.thread.join()
-        assert cache.stats().ram.used_bytes - before == 10 * BLOCK
+    with closing(Backend(config)) as backend:
+        notes = backend.blobs(Identity("not known yet"))
+        notes.put(b"a note", b"which is newer")
+        notes.wait()
+        before = backend.stats().ram.used_bytes
+        backend.warm_latest()
+        backend.come_to_rest()
+        assert backend.stats().ram.used_bytes - before == 10 * BLOCK
 
 
 def test_warming_yields_to_requests(start):

@@ -99,8 +99,6 @@ def test_listing_holds_no_lock_while_it_works(start, run, directory, monkeypatch
         returns(engine.park(tokens(50, 1)).wait)
 
     monkeypatch.setattr("strata_tiers.upkeep.inventory.plant", park)
-        "strata_tiers.upkeep.inventory.plant", lambda *arguments: returns(engine.park(tokens(50, 1)).wait)
-    )
     run("ls", directory)
     assert start().reach(tokens(50, 1)) == 50
 

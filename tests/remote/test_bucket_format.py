@@ -1,14 +1,15 @@
 """A bucket's format is a promise. These fail if it changes; the answer to that is a new version, beside this one."""
 
 import tarfile
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
 
 from strata_tiers import Config, Identity, Media
-from strata_tiers.keyed import KeyedCache
+from strata_tiers.backend import Backend
 from strata_tiers.remote.objects import FORMAT_VERSION
+from strata_tiers.values import BlobStore
 
 from ..support.engine import ATTENTION, BLOCK, EVERYTHING, Engine
 
@@ -24,9 +25,13 @@ def engine(folder, layout, name):
     return Engine(folder / name, layout, MODEL, remote=(folder / "bucket").as_uri(), remote_min_tokens=1)
 
 
-def keyed(folder):
+@contextmanager
+def values(folder):
+    """The fixture has its chunk and its blob under one root."""
     config = Config(folder / "keyed", block=BLOCK, ram=0, disk="8MiB", remote=(folder / "bucket").as_uri())
-    return closing(KeyedCache(config, MODEL, chunk_bytes=BLOCK))
+    with closing(Backend(config)) as backend:
+        chunks = backend.chunks(MODEL, BLOCK)
+        yield chunks, BlobStore(chunks._space)
 
 
 def write_fixture(folder):
@@ -36,8 +41,9 @@ def write_fixture(folder):
         writer.park(IDS[:30], media=IMAGE, salt="tenant", title="Tides")
     with engine(folder, ATTENTION, "dense") as writer:
         writer.park(IDS)
-    with keyed(folder) as cache:
-        cache.store(VALUES, [{b"chunk": 16}, {b"file": 7}])
+    with values(folder) as (chunks, blobs):
+        chunks.store({b"chunk": VALUES[b"chunk"]}, [{b"chunk": 16}])
+        blobs.put(b"file", VALUES[b"file"], tokens=7)
 
 
 def files(folder):
@@ -58,8 +64,9 @@ def test_a_bucket_of_each_version_opens_whole_and_hits(tmp_path, run, version):
     with engine(tmp_path, EVERYTHING, "hybrid") as reader:
         restored = [reader.restore(IDS[:end], media=IMAGE, salt="tenant") for end in (20, 40)]
         assert [(each.tokens, each.missing) for each in restored] == [(14, {}), (30, {})]
-    with engine(tmp_path, ATTENTION, "dense") as reader, keyed(tmp_path) as cache:
-        assert (reader.reach(IDS), {key: cache.get(key) for key in VALUES}) == (520, VALUES)
+    with engine(tmp_path, ATTENTION, "dense") as reader, values(tmp_path) as (chunks, blobs):
+        assert chunks.load({b"chunk": (chunk := bytearray(BLOCK))})
+        assert (reader.reach(IDS), {b"chunk": chunk, b"file": blobs.get(b"file")}) == (520, VALUES)
 
 
 def test_today_s_objects_have_the_names_of_the_latest_version(tmp_path):

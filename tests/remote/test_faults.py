@@ -16,18 +16,18 @@ import pytest
 
 from strata_tiers import Config, ConfigError, StorageError
 from strata_tiers.blocks.keys import SIDE, STATE
-from strata_tiers.remote import backoff, tier
+from strata_tiers.remote import health, trust
 from strata_tiers.remote.client.faults import fault_of
-from strata_tiers.remote.conversations.publishing import pages_of
+from strata_tiers.remote.index.access import PageChain
 from strata_tiers.tiers.directory import slab_files
 from strata_tiers.transfer.machine import Machine
 
 from ..support import s3
 from ..support.disks import GatedDisk, flip
 from ..support.engine import CHUNK, EVERYTHING, HYBRID, WITH_DRAFT, tokens
+from ..support.machines import PAGE, names, sent, share
 from ..support.network import CUT, DROP, GARBLE, HANG, LOSE_REPLY
 from ..support.waiting import eventually, in_background, returns
-from .conftest import PAGE, names, sent, share
 
 HARMS = ["missing", "truncated", "empty", "swapped", "flipped", "flipped early"]
 
@@ -80,7 +80,7 @@ def test_a_bad_side_costs_only_optional_rows(bucket, machine):
 def test_a_bad_page_shortens_the_hit_and_is_written_again(bucket, machine, how, page):
     share(writer := machine(), ids := tokens(300))
     path = sorted((each for each in writer.shared.tree.entries.values() if each.size), key=lambda each: each.position)
-    bucket.harm(pages_of(path, PAGE // CHUNK)[page], how)
+    bucket.harm(PageChain.of_path(path[0].parent.key, CHUNK, path).names[page], how)
     assert (reader := machine()).reach(ids) == page * PAGE
     bucket.network.take()
     share(reader, ids)
@@ -88,7 +88,7 @@ def test_a_bad_page_shortens_the_hit_and_is_written_again(bucket, machine, how, 
 
 
 def test_what_a_lifecycle_rule_has_expired_goes_up_again_with_a_later_turn(bucket, machine, monkeypatch):
-    monkeypatch.setattr(tier, "TRUST_S", 0)
+    monkeypatch.setattr(trust, "TRUST_S", 0)
     writer, ids = machine(HYBRID), tokens(400)
     share(writer, ids[:200])
     old = list(bucket.sizes())
@@ -135,7 +135,7 @@ def test_a_fault_in_the_first_try_of_each_request_loses_nothing(bucket, machine,
 def test_after_a_failure_the_bucket_is_left_alone_until_it_is_found_to_be_back(
     bucket, machine, monkeypatch, fault, reason
 ):
-    monkeypatch.setattr(backoff, "FIRST_S", 1000)
+    monkeypatch.setattr(health, "FIRST_S", 1000)
     share(machine(), ids := tokens(300))
     share(engine := machine(remote_timeout_s=2 if fault == HANG else 30), ids[:100])
     bucket.network.fault = lambda request: fault
@@ -145,7 +145,7 @@ def test_after_a_failure_the_bucket_is_left_alone_until_it_is_found_to_be_back(
     engine.park(other := tokens(100, 1)).wait()
     assert (engine.reach(ids), engine.cache.match(ids).tokens, engine.stats().remote_requests) == (100, 100, before)
     bucket.network.heal()
-    engine.manager.remote._uploader.reads.cut_short()
+    engine.remote.health.reads.cut_short()
     eventually(lambda: not engine.stats().unsent_parks)
     assert (engine.reach(ids), machine().reach(other)) == (300, 100)
 
@@ -345,8 +345,8 @@ def test_a_bandwidth_in_bits_or_of_nothing_is_refused(rate):
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("STRATA_TEST_NETWORK_RUNS", 2))))
 def test_threads_and_restarts_on_a_network_that_fails_at_random(bucket, machine, monkeypatch, tmp_path, seed):
-    monkeypatch.setattr(backoff, "FIRST_S", 0.02)
-    monkeypatch.setattr(backoff, "LONGEST_S", 0.02)
+    monkeypatch.setattr(health, "FIRST_S", 0.02)
+    monkeypatch.setattr(health, "LONGEST_S", 0.02)
     luck, chats, layout = random.Random(seed), [tokens(40)], [WITH_DRAFT, EVERYTHING, HYBRID][seed % 3]
     bucket.network.fault = lambda request: luck.choice([None] * 60 + [DROP, CUT, GARBLE, LOSE_REPLY, 503, 403])
 
@@ -370,7 +370,7 @@ def test_threads_and_restarts_on_a_network_that_fails_at_random(bucket, machine,
         rngs = [random.Random(luck.random()) for _ in range(6)]
         for done in [in_background(partial(work, *each)) for each in zip(engines * 2, rngs, strict=True)]:
             done.result()
-        assert not any(engine.manager.remote._uploader._is_stopped for engine in engines)
+        assert not any(engine.remote.uploader._is_stopped for engine in engines)
         for engine in engines:
             engine.close()
     bucket.network.heal()

@@ -9,11 +9,12 @@ from strata_tiers import Layout, Media, UsageError
 from strata_tiers.blocks.keys import STATE
 from strata_tiers.conversations.prompt import Prompt
 from strata_tiers.remote.index import pages
+from strata_tiers.remote.index.encoding import pack_page
 from strata_tiers.stress import synthetic
 
 from ..support.engine import ATTENTION, AWKWARD, BLOCK, CHUNK, EVERYTHING, HYBRID, WITH_DRAFT, tokens
+from ..support.machines import PAGE, names, sent, share
 from ..support.waiting import in_background
-from .conftest import PAGE, names, sent, share
 
 LAYOUTS = {"attention": ATTENTION, "hybrid": HYBRID, "draft": WITH_DRAFT, "awkward": AWKWARD, "all": EVERYTHING}
 
@@ -120,7 +121,7 @@ def test_an_index_that_lies_cannot_splice(bucket, machine):
     share(other, ids, variant=1)
     (name,) = bucket.sizes("index")
     chunks = tuple(bytes.fromhex(each[-32:]) for each in (*names(one)[:2], *names(other)[2:]))
-    bucket.store.put(name, pages.Page(0, CHUNK, (pages.Branch(chunks, Prompt(ids).ids, b""),)).pack(name))
+    bucket.store.put(name, pack_page(name, pages.Page(0, CHUNK, (pages.Branch(chunks, Prompt(ids).ids, b""),))))
     assert machine().reach(ids) == 2 * CHUNK
 
 
@@ -170,7 +171,8 @@ def test_a_turn_takes_few_requests_and_leaves_no_garbage(bucket, machine):
     for end in range(550, 1000, 50):
         bucket.network.take()
         parked = share(one, ids[:end], base=parked)
-        assert len(bucket.network.take()) <= 8 + len(one.cache._geometry.state_patterns)
+        for_a_state = len(one.cache._geometry.state_patterns) + 2  # The thinned one is retired from its own page.
+        assert len(bucket.network.take()) <= 8 + for_a_state
     one.come_to_rest()
     assert set(bucket.sizes("data")) == {*names(one), *names(one, STATE)}
 
@@ -186,7 +188,7 @@ def test_it_streams_through_a_small_ram_tier_in_both_directions(machine, ram):
 def test_an_upload_has_bounded_memory(machine, monkeypatch):
     monkeypatch.setattr("strata_tiers.remote.sending.WINDOW_BYTES", 1 << 20)
     one = machine(Layout({"k": ((1 << 16,), "uint8")}), block="256KiB", ram="32MiB", disk="64MiB")
-    one.manager.remote._uploader._writes.fail()  # It waits until the test measures.
+    one.remote.health.writes.fail()  # It waits until the test measures.
     (parked := one.park(tokens(256))).wait()
     tracemalloc.start()
     try:

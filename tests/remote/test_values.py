@@ -1,4 +1,4 @@
-"""The keyed face, and the vLLM tier on it."""
+"""Blobs, and the vLLM tier's chunks, between machines."""
 
 import random
 from contextlib import ExitStack, closing
@@ -6,11 +6,10 @@ from contextlib import ExitStack, closing
 import pytest
 
 from strata_tiers import Config, Identity
-from strata_tiers.blocks import invariants
-from strata_tiers.keyed import KeyedCache
 from strata_tiers.remote.objects import VALUES, name_of
 
 from ..engines.vllm.test_tier import imitation, keys, serve  # noqa: F401 - fixtures.
+from ..support.blobs import Blobs
 from ..support.engine import BLOCK
 from ..support.network import HANG
 from ..support.waiting import eventually, in_background, returns
@@ -21,68 +20,69 @@ def value(seed, size=3 * BLOCK + 5):
 
 
 @pytest.fixture
-def keyed(bucket, tmp_path):
+def blobs(bucket, tmp_path):
     with ExitStack() as stack:
 
-        def keyed(name):
+        def blobs(name):
             config = Config(tmp_path / name, block=BLOCK, ram=2 * BLOCK, disk="8MiB", remote=bucket.url)
-            return stack.enter_context(closing(KeyedCache(config, Identity("files"))))
+            return stack.enter_context(closing(Blobs(config, "files")))
 
-        yield keyed
+        yield blobs
         bucket.network.heal()
 
 
-def store(cache, values, *more):
-    cache.store(values, *more)
-    invariants.come_to_rest(cache._manager)
+def store(cache, values, **more):
+    for key, content in values.items():
+        cache.put(key, content, **more)
+    cache.backend.come_to_rest()
 
 
 @pytest.mark.parametrize("size", [0, 1, BLOCK, 40 * BLOCK + 1])
-def test_a_value_of_any_size_comes_from_another_machine_and_is_then_here(bucket, keyed, size):
-    store(keyed("one"), {b"key": value(0, size)})
-    assert (other := keyed("two")).get(b"key") == value(0, size) and other.get(b"other key") is None
+def test_a_value_of_any_size_comes_from_another_machine_and_is_then_here(bucket, blobs, size):
+    store(blobs("one"), {b"key": value(0, size)})
+    assert (other := blobs("two")).get(b"key") == value(0, size) and other.get(b"other key") is None
     bucket.network.take()
-    invariants.come_to_rest(other._manager)
+    other.backend.come_to_rest()
     assert (other.get(b"key"), bucket.network.take()) == (value(0, size), [])
 
 
-def test_two_writers_of_one_key_are_never_mixed(keyed):
-    caches, names = [keyed(f"writer {seed}") for seed in range(3)], [b"%d" % number for number in range(8)]
+def test_two_writers_of_one_key_are_never_mixed(blobs):
+    caches, names = [blobs(f"writer {seed}") for seed in range(3)], [b"%d" % number for number in range(8)]
     writers = [
         in_background(lambda seed=seed: store(caches[seed], {name: value(0) + value(seed) for name in names}))
         for seed in range(3)
     ]
     for writer in writers:
         writer.result()
-    reader = keyed("reader")
+    reader = blobs("reader")
     assert {reader.get(name) for name in names} <= {value(0) + value(seed) for seed in range(3)}
 
 
 @pytest.mark.parametrize("folder", ["values", "data"])
 @pytest.mark.parametrize("how", ["missing", "flipped", "truncated"])
-def test_a_damaged_value_is_a_miss_and_is_healed(bucket, keyed, folder, how):
-    store(keyed("one"), {b"key": value(0)})
+def test_a_damaged_value_is_a_miss_and_is_healed(bucket, blobs, folder, how):
+    store(blobs("one"), {b"key": value(0)})
     bucket.harm(max(bucket.sizes(folder)), how)
-    assert (other := keyed("two")).get(b"key") is None
+    assert (other := blobs("two")).get(b"key") is None
     store(other, {b"key": value(0)})
-    assert keyed("three").get(b"key") == value(0)
+    assert blobs("three").get(b"key") == value(0)
 
 
-def test_drop_ls_and_rm_reach_values_and_local_ones_stay_here(bucket, keyed, run):
-    store(one := keyed("one"), {b"old": value(0)}, [{b"old": 10}])
-    store(one.local(), {b"note": b"of this machine"})
-    store(one, {b"new": value(1)}, [{b"new": 20}], "Tides")
+def test_drop_ls_and_rm_reach_values_and_local_ones_stay_here(bucket, blobs, run):
+    store(one := blobs("one"), {b"old": value(0)}, tokens=10)
+    one.backend.blobs(Identity("files"), is_shared=False).put(b"note", b"of this machine")
+    store(one, {b"new": value(1)}, tokens=20, title="Tides")
     one.drop([b"old"], superseded=True)
     one.close()
-    assert [keyed("two").get(key) for key in (b"old", b"note", b"new")] == [None, None, value(1)]
+    assert [blobs("two").get(key) for key in (b"old", b"note", b"new")] == [None, None, value(1)]
     assert [(each["tokens"], each["title"]) for each in run("ls", bucket.url)["conversations"]] == [(20, "Tides")]
     assert (run("verify", bucket.url)["damaged_entries"], run("stats", bucket.url)["unnamed_bytes"]) == (0, 0)
-    run("rm", one._config.directory, "--all")
+    run("rm", one.config.directory, "--all")
     assert bucket.sizes("data") == bucket.sizes("values") == {}
 
 
 @pytest.fixture
-def engine(bucket, serve, tmp_path):  # noqa: F811
+def engine(bucket, serve, tmp_path):
     def engine(name, **settings):
         return serve({"directory": str(tmp_path / name), "remote": bucket.url, "remote_min_tokens": 32} | settings)
 
@@ -127,7 +127,7 @@ def test_vllm_finds_a_state_by_scanning_backwards_and_gives_up_in_time(bucket, e
 @pytest.mark.parametrize("how", ["missing", "flipped", "swapped"])
 def test_a_bad_vllm_chunk_ends_the_hit_and_is_stored_again(bucket, engine, how):
     share(one := engine("one"), some := keys(0, 9))
-    bucket.harm(name_of(one.tier._cache._root_key, VALUES, one.tier._cache._key(some[5])), how)
+    bucket.harm(name_of(one.tier._chunks._space.root_key, VALUES, one.tier._chunks._space.entry_key(some[5])), how)
     request = (other := engine("two")).request(some)
     promised = [key for key, is_hit in zip(some, other.hits(some, request), strict=True) if is_hit]
     assert other.load(promised, request) == some[:5]

@@ -9,14 +9,14 @@ import shutil
 import numpy as np
 import pytest
 
-from strata_tiers import Config, Identity
+from strata_tiers import Config, Identity, TieredCache
+from strata_tiers.backend import Backend
 from strata_tiers.engines.llama import gguf, mapping, probing, slot_file
 from strata_tiers.engines.llama.codec import Codec
 from strata_tiers.engines.llama.gguf import Window
 from strata_tiers.engines.llama.sections import UnknownLayout
 from strata_tiers.engines.servers.scratch import Scratch
 from strata_tiers.engines.servers.tokens import Tokens
-from strata_tiers.keyed import KeyedCache
 from strata_tiers.serve.clients.conversation import Conversation
 from strata_tiers.serve.clients.keys import owner_of
 from strata_tiers.serve.stores.rows import RowStore, Stop
@@ -40,13 +40,17 @@ def all_files(files, tmp_path):
     return files | {path.stem: path for path in (tmp_path / "more").iterdir()}
 
 
+def for_tokens(backend, identity, layout):
+    return TieredCache(backend._config, identity, layout, _backend=backend)
+
+
 def row_store(cache, path):
     codec = Codec(file := slot_file.parse(mapping.mapped(path)), WINDOWS[path.stem])
-    return RowStore(cache.for_tokens(Identity("fixture", probe=codec.digest), codec.layout), codec), file
+    return RowStore(for_tokens(cache, Identity("fixture", probe=codec.digest), codec.layout), codec), file
 
 
 def open_cache(directory):
-    return KeyedCache(Config(directory, block=8192, ram="4MiB", disk="4MiB", warm=False), Identity("serve"))
+    return Backend(Config(directory, block=8192, ram="4MiB", disk="4MiB", warm=False))
 
 
 def write_fixture(directory, files):
@@ -80,10 +84,10 @@ def test_what_the_first_release_stored_still_hits_unless_version_2_stored_a_stat
         model = gguf_models.write(tmp_path / f"{name}.gguf", "any", {"attention.sliding_window": window}, {})
         examined = probing.examine(path, tmp_path / f"rebuilt-{name}", model, None)
         rows = examined.row_format(Identity(name), [])
-        store = RowStore(cache.for_tokens(rows.identity, rows.codec.layout), rows.codec)
+        store = RowStore(for_tokens(cache, rows.identity, rows.codec.layout), rows.codec)
         if store.match(slot_file.parse(mapping.mapped(path)).tokens, b"salt", with_last_token=True).tokens == 32:
             hits[name] = "rows"
-        elif cache.under(examined.files_identity(Identity(name), [])).get(b"salt key") == path.read_bytes():
+        elif cache.blobs(examined.files_identity(Identity(name), [])).get(b"salt key") == path.read_bytes():
             hits[name] = "whole"
     cache.close()
     as_rows = dict.fromkeys(["2-dense", "4-window", "4-qwen4exp", "4-draft", "4-mtp"], "rows")
@@ -96,7 +100,7 @@ def test_sections_without_layers_or_cells_go_through_the_cache(all_files, direct
     original = slot_file.parse(mapping.mapped(all_files[name]))
     codec, cache = Codec(original, None if name == "4-mtp" else Window(32)), open_cache(directory)
     store, prompt = (
-        RowStore(cache.for_tokens(Identity(name), codec.layout), codec),
+        RowStore(for_tokens(cache, Identity(name), codec.layout), codec),
         Tokens.of([*original.tokens.ids, 0]),
     )
     store.park(original, b"salt", [Stop(32)])

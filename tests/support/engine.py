@@ -44,8 +44,14 @@ class Engine:
         defaults = {"block": BLOCK, "ram": 256 * BLOCK, "disk": 1024 * BLOCK, "vram": 0, "warm": False}
         self.config = Config(directory, **defaults | settings)
         self.cache = TieredCache(self.config, self.identity, layout, _machine=machine)
+        self.backend = self.cache._backend
         self.manager = self.cache._manager
         self.shared = self.manager._shared
+
+    @property
+    def remote(self):
+        """The parts of its remote tier."""
+        return self.backend._remote._context
 
     def hashes(self, ids, media=(), salt=None, variant=0):
         return synthetic.prefix_hashes(
@@ -95,7 +101,7 @@ class Engine:
         return arrays
 
     def come_to_rest(self):
-        invariants.come_to_rest(self.manager)
+        self.backend.come_to_rest()
 
     def check(self):
         invariants.check(self.manager)

@@ -7,12 +7,12 @@ import pytest
 from strata_tiers import StorageError
 from strata_tiers.blocks.keys import STATE
 from strata_tiers.cache import Label
-from strata_tiers.remote.client.bucket import Stored
 from strata_tiers.remote.index import pages
+from strata_tiers.remote.index.encoding import unpack_page
 from strata_tiers.upkeep import bucket as bucket_upkeep
 
-from ..remote.conftest import PAGE, names, share
 from ..support.engine import CHUNK, EVERYTHING, HYBRID, tokens
+from ..support.machines import PAGE, machine, names, share, short_pages  # noqa: F401 - fixtures.
 from .test_sessions import parks_of
 from .test_shared_states import id_of
 
@@ -26,7 +26,7 @@ def chat(seed, length=200):
 def everything_readable(bucket):
     found = b""
     for name in bucket.sizes():
-        page = pages.Page.unpack(name, Stored(data := bucket.get(name), {}))
+        page = unpack_page(name, data := bucket.get(name))
         found += b"".join(each.token_ids + each.title for each in page.branches) if page else data
     return found
 

@@ -3,9 +3,9 @@
 import pytest
 
 from strata_tiers import Config, Identity
+from strata_tiers.backend import Backend
 from strata_tiers.cache import Label
 from strata_tiers.cli import main
-from strata_tiers.keyed import KeyedCache
 
 from ..support.engine import ATTENTION, BLOCK, CHUNK, HYBRID, tokens
 
@@ -116,10 +116,11 @@ def test_a_session_spans_models_and_needs_no_main_thread(start, run, directory):
 
 
 def test_whole_files_are_grouped_by_session_too(run, directory):
-    cache = KeyedCache(Config(directory, block=BLOCK, ram=64 * BLOCK, disk="8MiB", vram=0), Identity("m"))
+    backend = Backend(Config(directory, block=BLOCK, ram=64 * BLOCK, disk="8MiB", vram=0))
+    files = backend.blobs(Identity("m"))
     for number, (ids, label) in enumerate([*parks_of(1), *parks_of(2, "Another")]):
-        cache.store({(key := b"%d" % number): str(ids).encode()}, [{key: len(ids)}], label)
-    cache.close()
+        files.put(b"%d" % number, str(ids).encode(), tokens=len(ids), title=label)
+    backend.close()
     newer, older = run("ls", directory)["conversations"]
     assert [(row["title"], len(row["threads"])) for row in (newer, older)] == [("Another", 2), ("Which file?", 2)]
     run("rm", directory, newer["id"])

@@ -1,13 +1,13 @@
-"""The face for opaque keys. test_vllm_tier.py has its chunks."""
+"""Values of any size. tests/engines/vllm/test_tier.py covers the other store, for chunks."""
 
 import numpy as np
 import pytest
 
-from strata_tiers import Config, Identity, Layout, UsageError
+from strata_tiers import Config, Identity, Layout, TieredCache, UsageError
 from strata_tiers.blocks import invariants
-from strata_tiers.keyed import KeyedCache
 from strata_tiers.tiers.directory import bytes_used, slab_files
 
+from ..support.blobs import Blobs
 from ..support.disks import flip
 from ..support.engine import BLOCK, tokens
 
@@ -17,85 +17,85 @@ def value(size, seed=0):
 
 
 @pytest.fixture
-def keyed(directory):
+def blobs(directory):
     caches = []
 
-    def keyed(model="model", **settings):
+    def blobs(model="model", **settings):
         config = Config(**{"directory": directory, "block": BLOCK, "ram": 8 * BLOCK, "disk": 400 * BLOCK} | settings)
-        caches.append(KeyedCache(config, Identity(model)))
+        caches.append(Blobs(config, model))
         return caches[-1]
 
-    yield keyed
+    yield blobs
     for cache in caches:
-        if cache._manager.gate.is_open:
-            invariants.check(cache._manager, idle=False)
+        if cache.backend._manager.gate.is_open:
+            invariants.check(cache.backend._manager, idle=False)
         cache.close()
 
 
 @pytest.mark.parametrize("size", [0, 1, BLOCK - 1, BLOCK, BLOCK + 1, 100 * BLOCK + 7])
-def test_a_value_of_any_size_comes_back_through_a_small_ram_tier(keyed, size):
-    cache = keyed()
-    assert cache.store({b"key": value(size)}) == [b"key"]
+def test_a_value_of_any_size_comes_back_through_a_small_ram_tier(blobs, size):
+    cache = blobs()
+    assert cache.put(b"key", value(size))
     assert cache.get(b"key") == value(size)
     cache.close()
-    assert [keyed().get(b"key"), keyed().get(b"other"), keyed("another").get(b"key")] == [value(size), None, None]
+    assert [blobs().get(b"key"), blobs().get(b"other"), blobs("another").get(b"key")] == [value(size), None, None]
 
 
-def test_without_a_disk_the_least_recently_used_goes(keyed):
-    cache = keyed(directory=None, ram=40 * BLOCK)
+def test_without_a_disk_the_least_recently_used_goes(blobs):
+    cache = blobs(directory=None, ram=40 * BLOCK)
     for seed in range(4):
-        cache.store({b"%d" % seed: value(10 * BLOCK, seed)})
+        cache.put(b"%d" % seed, value(10 * BLOCK, seed))
         assert cache.get(b"0") == value(10 * BLOCK)
     assert [cache.get(b"%d" % seed) is not None for seed in range(4)] == [True, False, True, True]
 
 
-def test_a_value_that_cannot_fit_is_refused_and_evicts_nothing(keyed, directory):
-    cache = keyed(disk=60 * BLOCK)
-    cache.store({b"small": value(5 * BLOCK)})
-    assert cache.store({b"large": value(100 * BLOCK, 1)}) == []
+def test_a_value_that_cannot_fit_is_refused_and_evicts_nothing(blobs, directory):
+    cache = blobs(disk=60 * BLOCK)
+    cache.put(b"small", value(5 * BLOCK))
+    assert not cache.put(b"large", value(100 * BLOCK, 1))
     cache.wait()
     assert (cache.get(b"small"), cache.stats().disk.refusals) == (value(5 * BLOCK), {"too_large": 1})
     assert bytes_used(directory) <= 60 * BLOCK
 
 
-def test_values_share_a_common_start_and_a_drop_leaves_it(keyed):
-    cache, start = keyed(), value(20 * BLOCK)
+def test_values_share_a_common_start_and_a_drop_leaves_it(blobs):
+    cache, start = blobs(), value(20 * BLOCK)
     for key in (b"one", b"two"):
-        cache.store({key: start + key})
+        cache.put(key, start + key)
     cache.wait()
     assert cache.stats().disk.used_bytes == 22 * BLOCK
     assert cache.drop([b"one"]) == 3
-    assert (keyed().get(b"one"), keyed().get(b"two")) == (None, start + b"two")
+    assert (blobs().get(b"one"), blobs().get(b"two")) == (None, start + b"two")
 
 
-def test_two_writers_of_one_key_are_never_spliced(keyed):
-    caches = [keyed(save="shutdown", ram=64 * BLOCK) for _ in range(2)]
+def test_two_writers_of_one_key_are_never_spliced(blobs):
+    caches = [blobs(save="shutdown", ram=64 * BLOCK) for _ in range(2)]
     for seed, cache in enumerate(caches):
-        cache.store({b"key": value(10 * BLOCK, seed)})
+        cache.put(b"key", value(10 * BLOCK, seed))
     for cache in caches:
         cache.wait()
-    assert {cache.get(b"key") for cache in (*caches, keyed())} in ({value(10 * BLOCK)}, {value(10 * BLOCK, 1)})
+    assert {cache.get(b"key") for cache in (*caches, blobs())} in ({value(10 * BLOCK)}, {value(10 * BLOCK, 1)})
 
 
-def test_a_damaged_value_is_a_miss_and_can_be_stored_again(keyed, directory):
-    (cache := keyed()).store({b"key": value(10 * BLOCK)})
+def test_a_damaged_value_is_a_miss_and_can_be_stored_again(blobs, directory):
+    (cache := blobs()).put(b"key", value(10 * BLOCK))
     cache.close()
     flip(slab_files(directory)[1], 3 * BLOCK + 5)
-    cache = keyed()
+    cache = blobs()
     assert cache.get(b"key") is None
-    cache.store({b"key": value(10 * BLOCK)})
+    cache.put(b"key", value(10 * BLOCK))
     assert cache.get(b"key") == value(10 * BLOCK)
 
 
-def test_other_identities_and_the_face_for_tokens_share_its_tiers(keyed):
+def test_other_identities_and_the_face_for_tokens_share_its_tiers(blobs):
     for is_first in (True, False):
-        cache, rows = keyed(ram=64 * BLOCK), {"k": np.full((32, 256), is_first, "uint8")}
+        cache, rows = blobs(ram=64 * BLOCK), {"k": np.full((32, 256), is_first, "uint8")}
         other, by_tokens = (
-            cache.under(Identity("other")),
-            cache.for_tokens(Identity("m"), Layout({"k": ((256,), "u1")})),
+            cache.backend.blobs(Identity("other")),
+            TieredCache(cache.config, Identity("m"), Layout({"k": ((256,), "u1")}), _backend=cache.backend),
         )
         if is_first:
-            other.store({b"key": value(5 * BLOCK)})
+            other.put(b"key", value(5 * BLOCK))
             by_tokens.park(tokens(32), rows)
         assert (cache.get(b"key"), other.get(b"key")) == (None, value(5 * BLOCK))
         assert by_tokens.restore([*tokens(32), 0], rows).tokens == 32 and rows["k"].all()
@@ -103,8 +103,8 @@ def test_other_identities_and_the_face_for_tokens_share_its_tiers(keyed):
         cache.close()
 
 
-def test_mistakes_are_named(keyed):
-    (cache := keyed()).store({b"key": value(10)})
+def test_mistakes_are_named(blobs):
+    (cache := blobs()).put(b"key", value(10))
     for buffer, message in [(bytearray(9), "10 bytes"), (bytes(10), "writable"), (np.zeros(20, "u1")[::2], "contig")]:
         with pytest.raises(UsageError, match=message):
-            cache.load({b"key": buffer})
+            cache.load(b"key", buffer)

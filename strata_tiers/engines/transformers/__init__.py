@@ -61,7 +61,9 @@ class CachedModel:
         self._titles = Titles(tokenizer if getattr(config, "titles", False) else None)
         self._tried_hooks: set[Observed] = set()
         self._said: set[str] = set()
+        self._config = config
         self.cache = TieredCache(config, guard.version.identity, self._codec.layout, _machine=_machine)
+        # A model has another identity with each LoRA adapter, for one. Their caches all share the first one's tiers.
         self._caches = {guard.version.identity: self.cache}
 
     def __getattr__(self, name: str) -> Any:
@@ -136,7 +138,9 @@ class CachedModel:
         title: str | None,
     ) -> Turn:  # fmt: skip
         if version.identity not in self._caches:
-            self._caches[version.identity] = self.cache._under(version.identity)
+            self._caches[version.identity] = TieredCache(
+                self._config, version.identity, self._codec.layout, _backend=self.cache._backend
+            )
         cache = self._caches[version.identity]
         with torch.no_grad(), ExitStack() as on_failure:
             turn = on_failure.enter_context(Turn(self._engine, version, cache, prompt, salt, stream))

@@ -12,27 +12,35 @@ from collections.abc import Iterable
 from concurrent.futures import Executor, Future
 
 from ...config import Config
-from ...keyed import Chain, KeyedCache
+from ...values import Chain, ChunkStore
 
 GROUP_BYTES = 4  # A key ends with the number of its group of layers.
-_PROBES, _MOST_MISSES = 15, 30  # In a backward scan: at a time, and in all.
+# A backward scan asks about so many keys at a time, and gives up after so many misses.
+_PROBES = 15
+_MOST_MISSES = 30
 
 
 class BucketLookup:
     """For one request. The scheduler calls it, and one thread at a time adds to what is known."""
 
-    def __init__(self, cache: KeyedCache, config: Config, positions: Chain) -> None:
-        self._cache, self._config, self.positions = cache, config, positions
+    def __init__(self, chunks: ChunkStore, config: Config, positions: Chain) -> None:
+        self._chunks = chunks
+        self._config = config
+        self.positions = positions
         self._known: dict[bytes, bool] = {}
         self._asked: list[bytes] = []
-        self._probed = {True: Counter[bytes](), False: Counter[bytes]()}  # By outcome and group.
+        # In backward scans, for each group.
+        self._hits = Counter[bytes]()
+        self._misses = Counter[bytes]()
         self._running: Future[None] | None = None
         self._deadline = time.monotonic() + config.remote_timeout_s
 
     def answer(self, key: bytes) -> bool | None:
-        """None if it will be known after `start`."""
-        if (is_there := self._known.get(key)) is not None or time.monotonic() > self._deadline:
-            return bool(is_there)
+        """Whether the bucket has a chunk. None means that the question is noted, and `start` will have it asked."""
+        if key in self._known:
+            return self._known[key]
+        if time.monotonic() > self._deadline:
+            return False
         self._asked.append(key)
         return None
 
@@ -40,34 +48,41 @@ class BucketLookup:
         return self._known.get(key, False)
 
     def note_missing(self, keys: Iterable[bytes]) -> None:
-        """Or vLLM would be promised them again."""
+        """These could not be loaded after all. Without this, vLLM would be promised them again."""
         self._known.update(dict.fromkeys(keys, False))
 
     def start(self, executor: Executor) -> None:
         """Only the first group is looked for: which keys matter in the others depends on its answer."""
-        asked, self._asked = self._asked, []
-        if self._running and self._running.done():
+        asked = self._asked
+        self._asked = []
+        if self._running:
+            if not self._running.done():
+                return  # vLLM will ask again in its next step.
             self._running.result()
             self._running = None
-        if not self._running and (asked := [key for key in dict.fromkeys(asked) if key not in self._known]):
-            group = asked[0][-GROUP_BYTES:]
-            self._running = executor.submit(self._look, [key for key in asked if key.endswith(group)], group)
+        unknown = [key for key in dict.fromkeys(asked) if key not in self._known]
+        if unknown:
+            group = unknown[0][-GROUP_BYTES:]
+            self._running = executor.submit(self._look, [key for key in unknown if key.endswith(group)], group)
 
     def _look(self, keys: list[bytes], group: bytes) -> None:
-        first, last = (self.positions.get(key, 0) for key in (keys[0], keys[-1]))
+        first = self.positions.get(keys[0], 0)
+        last = self.positions.get(keys[-1], 0)
         if first > last:
-            return self._look_backwards(keys, group)
+            self._look_backwards(keys, group)
+            return
         chunk_tokens = min(self.positions.values(), default=0)
-        is_first = not any(self._known.values())  # Otherwise this only completes a hit that has paid already.
-        is_short = is_first and first and last - first + chunk_tokens < self._config.remote_min_tokens
-        reach = 0 if is_short else self._cache.reach_in_bucket(keys)
+        completes_a_hit = any(self._known.values())  # An earlier group's hit has paid for the round trips already.
+        gains_little = first > 0 and last - first + chunk_tokens < self._config.remote_min_tokens
+        reach = 0 if gains_little and not completes_a_hit else self._chunks.reach_elsewhere(keys)
         self._known |= {key: index < reach for index, key in enumerate(keys)}
 
     def _look_backwards(self, keys: list[bytes], group: bytes) -> None:
-        if self._probed[False][group] >= _MOST_MISSES:
-            return self.note_missing(keys)
-        some = keys[: _PROBES + self._probed[True][group]]  # A long window is found in a few steps.
-        present = self._cache.in_bucket(some)
-        for is_there in present:
-            self._probed[is_there][group] += 1
+        if self._misses[group] >= _MOST_MISSES:
+            self.note_missing(keys)
+            return
+        some = keys[: _PROBES + self._hits[group]]  # Each hit widens the next step, so a long window takes few.
+        present = self._chunks.has_elsewhere(some)
+        self._hits[group] += present.count(True)
+        self._misses[group] += present.count(False)
         self._known |= dict(zip(some, present, strict=True))

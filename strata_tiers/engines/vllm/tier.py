@@ -15,9 +15,11 @@ import numpy as np
 from vllm.v1.kv_offload.base import LookupResult, Medium, RequestOffloadingContext
 from vllm.v1.kv_offload.tiering import base
 
+from ...backend import Backend
 from ...errors import StorageError
-from ...keyed import Buffers, Chain, KeyedCache, Presence
 from ...results import Stats
+from ...values import Buffers, Chain, Presence
+from ...values.chunks import require_whole_pages
 from . import startup
 from .bucket_lookup import GROUP_BYTES, BucketLookup
 
@@ -68,8 +70,10 @@ class StrataTier(base.SecondaryTierManager):
         identity = startup.model_identity(engine, offloading_spec.config, chunk_bytes, config)
         startup.warn_of_unstable_keys(engine)
         self._memory = np.asarray(primary_kv_view)  # A row for each chunk.
-        self._cache = KeyedCache(config, identity, chunk_bytes=chunk_bytes, _machine=machine)
-        _warn_of_padding(chunk_bytes, self._cache.block_bytes)
+        require_whole_pages(chunk_bytes)  # Before the directory is touched.
+        self._backend = Backend(config, machine=machine)
+        self._chunks = self._backend.chunks(identity, chunk_bytes)
+        _warn_of_padding(chunk_bytes, self._backend.block_bytes)
         self._loader = ThreadPoolExecutor(_LOADERS, "strata-load")
         self._storer, self._clerk = ThreadPoolExecutor(1, "strata-store"), ThreadPoolExecutor(1, "strata-clerk")
         # The bucket has threads of its own, so that a slow network holds up no load from the disk.
@@ -85,19 +89,19 @@ class StrataTier(base.SecondaryTierManager):
         self._config = config
 
     def on_new_request(self, req_context: Any) -> Any:
-        self._requests[req_context.req_id] = _Request(self._clerk.submit(self._cache.refresh))
+        self._requests[req_context.req_id] = _Request(self._clerk.submit(self._chunks.refresh))
         return getattr(base, "SecondaryTierRequestContext", RequestOffloadingContext)()
 
     def on_request_finished(self, req_context: Any) -> None:
         if request := self._requests.pop(req_context.req_id, None):
             request.refresh.cancel()
         positions = _positions(req_context)
-        self._clerk.submit(lambda: self._cache.touch(_chains(positions)))
+        self._clerk.submit(lambda: self._chunks.touch(_chains(positions)))
 
     def lookup(self, key: bytes, req_context: Any) -> Any:
         request = self._requests.get(req_context.req_id)
         refreshing = request and not request.refresh.done()
-        if (presence := self._cache.presence(key)) is Presence.HIT:
+        if (presence := self._chunks.presence(key)) is Presence.HIT:
             return LookupResult.HIT
         if not request:
             return LookupResult.MISS
@@ -110,9 +114,9 @@ class StrataTier(base.SecondaryTierManager):
         return LookupResult.RETRY if time.monotonic() < request.waiting_since + timeout_s else LookupResult.MISS
 
     def _look_in_bucket(self, key: bytes, request: _Request, req_context: Any) -> Any:
-        if not self._cache.has_bucket:
+        if not self._chunks.can_ask_elsewhere:
             return LookupResult.MISS
-        request.bucket = request.bucket or BucketLookup(self._cache, self._config, _positions(req_context))
+        request.bucket = request.bucket or BucketLookup(self._chunks, self._config, _positions(req_context))
         if (is_there := request.bucket.answer(key)) is None:
             self._asking.add(request.bucket)
             return LookupResult.RETRY
@@ -159,12 +163,12 @@ class StrataTier(base.SecondaryTierManager):
             chains += _chains({key: index for index, key in enumerate(self._buffers(own))} | dict(positions))
         if jobs:
             with suppress(StorageError):  # The cache has logged it.
-                self._cache.store(self._buffers(jobs), chains)
+                self._chunks.store(self._buffers(jobs), chains)
                 stored = True
         return [self._result(job.job_id, stored, len(job.keys) * stored, started) for job in jobs]
 
     def _load(self, job_id: int, buffers: Buffers, bucket: BucketLookup | None) -> list[Any]:
-        started, intact = time.monotonic(), self._cache.load(buffers, _chains(bucket.positions) if bucket else ())
+        started, intact = time.monotonic(), self._chunks.load(buffers, _chains(bucket.positions) if bucket else ())
         if bucket:
             bucket.note_missing(buffers.keys() - set(intact))
         whole = len(intact) == len(buffers)
@@ -183,13 +187,13 @@ class StrataTier(base.SecondaryTierManager):
         self._start_stores()
         wait(self._running)
         with suppress(StorageError):  # The cache has logged it.
-            self._cache.wait()
+            self._chunks.wait()
 
     def stats(self) -> Stats:
-        return self._cache.stats()
+        return self._backend.stats()
 
     def shutdown(self) -> None:
         self._start_stores()
         for pool in (self._asker, self._fetcher, self._loader, self._storer, self._clerk):
             pool.shutdown()
-        self._cache.close()
+        self._backend.close()

@@ -1,1 +1,1 @@
-"""The remote tier's arena: a bucket in object storage. docs/format.md describes what is in it."""
+"""Requests to an object store. Nothing here knows what the objects mean."""

@@ -3,29 +3,28 @@
 from __future__ import annotations
 
 import asyncio
+import random
 import threading
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from datetime import timedelta
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
-from urllib.parse import urlsplit
-from urllib.request import url2pathname
 
-from ...errors import ConfigError
-from .faults import RemoteError, check_environment, fault_of
+from .faults import RemoteError, fault_of
+from .opening import open_store
 
 T = TypeVar("T")
 
-# By itself the client would retry ten times, for three minutes. These ride out a dropped connection or a burst of 503s.
-_RETRIES = 3
+# GCS and R2 take one write a second to an object, and answer 429 to more. The client's own retries come too soon.
+_WRITE_GAP_S = 1.0
+_THROTTLED_WRITE_TRIES = 5
+_S3_DELETED_AT_ONCE = 1000
 _LISTED_AT_ONCE = 1000
 
 
 class Stored(NamedTuple):
     data: memoryview
-    version: dict[str, str]  # For `swap`.
+    version: dict[str, str]  # What `swap` compares.
 
 
 class Listed(NamedTuple):
@@ -38,54 +37,41 @@ class Bucket:
     """Opening makes no request. A future raises only RemoteError."""
 
     def __init__(self, url: str, timeout_s: float, *, may_create: bool = True) -> None:
-        try:
-            import obstore.store
-        except ModuleNotFoundError as error:
-            raise ConfigError('remote needs obstore: install the extra, with pip install ".[remote]"') from error
-        check_environment(url)
-        self.url, self._timeout_s, self._errors, self.requests = url, timeout_s, obstore.exceptions, 0
-        # Plain HTTP is used only where the endpoint says http://.
-        options: Any = {"allow_http": True, "timeout": timedelta(seconds=timeout_s)}
-        try:
-            if url.startswith("file:"):
-                folder = Path(url2pathname(urlsplit(url).path))
-                if may_create:
-                    folder.mkdir(0o700, parents=True, exist_ok=True)
-                folder.stat()  # For a plainer error than the client's.
-                self._store: Any = obstore.store.LocalStore(folder)
-            else:
-                self._store = obstore.store.from_url(
-                    url, client_options=options, retry_config={"max_retries": _RETRIES}
-                )
-        except OSError as error:
-            raise ConfigError(f"cannot use {url}: {error.strerror}") from None
-        except (self._errors.BaseError, ValueError) as error:
-            fault = fault_of(error, url)
-        else:
-            self._loop = asyncio.new_event_loop()
-            self._thread = threading.Thread(target=self._loop.run_forever, name="strata-bucket", daemon=True)
-            self._thread.start()
-            return
-        raise ConfigError(str(fault))  # Outside of the handler, so that it has no context that quotes a key.
+        self._store = open_store(url, timeout_s, may_create=may_create)
+        self.url = url
+        self.requests = 0  # How many were made.
+        self._timeout_s = timeout_s
+        # The client's blocking calls cannot be cancelled. So its coroutines run on an event loop of our own.
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="strata-bucket", daemon=True)
+        self._thread.start()
 
-    def _submit(self, request: Callable[[], Awaitable[T]]) -> Future[T]:
-        async def run() -> T:
+    def _submit(self, request: Callable[[], Awaitable[T]], *, is_write: bool = False) -> Future[T]:
+        if self._loop.is_closed():
+            raise RemoteError("failed", "the cache is closed")
+        tries = _THROTTLED_WRITE_TRIES if is_write else 1
+        return asyncio.run_coroutine_threadsafe(self._run(request, tries), self._loop)
+
+    async def _run(self, request: Callable[[], Awaitable[T]], tries: int) -> T:
+        while True:
             self.requests += 1
+            tries -= 1
             try:
                 async with asyncio.timeout(self._timeout_s):
                     return await request()
             except Exception as error:  # noqa: BLE001 - the client's panics have no class that can be imported.
                 fault = fault_of(error, self.url)
-            raise fault
-
-        if self._loop.is_closed():
-            raise RemoteError("failed", "the cache is closed")
-        return asyncio.run_coroutine_threadsafe(run(), self._loop)
+            if fault.reason != "throttled" or not tries:
+                raise fault  # Outside of the handler, so that it has no context that quotes a key.
+            await asyncio.sleep(_WRITE_GAP_S * random.uniform(1, 1.5))
 
     def get(self, name: str, first_bytes: int = 0) -> Future[Stored | None]:
+        """The whole object, or only its first bytes. None if it is missing."""
+        options = {"range": (0, first_bytes)} if first_bytes else None
+
         async def request() -> Stored | None:
             try:
-                reply = await self._store.get_async(name, options={"range": (0, first_bytes)} if first_bytes else None)
+                reply = await self._store.get_async(name, options=options)
             except FileNotFoundError as error:
                 if fault_of(error, self.url).reason == "no_bucket":
                     raise
@@ -105,33 +91,37 @@ class Bucket:
 
     def put(self, name: str, data: Any) -> Future[object]:
         """In one request, so that a kill leaves no parts that nothing lists."""
-        return self._submit(lambda: self._store.put_async(name, data, use_multipart=False))
+        return self._submit(lambda: self._store.put_async(name, data, use_multipart=False), is_write=True)
 
     def swap(self, name: str, data: bytes, previous: Stored | None) -> Future[bool]:
-        """Write, unless the object has changed since it was read. A store that cannot tell just writes."""
+        """Write, unless the object has changed since it was read. Gives whether it has written.
+
+        A store that has no conditional writes just writes.
+        """
+        from obstore.exceptions import AlreadyExistsError, PreconditionError
 
         async def request() -> bool:
             try:
                 await self._store.put_async(name, data, mode=previous.version if previous else "create")
-            except (self._errors.AlreadyExistsError, self._errors.PreconditionError):
+            except (AlreadyExistsError, PreconditionError):
                 return False
             except NotImplementedError:
                 await self._store.put_async(name, data, use_multipart=False)
             return True
 
-        return self._submit(request)
+        return self._submit(request, is_write=True)
 
     @property
     def deleted_at_once(self) -> int:
         """S3 takes a thousand names in a request. The others stop at the first that is missing."""
-        return 1000 if self.url.startswith("s3:") else 1
+        return _S3_DELETED_AT_ONCE if self.url.startswith("s3:") else 1
 
     def delete(self, names: Sequence[str]) -> Future[None]:
         async def request() -> None:
             with suppress(FileNotFoundError):
                 await self._store.delete_async(list(names))
 
-        return self._submit(request)
+        return self._submit(request, is_write=True)
 
     def listing(self, folder: str) -> Callable[[], Future[list[Listed]]]:
         """Each call gives some more objects, and at the end none. The client follows the store's pages."""
@@ -146,7 +136,8 @@ class Bucket:
 
     def close(self) -> None:
         async def cancel_all() -> None:
-            for task in (tasks := asyncio.all_tasks() - {asyncio.current_task()}):
+            tasks = asyncio.all_tasks() - {asyncio.current_task()}
+            for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 

@@ -2,150 +2,175 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
-from ...blocks.entry import Entry
 from ...blocks.manager import Lease
-from ...blocks.moves import Tally
 from ...conversations.admission import admit
 from ...conversations.context import Context
+from ...conversations.elsewhere import Inquiry, Recipient
 from ...conversations.index import Match, short_parts
 from ...conversations.prompt import Prompt
 from ...results import Matched, Reason
-from ..index.search import Offer, Search
-from ..objects import DATA, Object, name_of
-from ..tier import Remote
+from ..client.requests import Requests
+from ..context import RemoteContext
+from ..objects import Object
+from ..reading import Take
 from .importing import Import, cached_chunks
+from .search import Offer, Search
 
-# Hears of the chunks of a path from some number on, which have just arrived, and of the tokens that are expected.
-Arrived = Callable[[Sequence[Entry], int, int], None]
-
-_ROUNDS, _STATE_TRIES = 3, 8
-# Where the local copy has other bytes, all of the bucket's must come. Fetching is taken to be this much quicker than
-# reading again.
+_MOST_FETCHES = 3  # After a missing or damaged object, the next best offer is tried.
+_MOST_THINNED_STATES = 8
+# Two machines can compute slightly different KV for the same tokens. We never mix them, so in that case the whole
+# conversation is fetched, and not only its end. That pays if fetching a token is this much quicker than reading it.
 _SPEEDUP = 8
 
 
-class Fetch:
+class Fetch(Inquiry):
     """For one match or one restore. All of it has one deadline."""
 
-    def __init__(self, context: Context, remote: Remote, prompt: Prompt, with_sides: bool) -> None:
-        self._context, self._remote, self._prompt, self._with_sides = context, remote, prompt, with_sides
-        self._call, self._gain = remote.call(), max(1, context.config.remote_min_tokens)
-        self._limit = prompt.length - 1
-        for dropped in list(context.dropping):
-            if prompt.shared_with(dropped) == dropped.length:
-                step = context.geometry.chunk.tokens
-                self._limit = min(self._limit, (dropped.length - 1) // step * step)
-        self._furthest: Offer | None = None  # The one that agrees with the prompt for longest.
-        self._promised = 0
+    def __init__(
+        self, context: Context, remote: RemoteContext, prompt: Prompt, most_tokens: int, with_sides: bool
+    ) -> None:
+        self._context = context
+        self._remote = remote
+        self._prompt = prompt
+        self._most_tokens = most_tokens
+        self._with_sides = with_sides
+        self._least_gain = max(1, context.config.remote_min_tokens)
+        self._call = remote.reader.call()
+        self._furthest: Offer | None = None  # The offer that agrees with the prompt for longest.
+        self._tried_tokens = 0  # The longest offer that a fetch was begun for.
         self._fault: Reason | None = None
-
-    def explain(self, match: Match) -> None:
-        """Add to a local match what the bucket has shown."""
-        furthest = self._furthest
-        knows_more = furthest and furthest.reach + (match.reason == "end") > match.matched
-        if furthest and knows_more and match.tokens >= furthest.tokens:
-            match.matched, match.reason = furthest.reach, furthest.reason
-        if self._fault and (match.tokens < self._promised or not self._promised):
-            match.reason = self._fault
 
     @cached_property
     def _search(self) -> Search:
-        return Search(self._context, self._remote, self._prompt, self._limit)
+        """Naming the pages hashes the whole prompt, so it is done only if the bucket is asked."""
+        return Search(self._context, self._remote, self._prompt, self._most_tokens)
 
-    def _may_pay(self, have: int) -> bool:
-        return have + self._gain <= self._limit and not self._call.has_failed and not self._remote.is_away
+    # Ask.
+
+    def _is_worth_asking(self, have: int) -> bool:
+        could_gain = have + self._least_gain <= self._most_tokens
+        return could_gain and not self._call.has_failed and not self._remote.health.is_away
 
     def begin(self, have: int) -> None:
-        """Start to ask, so that the round trip overlaps the load of the `have` tokens that are here."""
-        if self._may_pay(have):
+        if self._is_worth_asking(have):
             with self._call.asking() as requests:
-                self._search.begin(requests, have, have + self._gain)
+                self._search.ask_ahead(requests, have, have + self._least_gain)
 
-    def offer(self, have: int) -> Offer | None:
-        """The best, if it is worth more than the `have` tokens that are here."""
-        if not self._may_pay(have):
+    def better_match(self, have: int) -> Matched | None:
+        offer = self._best_offer(have)
+        if not offer:
+            return None
+        stored_columns = self._context.index.columns_of(offer.branch.signatures)
+        covered = offer.sides[-1].position if offer.sides else 0
+        short = short_parts(self._context.geometry.optional, offer.tokens, stored_columns, covered)
+        missing = {column.name: first for column, first in short.items()}
+        return Matched(tokens=offer.tokens, matched=offer.matched, reason=offer.reason, missing=missing)
+
+    def explain(self, match: Match) -> None:
+        furthest = self._furthest
+        if furthest and match.tokens >= furthest.tokens:
+            agrees_for_longer = furthest.matched > match.matched
+            # A fetch brings only what agrees. The local copy then just ends, where the bucket's goes another way.
+            knows_what_follows = furthest.matched == match.matched and match.reason == "end"
+            if agrees_for_longer or knows_what_follows:
+                match.matched = furthest.matched
+                match.reason = furthest.reason
+        has_all_that_was_offered = 0 < self._tried_tokens <= match.tokens
+        if self._fault and not has_all_that_was_offered:
+            match.reason = self._fault
+
+    def _best_offer(self, have: int) -> Offer | None:
+        """None if no offer is worth more than the `have` tokens that are here."""
+        if not self._is_worth_asking(have):
             return None
         search = self._search
+        least = have + self._least_gain
         with self._call.asking() as requests:
-            search.read_index(requests, have + self._gain)
-            for _ in range(_STATE_TRIES):
-                offers = [each if self._with_sides else _without_sides(each, self._context) for each in search.offers()]
-                self._furthest = max(offers, key=lambda each: each.reach, default=None)
-                best = self._best([each for each in offers if each.tokens >= have + self._gain], have)
+            search.read_index(requests, least)
+            for _ in range(_MOST_THINNED_STATES):
+                offers = [each if self._with_sides else self._without_sides(each) for each in search.offers()]
+                self._furthest = max(offers, key=lambda each: each.matched, default=None)
+                best = self._choose([each for each in offers if each.tokens >= least], have)
                 if not best or search.has_state(requests, best):
                     return best
-        self._fault = "timeout" if self._call.has_failed else self._fault
+        if self._call.has_failed:
+            self._fault = "timeout"
         return None
 
-    def matched(self, have: int) -> Matched | None:
-        if not (offer := self.offer(have)):
-            return None
-        context, covered = self._context, offer.sides[-1].position if offer.sides else 0
-        stored = context.index.columns_of(offer.branch.signatures)
-        short = short_parts(context.geometry.optional, offer.tokens, stored, covered)
-        missing = {column.name: first for column, first in short.items()}
-        return Matched(tokens=offer.tokens, matched=offer.reach, reason=offer.reason, missing=missing)
-
-    def _best(self, offers: list[Offer], have: int) -> Offer | None:
-        context, step = self._context, self._context.geometry.chunk.tokens
-        for offer in sorted(offers, key=lambda each: (each.tokens, len(each.sides), each.branch.parked_at))[::-1]:
-            columns = context.index.columns_of(offer.branch.signatures)
-            side = context.geometry.side(columns) if offer.sides else None
-            tokens, side = admit(context, self._prompt, bool(offer.state), side, b"", offer.chunks * step)
-            if offer.sides and not side:
-                offer = _without_sides(offer, context)
-            if tokens < offer.tokens:
-                fitting = 0 if offer.state else self._prompt.outside_images(tokens, context.geometry.step)
-                offer = offer._replace(tokens=fitting, chunks=-(-fitting // step))
+    def _choose(self, offers: Sequence[Offer], have: int) -> Offer | None:
+        """The longest that gains enough for what must be fetched. Of equally long ones, the newest."""
+        context = self._context
+        in_order = sorted(offers, key=lambda each: (each.tokens, len(each.sides), each.branch.parked_at))
+        for whole_offer in reversed(in_order):
+            offer = self._as_much_as_fits(whole_offer)
             with context.manager.transaction():
-                here = len(cached_chunks(context, self._prompt, offer)) * step
-            if offer.tokens - have >= max(self._gain, (offer.tokens - here) // _SPEEDUP):
+                same_bytes_here = len(cached_chunks(context, self._prompt, offer)) * context.geometry.chunk.tokens
+            to_fetch = offer.tokens - same_bytes_here
+            if offer.tokens - have >= max(self._least_gain, to_fetch // _SPEEDUP):
                 return offer
         return None
 
-    def bring(self, have: int, lease: Lease, tally: Tally, arrived: Arrived) -> bool:
-        """Returns whether a lookup may now find more. The lease moves to what has come. A second call does nothing."""
-        if self._promised:
+    def _as_much_as_fits(self, offer: Offer) -> Offer:
+        """Whatever is fetched is cached here, so a restore takes only what the local tiers can hold."""
+        context = self._context
+        geometry = context.geometry
+        side_rows = geometry.side(context.index.columns_of(offer.branch.signatures)) if offer.sides else None
+        length = offer.chunks * geometry.chunk.tokens
+        fitting, side_rows = admit(context, self._prompt, offer.state is not None, side_rows, b"", length)
+        if fitting < offer.tokens:
+            tokens = 0 if offer.state else self._prompt.outside_images(fitting, geometry.step)
+            return self._without_sides(replace(offer, tokens=tokens))
+        return offer if side_rows else self._without_sides(offer)
+
+    def _without_sides(self, offer: Offer) -> Offer:
+        return replace(offer, sides=(), chunks=-(-offer.tokens // self._context.geometry.chunk.tokens))
+
+    # Fetch.
+
+    def fetch(self, have: int, lease: Lease, recipient: Recipient) -> bool:
+        if self._tried_tokens:  # A call fetches once, and then makes do with what is here.
             return False
-        for _ in range(_ROUNDS):
-            if not (offer := self.offer(have)):
+        for _ in range(_MOST_FETCHES):
+            offer = self._best_offer(have)
+            if not offer:
                 break
-            self._promised = max(self._promised, offer.tokens)
-            taken = Import(self._context, self._remote, self._prompt, offer, lease)
-            if self._receive(offer, taken, tally, arrived):
+            self._tried_tokens = max(self._tried_tokens, offer.tokens)
+            imported = Import(self._context, self._remote, self._prompt, offer, lease)
+            if self._receive(offer, imported, recipient):
                 break
             self._fault = "timeout" if self._call.has_failed else "damaged"
-            if taken.path and not offer.state and taken.path[-1].position < offer.tokens:
-                have = max(have, taken.path[-1].position)
-        return bool(self._promised)
+            if imported.path and not offer.state and imported.path[-1].position < offer.tokens:
+                have = max(have, imported.path[-1].position)  # The next offer has to beat what did come.
+        return self._tried_tokens > 0
 
-    def _receive(self, offer: Offer, taken: Import, tally: Tally, arrived: Arrived) -> bool:
-        """Returns whether all has come that is required."""
-        search, geometry = self._search, self._context.geometry
+    def _receive(self, offer: Offer, imported: Import, recipient: Recipient) -> bool:
+        """Returns whether the chunks and the state have come, and in time. Sides are optional."""
+        geometry = self._context.geometry
 
-        def take(objects: list[Object]) -> int:
-            first = len(taken.path)
-            count = taken.take(objects)
-            arrived(taken.path, first, offer.tokens)
+        def take_chunks(objects: list[Object]) -> int:
+            first_new = len(imported.path)
+            count = imported.take_chunks(objects)
+            recipient.take_chunks(imported.path, first_new, offer.tokens)
             return count
 
-        stages = [
-            (offer.branch.chunks[len(taken.path) : offer.chunks], geometry.chunk.whole_size),
-            (offer.state.pieces if offer.state else (), geometry.block_bytes),
-            ([side.id for side in offer.sides[len(taken.sides) :]], geometry.block_bytes),
-        ]
+        def receive_all(requests: Requests, ids: Sequence[bytes], object_bytes: int, take: Take) -> bool:
+            names = [self._search.data_name(id) for id in ids]
+            count = self._remote.reader.receive(requests, names, object_bytes, take, recipient.tally)
+            if count < len(ids):
+                self._search.note_missing(offer, ids[count])
+            return count == len(ids)
+
         with self._call.asking(for_data=True) as requests:
-            for ids, size in stages:
-                names = [name_of(search.root_key, DATA, id) for id in ids]
-                if (count := self._remote.receive(requests, names, size, take, tally).intact) < len(ids):
-                    search.note_missing(offer, ids[count])
-                    return ids is stages[-1][0]
-            return True
-        return False
-
-
-def _without_sides(offer: Offer, context: Context) -> Offer:
-    return offer._replace(sides=(), chunks=-(-offer.tokens // context.geometry.chunk.tokens))
+            chunks = offer.branch.chunks[len(imported.path) : offer.chunks]
+            if not receive_all(requests, chunks, geometry.chunk.whole_size, take_chunks):
+                return False
+            pieces = offer.state.pieces if offer.state else ()
+            if not receive_all(requests, pieces, geometry.block_bytes, imported.take_pieces):
+                return False
+            sides = [side.id for side in offer.sides[len(imported.sides) :]]
+            receive_all(requests, sides, geometry.block_bytes, imported.take_sides)
+        return not self._call.has_failed

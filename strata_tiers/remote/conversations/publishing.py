@@ -1,165 +1,199 @@
-"""Uploads a conversation: a few pages' objects, then those pages, and so on to its end. It runs in the background."""
+"""Uploads a conversation: the objects of a few pages, then those pages, and so on to its end.
+
+So the index never names an object before it has arrived. All of this runs on the uploader's thread.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from functools import partial
 
 import xxhash
 
 from ...blocks.descriptions import may_replace
-from ...blocks.entry import CACHED, KEPT, Entry
+from ...blocks.entry import CACHED, Entry
+from ...blocks.keys import STATE
 from ...conversations.context import Context
-from ...conversations.index import Match, key_up_to, path_to, signatures_of, start_of, state_chain, states_along
+from ...conversations.index import key_up_to, start_of, state_chain
 from ...conversations.prompt import TOKEN_BYTES
 from ..client.bucket import Stored
 from ..client.faults import RemoteError
-from ..client.requests import Stopped
-from ..index.merging import Merged, merge
-from ..index.pages import Branch, Page, Read, Side, State, checked, chunks_per_page, page_names, read_pages
+from ..context import RemoteContext
+from ..index.access import change_page
+from ..index.encoding import pack_page
+from ..index.merging import Merger, Outgrown, retire
+from ..index.pages import Branch, Page
 from ..objects import DATA, ROOT, id_of, name_of
 from ..sending import Outgoing, Sender
-from ..tier import Remote
+from ..sweeping import Retired, outwait_sweepers
+from .outline import Outline
+from .planning import KnownPages, UploadPlan, plan_upload
 
 _PAGES_AT_ONCE = 8  # Other machines can use a long upload as it goes on, and one that is cut off loses little.
-_TURN_PAGES = 3
 
 
-def pages_of(path: Sequence[Entry], chunks: int) -> list[str]:
-    """The names of the pages that a path lies in, when each has so many chunks."""
-    assert path[0].parent
-    groups = (path[at - chunks : at] for at in range(chunks, len(path), chunks))
-    return page_names(path[0].parent.key, map(_content_of, groups))
-
-
-def _content_of(chunks: Sequence[Entry]) -> tuple[bytes, bytes]:
-    return b"".join([chunk.token_ids for chunk in chunks]), b"".join([chunk.media_hashes for chunk in chunks])
+def publish(
+    context: Context,
+    remote: RemoteContext,
+    tokens: int,
+    ends: Sequence[Entry],
+    end: Entry,
+    sender: Sender,
+    *,
+    is_retry: bool,
+) -> bool:
+    """A `Publish`, once it has been given its first four arguments. `tokens` and `ends` are those of the park."""
+    outline = Outline(context, end)
+    _Publication(context, remote, outline, sender).run(tokens, is_retry)
+    if not context.geometry.per_state:
+        return end.position >= tokens
+    if any(state.position == tokens for state in outline.states):
+        return True
+    # A park that was given no state resumes from an earlier one, which may hang on another conversation's chunk.
+    for state in ends:
+        host = state_chain(state)[0].parent if state.kind == STATE and state.state in CACHED else None
+        if host and host not in outline.path:
+            return publish(context, remote, tokens, (), host, sender, is_retry=True)
+    return False
 
 
 class _Publication:
-    def __init__(self, context: Context, remote: Remote, end: Entry, sender: Sender) -> None:
-        self._context, self._remote, self._sender, self._requests = context, remote, sender, sender.requests
+    def __init__(self, context: Context, remote: RemoteContext, outline: Outline, sender: Sender) -> None:
         self._rows = context.geometry.chunk
-        self._chunks = chunks_per_page(self._rows.tokens)
-        self._tokens = self._chunks * self._rows.tokens
-        with context.manager.transaction() as tree:
-            if end.state not in CACHED:
-                raise Stopped
-            self._path = path = path_to(end)
-            oldest_first = sorted(states_along(path, end.position), key=lambda state: state.parked_at)
-            states = {state.position: state for state in oldest_first}
-            self._states = [state_chain(states[position]) for position in sorted(states)]
-            context.index.add_sides(match := Match(tokens=end.position, chunks=path), tree.get)
-            self._sides = [side for side in match.sides if side.position <= end.position]
-        assert path[0].parent
-        self._root, self._names = path[0].parent, pages_of(path, self._chunks)
-        self._ids = tuple([id_of(chunk.key) for chunk in path])
-        self._entries = [*path, *(piece for state in self._states for piece in state), *self._sides]
-        self._known: dict[int, Read] = {}
-        self._sent: set[bytes] = set()
+        self._trust = remote.trust
+        self._garbage = remote.garbage
+        self._outline = outline
+        self._chain = outline.chain
+        self._sender = sender
+        self._requests = sender.requests
+        self._known = KnownPages(outline, sender.requests)
+        sides_end = outline.sides[-1].position if outline.sides else 0
+        self._merger = Merger(context.config.checkpoints, sides_end, self._covers_tail)
+        self._own_chunks = set(outline.chunk_ids)
+        self._sent_ids: set[bytes] = set()
+        # These two are by home page, and are dealt with after the last page has been written.
+        self._outgrown = defaultdict[int, list[Outgrown]](list)
+        self._revived = defaultdict[int, set[bytes]](set)
 
-    def _page_of(self, position: int) -> int:
-        return max(0, position - 1) // self._tokens
+    def run(self, tokens: int, is_retry: bool) -> None:
+        outline = self._outline
+        plan = plan_upload(outline, self._known, set(self._trust.unsure(outline.entries)), tokens, is_retry)
+        if plan.checks_everything or self._trust.unsure([outline.root]):
+            self._sender.send_missing([Outgoing(name_of(outline.root.key, ROOT), outline.root)])
+            self._trust.add([outline.root])
+        self._send_and_write(plan)
+        self._make_sure_of_revived()
+        self._retire_outgrown()
 
-    def _branch(self, number: int) -> Branch:
-        chunks = self._path[number * self._chunks : (number + 1) * self._chunks]
-        last = chunks[-1]
-        return Branch(
-            self._ids[: number * self._chunks + len(chunks)],
-            *_content_of(chunks),
-            states=tuple(
-                State(state[0].position, tuple(id_of(piece.key) for piece in state), bool(state[-1].flags & KEPT))
-                for state in self._states
-                if state[0].position <= last.position
-            ),
-            sides=tuple(Side(side.position, id_of(side.key)) for side in self._sides if side.position <= last.position),
-            signatures=b"".join(signatures_of(side) for side in self._sides[:1] if side.position <= last.position),
-            title=last.description * (last is self._path[-1]),
-            parked_at=last.parked_at,
-        )
+    def _outgoing(self, entries: Iterable[Entry]) -> list[Outgoing]:
+        return [Outgoing(name_of(self._chain.root_key, DATA, entry.key), entry) for entry in entries]
 
-    def _read(self, numbers: Sequence[int]) -> list[Page]:
-        unread = [number for number in numbers if number not in self._known]
-        self._known |= zip(unread, read_pages(self._requests, [self._names[each] for each in unread]), strict=True)
-        return [page for number in numbers if (page := self._known[number].page)]
+    def _send_and_write(self, plan: UploadPlan) -> None:
+        written: dict[int, Branch] = {}
+        for first in range(0, len(plan.pages), _PAGES_AT_ONCE):
+            numbers = plan.pages[first : first + _PAGES_AT_ONCE]
+            at_home = (entry for number in numbers for entry in self._outline.by_home_page[number])
+            entries = [entry for entry in at_home if entry in plan.entries]
+            if plan.asks_first:
+                self._sender.send_missing(self._outgoing(entries))
+                self._known.read(numbers)
+            else:
+                self._sender.send(self._outgoing(entries))
+            self._sent_ids.update(id_of(entry.key) for entry in entries)
+            for number in numbers:
+                written[number] = self._write_page(number, before=written.pop(number - 1, None))
+            self._trust.add(entries)
 
-    def _is_as_expected(self, number: int, unsure: set[Entry]) -> bool:
-        """Whether a page shows what this process sent or fetched before, and no reader has missed any of that."""
-        pages, own = self._read([number]), self._path[number * self._chunks : (number + 1) * self._chunks]
-        if any(id_of(entry.key) in page.missing for page in pages if page.missing for entry in self._entries):
-            return False
-        return own[0] in unsure or any(id_of(own[0].key) in each.chunks for page in pages for each in page.branches)
+    def _write_page(self, number: int, before: Branch | None) -> Branch:
+        """Returns our branch, with what it has taken over.
 
-    def run(self, is_retry: bool) -> None:
-        unsure = self._remote.unsure(self._entries)
-        numbers = {self._page_of(entry.position) for entry in unsure} | {len(self._names) - 1}
-        if (first := min(numbers)) and self._path[first * self._chunks] in unsure and not self._read([first]):
-            numbers.add(first - 1)  # The last turn ended there, and has the branch that this one takes over.
-        if not self._is_as_expected(min(numbers), set(unsure)):
-            unsure, numbers = self._entries, set(range(len(self._names)))
-        listed = {id for page in self._read([min(numbers)]) for branch in page.branches for id in branch.ids}
-        # An ordinary turn's objects are new. Asking for each would double its requests.
-        is_turn = len(numbers) <= _TURN_PAGES and self._path[0] not in unsure and not is_retry
-        ask = not is_turn or any(id_of(entry.key) in listed for entry in unsure)
-        if self._remote.unsure([self._root]) or unsure is self._entries:
-            self._sender.send([Outgoing(name_of(self._root.key, ROOT), self._root)], ask=True)
-            self._remote.mark_sent([self._root])
-        self._send(unsure, sorted(numbers), ask)
-
-    def _send(self, unsure: Sequence[Entry], numbers: Sequence[int], ask: bool) -> None:
-        by_page = defaultdict[int, list[Entry]](list)
-        for entry in unsure:
-            by_page[self._page_of(entry.position)].append(entry)
-        before: dict[int, Branch] = {}
-        for at in range(0, len(numbers), _PAGES_AT_ONCE):
-            some = numbers[at : at + _PAGES_AT_ONCE]
-            entries = [entry for number in some for entry in by_page[number]]
-            self._remote.keep(names := [name_of(self._root.key, DATA, entry.key) for entry in entries])
-            self._sender.send(list(map(Outgoing, names, entries)), ask=ask)
-            self._sent.update(id_of(entry.key) for entry in entries)
-            self._read(some if ask else [])
-            for number in some:
-                before = {number + 1: self._write(number, before.get(number))}
-            self._remote.mark_sent(entries)
-
-    def _write(self, number: int, before: Branch | None) -> Branch:
-        """A page that was not read is taken to be new. If it is not, the write fails and it is read then."""
-        name, mine, results = self._names[number], self._branch(number), list[Merged]()
+        A page that was not read is taken to be new. If it is not, the conditional write fails, and it is read then.
+        """
+        name = self._chain.names[number]
+        mine = self._outline.branch(number)
+        own_ids = {id_of(entry.key) for entry in self._outline.by_home_page[number]}
+        result = mine
 
         def change(stored: Stored | None) -> bytes | None:
-            old = checked(self._requests, name, stored).page or Page(number * self._tokens, self._rows.tokens)
-            healed = replace(old, missing=tuple(id for id in old.missing if id not in self._sent))
-            most = self._context.config.checkpoints
-            results.append(merged := merge(healed, mine, before, lambda other: self._covers(old, other), most))
-            if set(merged.page.branches) == set(old.branches) and healed == old:
+            nonlocal result
+            old = self._chain.parse(self._requests, number, stored).page or self._chain.empty_page(number)
+            merged = self._merger.merge(old.without_missing(self._sent_ids), mine, before)
+            result = merged.branch
+            new = self._retire_or_defer(merged.page, number, merged.outgrown)
+            if revived := own_ids.intersection(old.retired):
+                self._revived[number] |= revived & new.named_ids()
+            if set(new.branches) == set(old.branches) and (new.missing, new.retired) == (old.missing, old.retired):
                 return None
-            self._sender.pace(len(data := merged.page.pack(name)))
+            data = pack_page(name, new)
+            self._sender.pace(len(data))
             return data
 
         try:
-            self._requests.update(name, self._known.pop(number, Read(None, None)).stored, change)
+            self._requests.update(name, self._known.take(number).stored, change)
         except RemoteError as error:
-            if error.reason != "contended" or number == len(self._names) - 1:
+            if error.reason != "contended" or number == self._outline.last_page:
                 raise
-            return mine  # The page exists, and that is all which the later ones need of it.
-        self._remote.discard([name_of(self._root.key, DATA, id) for id in results[-1].garbage])
-        return results[-1].branch
+            return mine  # Others keep writing the page, so it exists. That is all which our later pages need of it.
+        return result
 
-    def _covers(self, page: Page, other: Branch) -> bool:
-        if not may_replace(self._path[-1].description, other.title):
+    # Retiring and reviving. sweeping.py has the rules.
+
+    def _retire_or_defer(self, page: Page, number: int, outgrown: Sequence[Outgrown]) -> Page:
+        """What is at home in this page is retired in the same write. The rest waits for `_retire_outgrown`."""
+        at_home = []
+        for each in outgrown:
+            home = self._chain.number_of(each.position)
+            if home == number:
+                at_home.append(each)
+            else:
+                self._outgrown[home].append(each)
+        return self._retire(number, at_home, page) if at_home else page
+
+    def _retire(self, number: int, outgrown: Sequence[Outgrown], page: Page) -> Page:
+        """The write may yet fail. That does no harm, because a sweep deletes only what the page lists as retired."""
+        self._garbage.add([Retired(self._chain.names[number], each.ids) for each in outgrown])
+        return retire(page, outgrown, self._own_chunks)
+
+    def _retire_outgrown(self) -> None:
+        for number, outgrown in self._outgrown.items():
+            try:
+                change_page(self._requests, self._chain.names[number], partial(self._retire, number, outgrown))
+            except RemoteError as error:
+                if error.reason != "contended":  # In a busy page they just stay, which costs only their space.
+                    raise
+
+    def _make_sure_of_revived(self) -> None:
+        """These pages now name objects that they had retired, and a sweep may be deleting those at this moment."""
+        revived = {number: ids for number, ids in self._revived.items() if ids}
+        if not revived:
+            return
+        outwait_sweepers(self._requests)
+        for number, ids in revived.items():
+            self._sender.send_missing(self._outgoing(self._outline.by_home_page[number]))
+            change_page(self._requests, self._chain.names[number], partial(_without_revived, ids))
+
+    def _covers_tail(self, page: Page, other: Branch) -> bool:
+        """Whether another branch ends in a tail that one of our chunks begins with, in its tokens and in its bytes."""
+        outline = self._outline
+        if not may_replace(outline.path[-1].description, other.title):  # It is the end of another thread.
             return False
-        depth, end = len(other.chunks) - 1, page.end_of(other)
-        if depth >= len(self._path) or other.chunks[:depth][-1:] != self._ids[:depth][-1:]:
+        depth = len(other.chunks) - 1
+        if depth >= len(outline.path) or (depth and other.chunks[depth - 1] != outline.chunk_ids[depth - 1]):
             return False
-        chunk, tail = self._path[depth], other.token_ids[(start_of(self._path[depth]) - page.start) * TOKEN_BYTES :]
-        if end >= chunk.position or not chunk.token_ids.startswith(tail):
+        chunk = outline.path[depth]
+        start = start_of(chunk)
+        tail_end = page.end_of(other)
+        tail_tokens = other.token_ids[(start - page.start) * TOKEN_BYTES :]
+        if tail_end >= chunk.position or not chunk.token_ids.startswith(tail_tokens):
             return False
-        data, digest = self._sender.bytes_of(chunk), xxhash.xxh3_128()
-        for start, size in self._rows.ranges(chunk.position - start_of(chunk), end - start_of(chunk)):
-            digest.update(data[start : start + size].data)
-        return id_of(key_up_to(chunk, end, digest.digest())) == other.chunks[-1]
+        data = self._sender.bytes_of(chunk)
+        digest = xxhash.xxh3_128()
+        for offset, size in self._rows.ranges(chunk.position - start, tail_end - start):
+            digest.update(data[offset : offset + size].data)
+        return id_of(key_up_to(chunk, tail_end, digest.digest())) == other.chunks[-1]
 
 
-def publish(context: Context, remote: Remote, end: Entry, sender: Sender, is_retry: bool) -> None:
-    _Publication(context, remote, end, sender).run(is_retry)
+def _without_revived(ids: set[bytes], page: Page) -> Page:
+    """One that has been retired again meanwhile stays on the list."""
+    return page.without_retired(ids & page.named_ids())

@@ -18,12 +18,12 @@ from prometheus_client.registry import Collector
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
+from ...backend import Backend
 from ...config import Config
 from ...config.sizes import format_size
 from ...config.text import ago, printable
 from ...engines.servers.connection import Connection, EngineError
 from ...errors import StrataError
-from ...keyed import KeyedCache
 from ...prometheus import CacheCollector
 from ...upkeep.inventory import Conversation, Snapshot, conversations
 from ..clients.keys import from_sign_in_box, owner_of
@@ -44,14 +44,14 @@ def _error(status: int, message: str) -> Response:
 
 class Status(Collector):
     def __init__(
-        self, connection: Connection, models: Models, journal: Journal, cache: KeyedCache, config: Config,
+        self, connection: Connection, models: Models, journal: Journal, backend: Backend, config: Config,
         own_names: Collection[str],
     ) -> None:  # fmt: skip
-        self._connection, self._models, self._journal, self._cache = connection, models, journal, cache
+        self._connection, self._models, self._journal, self._backend = connection, models, journal, backend
         self._directory, self._remote = Path(config.directory or ""), config.remote
         self._names = {"localhost", *own_names, socket.gethostname().lower()}
         self._registry = CollectorRegistry()
-        for collector in (self, CacheCollector(cache)):  # type: ignore[arg-type]
+        for collector in (self, CacheCollector(backend)):  # type: ignore[arg-type]
             self._registry.register(collector)
         pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
         pages.filters |= {"printable": printable, "size": format_size, "ago": ago, "count": "{:,}".format}
@@ -95,10 +95,10 @@ class Status(Collector):
             return _error(404, "there are GET /strata and GET /strata/metrics")
         stored = await asyncio.to_thread(self._conversations)
         page = self._page.render(
-            journal=self._journal, stats=self._cache.stats(), models=self._models, directory=self._directory,
+            journal=self._journal, stats=self._backend.stats(), models=self._models, directory=self._directory,
             requests=[record for record in reversed(self._journal.recent) if is_open or record.owner == owner_of(key)],
             conversations=stored[:_MOST_CONVERSATIONS], stored=len(stored), with_titles=is_open,
-            remote=self._remote, answers=self._cache.has_bucket,
+            remote=self._remote, answers=self._backend.is_remote_reachable,
         )  # fmt: skip
         return HTMLResponse(page, headers=_PAGE_HEADERS)
 

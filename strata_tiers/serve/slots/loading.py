@@ -93,7 +93,7 @@ class FileLoader(Loader):
         except EngineError as error:
             # The engine will never take this file, as after an update. A shared context may only be too full for it.
             if error.status == HTTPStatus.BAD_REQUEST and not self._engine.description.shares_context:
-                await asyncio.to_thread(self._store.drop, stored)
+                await asyncio.to_thread(self._store.reject, stored)
             raise
         finally:
             _remove_later(file)

@@ -7,15 +7,15 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from ...keyed import KeyedCache
+from ...values import BlobStore
 
 
 class Notes:
-    def __init__(self, cache: KeyedCache) -> None:
-        self._cache = cache
+    def __init__(self, blobs: BlobStore) -> None:
+        self._blobs = blobs
 
     async def get(self, key: bytes) -> Any:
-        data = await asyncio.to_thread(self._cache.get, key)
+        data = await asyncio.to_thread(self._blobs.get, key)
         return json.loads(data) if data else None
 
     async def put(self, key: bytes, value: Any) -> None:
@@ -23,4 +23,5 @@ class Notes:
         await self.put_all({key: value})
 
     async def put_all(self, values: Mapping[bytes, Any]) -> None:
-        await asyncio.to_thread(self._cache.store, {key: json.dumps(value).encode() for key, value in values.items()})
+        encoded = {key: json.dumps(value).encode() for key, value in values.items()}
+        await asyncio.to_thread(self._blobs.put_all, encoded)

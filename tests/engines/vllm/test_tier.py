@@ -363,7 +363,7 @@ def test_a_request_recomputes_when_the_catalog_never_answers(serve, monkeypatch,
     scheduler, answer = serve({"io_timeout_s": 1}), threading.Event()
     request.addfinalizer(answer.set)
     scheduler.store(keys(0, 1))
-    monkeypatch.setattr(scheduler.tier._cache, "refresh", answer.wait)
+    monkeypatch.setattr(scheduler.tier._chunks, "refresh", answer.wait)
     assert scheduler.hits(keys(0, 2)) == [True, False]
 
 
@@ -386,7 +386,7 @@ def test_a_store_that_fails_at_any_call_leaves_a_miss_and_can_be_repeated(serve,
     assert scheduler.store(keys(0, 4))
     assert scheduler.load(keys(0, 4)) == keys(0, 4)
     scheduler.hits(keys(9, 1))  # A miss waits for the refreshes before it.
-    invariants.check(scheduler.tier._cache._manager)
+    invariants.check(scheduler.tier._chunks._manager)
 
 
 def test_a_failed_store_never_reads_vllms_memory_later(serve):
