@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import os
 import random
 import subprocess
@@ -19,12 +20,13 @@ from strata_tiers.blocks.keys import SIDE, STATE
 from strata_tiers.remote import health, trust
 from strata_tiers.remote.client.faults import fault_of
 from strata_tiers.remote.index.access import PageChain
+from strata_tiers.stress import synthetic
 from strata_tiers.tiers.directory import slab_files
 from strata_tiers.transfer.machine import Machine
 
 from ..support import s3
 from ..support.disks import GatedDisk, flip
-from ..support.engine import CHUNK, EVERYTHING, HYBRID, WITH_DRAFT, tokens
+from ..support.engine import ATTENTION, CHUNK, EVERYTHING, HYBRID, WITH_DRAFT, tokens
 from ..support.machines import PAGE, names, sent, share
 from ..support.network import CUT, DROP, GARBLE, HANG, LOSE_REPLY
 from ..support.waiting import eventually, in_background, returns
@@ -159,6 +161,73 @@ def test_what_came_before_the_deadline_is_used_and_parks_go_on_meanwhile(bucket,
     engine.park(tokens(100, 1)).wait()
     assert not restoring.done()
     assert (restoring.result().tokens, restoring.result().reason) == (40 * CHUNK, "timeout")
+
+
+def test_a_fetch_that_runs_out_of_its_own_time_is_no_outage(bucket, machine):
+    share(writer := machine(), long := tokens(300))
+    stuck = names(writer)[10][-32:]
+    share(writer, short := tokens(50, 1))
+    bucket.network.fault = lambda request: HANG if request.path.endswith(stuck) else None
+    engine = machine(remote_timeout_s=3)
+    assert (engine.restore(long).reason, engine.stats().remote.refusals) == ("timeout", {"timeout": 1})
+    assert engine.reach(short) == 50
+
+
+def test_a_sequence_that_waits_for_the_bucket_lets_another_take_its_room(bucket, machine):
+    engine, answer = machine(ram=40 * 4096), threading.Event()
+    share(engine, ids := tokens(30 * CHUNK))
+    with engine.cache.open([1]) as local:
+        bucket.network.take()
+        bucket.network.fault = lambda request: answer.wait() and None
+        opening = in_background(lambda: engine.cache.open(ids + tokens(100, 1)))
+        eventually(lambda: engine.shared.pool.live_blocks == 30 and bucket.network.requests)
+        local.append(engine.rows(tokens(15 * CHUNK, 2)))
+        assert not opening.done() and not engine.stats().remote.refusals
+        answer.set()
+        with opening.result() as opened:
+            opened.read(kv := synthetic.blank_rows(engine.layout, len(ids)))
+            assert synthetic.same_bytes(kv["k"], engine.rows(ids)["k"])
+
+
+@pytest.mark.parametrize("fate", ["evicted", "partly evicted", "thinned", "dropped"])
+def test_a_park_that_is_gone_before_its_upload_is_not_acknowledged(bucket, machine, fate):
+    engine = machine(HYBRID if fate == "thinned" else ATTENTION, disk=60 * 4096, checkpoints=2)
+    engine.remote.health.writes.fail()
+    engine.remote.health.writes._until = math.inf  # Nothing is uploaded until someone waits for it.
+    engine.park((ids := tokens(400))[:50], keep=True).wait()
+    (parked := engine.park(ids[:300])).wait()
+    if fate == "dropped":
+        engine.manager.remove(lambda get: [parked._chain.last_chunk])
+    elif fate == "thinned":
+        for end in (310, 400):
+            engine.park(ids[:end]).wait()
+    else:
+        engine.park(tokens(700 if fate == "evicted" else 550, 1)).wait()
+        engine.park(tokens(300 if fate == "evicted" else 20, 2)).wait()
+    left = engine.cache.match(ids[:301]).tokens
+    assert left < 300 and (left > 0) == (fate != "evicted")
+    for _ in range(2):
+        with pytest.raises(StorageError, match="before it was uploaded: park it again"):
+            parked.wait(remote=True)
+    share(engine, ids[:300])
+    assert machine(engine.layout).reach(ids[:300]) == 300
+
+
+def test_a_park_whose_tail_was_replaced_before_its_upload_is_acknowledged(machine):
+    engine = machine(HYBRID)
+    engine.remote.health.writes.fail()
+    parked = engine.park((ids := tokens(200))[:100])
+    engine.park(ids).wait()
+    parked.wait(remote=True)
+    assert machine(HYBRID).reach(ids[:100]) == 100
+
+
+def test_a_park_with_no_state_is_acknowledged_with_the_state_that_it_resumes_from(machine):
+    engine, ids = machine(HYBRID), tokens(100)
+    engine.remote.health.writes.fail()
+    engine.park(ids)
+    engine.park(ids + tokens(50, 1), state=False).wait()  # Its chunk takes the state over.
+    assert share(engine, ids + tokens(50, 2), state=False).tokens == 100 == machine(HYBRID).reach(ids)
 
 
 def test_the_upload_follows_the_disk_and_wait_does_not_wait_for_it(bucket, machine):

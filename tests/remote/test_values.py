@@ -68,6 +68,17 @@ def test_a_damaged_value_is_a_miss_and_is_healed(bucket, blobs, folder, how):
     assert blobs("three").get(b"key") == value(0)
 
 
+def test_a_rejected_blob_is_not_fetched_again_and_stays_for_others(blobs):
+    store(blobs("one"), {b"key": value(0)})
+    assert (other := blobs("two")).get(b"key") == value(0)
+    other.reject(b"key")
+    assert (other.get(b"key"), other.has_elsewhere([b"key"])) == (None, [False])
+    store(other, {b"key": value(1)})
+    other.drop([b"key"], superseded=True)
+    other.close()
+    assert blobs("three").get(b"key") == value(0)
+
+
 def test_drop_ls_and_rm_reach_values_and_local_ones_stay_here(bucket, blobs, run):
     store(one := blobs("one"), {b"old": value(0)}, tokens=10)
     one.backend.blobs(Identity("files"), is_shared=False).put(b"note", b"of this machine")

@@ -6,6 +6,7 @@ from ..support import servers
 from ..support.network import HANG
 from .chats import SYSTEM, assert_same, opening, went_on
 from .test_rows import with_pictures
+from .test_strata import restarted
 
 
 @pytest.fixture
@@ -46,6 +47,18 @@ def test_whole_files_go_too_and_only_the_newest_stays(bucket, machine, strata, a
         messages = went_on(messages, answer, 200)
         proxy.saved()
     assert [proxy.stop() for proxy in proxies] == [0, 0] and len(bucket.sizes("values")) == 1
+
+
+def test_a_file_that_one_engine_refuses_stays_for_the_others(bucket, machine, strata, attach):
+    first = attach(strata(), **machine("one"))
+    answer = first.chat(opening())
+    first.stop()
+    (updated := strata()).command[-1] = "1.1"
+    restarted(updated)
+    refusing = attach(updated, **machine("two"))
+    assert refusing.chat(went_on(opening(), answer, 200)).reused == 0 and "config fingerprint" in refusing.lines(1)[0]
+    refusing.stop()
+    assert attach(strata(), **machine("three")).chat(went_on(opening(), answer, 300)).reused
 
 
 def test_a_bucket_that_hangs_costs_one_deadline(bucket, machine, serve):

@@ -2,6 +2,7 @@
 
 import http.client
 import socket
+import ssl
 import threading
 import time
 from contextlib import suppress
@@ -17,6 +18,7 @@ class Request:
     method: str
     path: str
     size: int
+    headers: object
     status: int = 0
 
     @property
@@ -33,7 +35,7 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def handle(self):
-        with suppress(ConnectionError):  # The client gave up.
+        with suppress(ConnectionError, ssl.SSLError):  # The client gave up.
             super().handle()
         if self.upstream:
             self.upstream.close()
@@ -41,7 +43,7 @@ class _Handler(BaseHTTPRequestHandler):
     def relay(self):
         network = self.server
         body = self.rfile.read(size := int(self.headers.get("Content-Length", 0)))
-        network.requests.append(request := Request(self.command, self.path, size))
+        network.requests.append(request := Request(self.command, self.path, size, self.headers))
         time.sleep(network.delay_s)
         fault = network.fault(request)
         if fault == HANG:
@@ -81,9 +83,11 @@ class _Handler(BaseHTTPRequestHandler):
 class Network(ThreadingHTTPServer):
     request_queue_size = 256
 
-    def __init__(self, upstream_port):
+    def __init__(self, upstream_port, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.upstream_port, self.url = upstream_port, f"http://127.0.0.1:{self.server_port}"
+        if tls:
+            self.socket, self.url = tls.wrap_socket(self.socket, server_side=True), self.url.replace("http", "https")
         self.requests, self.closing = [], threading.Event()
         self.heal()
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
