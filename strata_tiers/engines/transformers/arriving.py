@@ -1,8 +1,8 @@
 """Lets the model begin while a restore is still bringing the later layers' rows to the card.
 
 A layer's rows must not be touched before the stream has waited for them. Models mostly reach them through `update`,
-but some read `keys` directly, and so may a caller. So for now the layer gets a subclass that notices any access to
-its rows, waits, and then gives the layer its own class back.
+but some read `keys` directly, and so may a caller. So until then the layer gets a subclass. It notices any access to
+its rows, waits for them, and then gives the layer its own class back.
 """
 
 from __future__ import annotations
@@ -20,6 +20,8 @@ _LEADS_TO_ROWS = frozenset({"keys", "values", "compressed_states", "__dict__", "
 
 @functools.cache
 def _arriving(stock: type) -> type:
+    """The subclass that a layer of the class `stock` has while its rows are on their way."""
+
     def get_attribute(layer: Any, name: str) -> Any:
         if name in _LEADS_TO_ROWS:
             layer._wait_for_rows()
@@ -32,6 +34,7 @@ def _arriving(stock: type) -> type:
 
 
 def hold_until_arrived(codec: Codec, layers: Sequence[Any], restored: Restored) -> None:
+    """Make each of `layers` wait for its own rows of `restored` when they are first used."""
     for layer_codec, layer in zip(codec.layers, layers, strict=True):
         if names := list(layer_codec.rows(layer)):
             layer._wait_for_rows = functools.partial(restored.wait_for, *names)

@@ -1,6 +1,7 @@
 """Tells forward hooks that only look from those that change what the model computes.
 
-What a hook will do cannot be read from it. So each is wrapped, for good, in an object that runs it and sees.
+What a hook will do cannot be read from it. So each hook is replaced, for good, by a wrapper that runs it and notes
+whether it changed a tensor.
 """
 
 from __future__ import annotations
@@ -14,86 +15,119 @@ from torch.nn.modules import module as torch_module
 from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
-# Their hooks reparametrise weights, collect outputs or show progress, and some are found again by their type.
+# These packages' hooks reparametrise weights, collect outputs or show progress. They are not wrapped, because their
+# owners find some of them again by their type.
 _TRUSTED_PACKAGES = ("torch", "transformers", "strata_tiers")
+
+_HookTable = dict[int, Any]  # Where torch keeps a module's hooks, by the ids of their handles.
+
+
+def _function_of(hook: object) -> object:
+    """Looks through a `functools.partial`."""
+    return getattr(hook, "func", hook)
 
 
 def _package_of(hook: object) -> str:
-    return str(getattr(getattr(hook, "func", hook), "__module__", "")).partition(".")[0]
+    module_name = str(getattr(_function_of(hook), "__module__", ""))
+    return module_name.partition(".")[0]
 
 
 class Observed:
+    """Stands in for one hook. `changes` counts the calls in which that hook replaced or edited a tensor."""
+
     def __init__(self, hook: Callable[..., Any], *, before: bool) -> None:
-        self.hook, self._before, self.changes = hook, before, 0
+        """`before` says that it is a pre-hook, which can change a module's inputs and not its output."""
+        self.hook = hook
+        self.changes = 0
+        self._before = before
 
     def __call__(self, module: Any, *passed: Any) -> Any:
-        given = passed if self._before else passed[-1]
-        leaves = tree_leaves(given)
+        changeable = passed if self._before else passed[-1]
+        leaves = tree_leaves(changeable)
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-        # A tensor made in inference mode does not count its edits.
+        # A tensor counts its edits in `_version`. One made in inference mode does not, and is compared with a copy.
         marks = [tensor.clone() if tensor.is_inference() else tensor._version for tensor in tensors]
         result = self.hook(module, *passed)
-        replaced = result is not None and list(map(id, tree_leaves(result))) != list(map(id, leaves))
-        self.changes += replaced or any(
-            not torch.equal(tensor, mark) if tensor.is_inference() else tensor._version != mark
-            for tensor, mark in zip(tensors, marks, strict=True)
-        )
+        was_replaced = result is not None and list(map(id, tree_leaves(result))) != list(map(id, leaves))
+        if was_replaced or any(map(_was_edited, tensors, marks)):
+            self.changes += 1
         return result
 
     @property
     def name(self) -> str:
-        function = getattr(self.hook, "func", self.hook)
+        function = _function_of(self.hook)
         return getattr(function, "__qualname__", type(function).__name__)
 
 
+def _was_edited(tensor: torch.Tensor, mark: Any) -> bool:
+    if tensor.is_inference():
+        return not torch.equal(tensor, mark)
+    return tensor._version != mark
+
+
 class Hooks:
-    """The hooks that could change a model's KV. Those on its head, or after it has run, cannot."""
+    """The hooks that could change a model's KV. Those on its output head, or after the whole model, cannot."""
 
     def __init__(self, model: Any, modules: Iterable[Any], allowed: Iterable[Observed] = ()) -> None:
+        """The caller answers for the `allowed` hooks, so they are never reported."""
         head = model.get_output_embeddings()
-        inner = [module for module in modules if module is not head]
-        self._tables = [(module._forward_pre_hooks, True) for module in inner]
-        self._tables += [(module._forward_hooks, False) for module in inner if module is not model]
-        self._tables += [(torch_module._global_forward_pre_hooks, True), (torch_module._global_forward_hooks, False)]
-        self._allowed, self._next_id = set(allowed), -1
+        body = [module for module in modules if module is not head]
+        self._tables_before: list[_HookTable] = [module._forward_pre_hooks for module in body]
+        self._tables_before.append(torch_module._global_forward_pre_hooks)
+        self._tables_after: list[_HookTable] = [module._forward_hooks for module in body if module is not model]
+        self._tables_after.append(torch_module._global_forward_hooks)
+        self._allowed = set(allowed)
         self._observed: list[Observed] = []
+        # torch numbers all hooks of a process from one counter. This is its value at the last search.
+        self._searched_at: int | None = None
 
     def find(self) -> list[Observed]:
-        """Looks again only if torch has registered a hook anywhere since the last time."""
-        if self._next_id != RemovableHandle.next_id:
-            self._next_id, found = RemovableHandle.next_id, []
-            for table, before in self._tables:
-                for key, hook in list(table.items()) if table else ():
-                    if not isinstance(hook, Observed):
-                        if _package_of(hook) in _TRUSTED_PACKAGES:
-                            continue
-                        hook = table[key] = Observed(hook, before=before)
-                    found.append(hook)
+        """Wraps any new hooks, and returns all. It searches only if torch has registered a hook since the last time."""
+        if self._searched_at != RemovableHandle.next_id:
+            self._searched_at = RemovableHandle.next_id
+            found = _wrap_all(self._tables_before, before=True) + _wrap_all(self._tables_after, before=False)
             self._observed = [hook for hook in found if hook not in self._allowed]
         return self._observed
 
     @contextmanager
     def adding_ours(self) -> Iterator[None]:
-        """Hooks that are registered in this context are no reason to look again."""
+        """Hooks that are registered in this context do not cause another search."""
         self.find()
         yield
-        self._next_id = RemovableHandle.next_id
+        self._searched_at = RemovableHandle.next_id
 
     def remove_pefts(self) -> None:
         """PEFT adds hooks for one call with `adapter_names`, and leaves them on the model if that call raises."""
         self.find()
-        for table, _ in self._tables:
-            for key in [key for key, hook in table.items() if _package_of(getattr(hook, "hook", None)) == "peft"]:
-                del table[key]
-        self._next_id = -1
+        for table in (*self._tables_before, *self._tables_after):
+            for key, hook in list(table.items()):
+                if isinstance(hook, Observed) and _package_of(hook.hook) == "peft":
+                    del table[key]
+        self._searched_at = None
 
     def counts(self) -> dict[Observed, int]:
+        """How often each hook has changed a tensor so far. Give this to `changed_since` after the model has run."""
         return {hook: hook.changes for hook in self.find()}
 
     @staticmethod
     def changed_since(counts: dict[Observed, int]) -> str | None:
-        """Says which hook has changed a tensor."""
+        """A message that names a hook that has changed a tensor since `counts` were taken, if any has."""
         for hook, count in counts.items():
             if hook.changes != count:
                 return f"the forward hook {hook.name} changes the model's activations, which the cache cannot identify"
         return None
+
+
+def _wrap_all(tables: Iterable[_HookTable], *, before: bool) -> list[Observed]:
+    """Puts an `Observed` in the place of each hook that is not trusted. Returns those, and the earlier ones."""
+    found = []
+    for table in tables:
+        if not table:  # Nearly all are empty.
+            continue
+        for key, hook in list(table.items()):
+            if isinstance(hook, Observed):
+                found.append(hook)
+            elif _package_of(hook) not in _TRUSTED_PACKAGES:
+                table[key] = Observed(hook, before=before)
+                found.append(table[key])
+    return found

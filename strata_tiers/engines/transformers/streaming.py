@@ -14,20 +14,24 @@ from .layers import LayerCodec, Tensors, by_token, with_length
 
 
 class _Streamed(cache_utils.DynamicLayer):
-    """Keeps no rows itself. Only the layer that is being computed has its whole KV on the device."""
+    """A layer that keeps its rows in a live sequence. Only the layer being computed has all its KV on the device."""
 
     def attach(self, sequence: LiveSequence, codec: LayerCodec) -> None:
-        self._sequence, self._names, self._length = sequence, (codec.key_name, codec.value_name), sequence.tokens
+        self._sequence = sequence
+        self._key_name = codec.key_name
+        self._value_name = codec.value_name
+        self._length = sequence.tokens
         self.keys = self.values = None
         self.is_initialized = True
 
     def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
-        new = (key_states, value_states)
-        self._sequence.append(dict(zip(self._names, map(by_token, new), strict=True)))
+        """Append a step's rows, and return the keys and values of all tokens so far."""
+        self._sequence.append({self._key_name: by_token(key_states), self._value_name: by_token(value_states)})
         self._length += key_states.shape[2]
-        whole = tuple(with_length(states, 2, self._length) for states in new)
-        self._sequence.read(dict(zip(self._names, map(by_token, whole), strict=True)))
-        return whole
+        keys = with_length(key_states, self._length)
+        values = with_length(value_states, self._length)
+        self._sequence.read({self._key_name: by_token(keys), self._value_name: by_token(values)})
+        return keys, values
 
     def get_seq_length(self) -> int:
         return self._length
@@ -38,7 +42,7 @@ class _Streamed(cache_utils.DynamicLayer):
 
 
 class _StreamedCompressed(_Streamed, cache_utils.DynamicCompressedLayer):
-    """The indexer reads all its rows at each step, so those stay with the model."""
+    """Its compressed rows stay with the model, because the model's indexer reads them all at each step."""
 
     is_croppable = False
 
@@ -56,44 +60,51 @@ _STREAMED = {
 }
 
 
+def _streamed_like(stock: Any, sequence: LiveSequence, codec: LayerCodec) -> Any:
+    """The streamed layer that takes the place of a stock one, and takes over its state."""
+    layer = _STREAMED[type(stock)]()
+    for name, value in vars(stock).items():
+        setattr(layer, name, value)
+    layer.attach(sequence, codec)
+    if sequence.tokens:
+        codec.make_compressed_room(layer, sequence.tokens)
+    return layer
+
+
 class StreamingCache(cache_utils.Cache):
     """Made by `CachedModel.restore(..., stream=True)`. Recurrent and sliding layers are the stock ones."""
 
     def __init__(self, sequence: LiveSequence, codec: Codec, layers: Sequence[Any]) -> None:
-        self._sequence, self._codec, self._stored_tokens = sequence, codec, sequence.tokens
-        streamed = []
-        for layer_codec, layer in zip(codec.layers, layers, strict=True):
-            if layer_codec.has_rows:
-                stock, layer = layer, _STREAMED[type(layer)]()
-                for name, value in vars(stock).items():
-                    setattr(layer, name, value)
-                layer.attach(sequence, layer_codec)
-                if sequence.tokens:
-                    layer_codec.make_compressed_room(layer, sequence.tokens)
-            streamed.append(layer)
-        super().__init__(layers=streamed)
+        self._sequence = sequence
+        self._codec = codec
+        self._stored_tokens = sequence.tokens  # How far the sequence has the rows that stay with the model.
+        own_layers = [
+            _streamed_like(layer, sequence, layer_codec) if layer_codec.has_rows else layer
+            for layer_codec, layer in zip(codec.layers, layers, strict=True)
+        ]
+        super().__init__(layers=own_layers)
         if sequence.tokens:
-            sequence.read(codec.unstreamed_rows(streamed, sequence.tokens))
+            sequence.read(codec.unstreamed_rows(own_layers, sequence.tokens))
 
     def _peaks(self, start: int, end: int) -> Tensors:
-        """Each part's largest value in a range of tokens, which is NaN if any is."""
+        """Each part's largest value in a range of tokens, which is NaN if any value is.
+
+        The parts are read one at a time, because they need not all fit on the device.
+        """
         peaks = {}
         for name, part in self._codec.layout.per_token.items():
-            rows = slice(start // part.every, end // part.every)
-            if rows.start < rows.stop:
-                device = "cpu" if part.stage is None else torch.device("cuda", part.stage)
-                out = torch.empty(
-                    (rows.stop - rows.start, *part.shape), dtype=getattr(torch, part.dtype), device=device
-                )
-                self._sequence.read({name: out}, rows)
-                peaks[name] = out.amax()
+            first_row = start // part.every
+            end_row = end // part.every
+            if first_row >= end_row:
+                continue
+            device = "cpu" if part.stage is None else torch.device("cuda", part.stage)
+            rows = torch.empty((end_row - first_row, *part.shape), dtype=getattr(torch, part.dtype), device=device)
+            self._sequence.read({name: rows}, slice(first_row, end_row))
+            peaks[name] = rows.amax()
         return peaks
 
     def _catch_up(self, tokens: int) -> None:
-        """Append the rows that the model keeps for itself, as a park needs every part."""
-        parts, start = self._codec.layout.per_token, self._stored_tokens
+        """Append the new rows of the parts that stay with the model, because a park needs every part."""
         rows = self._codec.unstreamed_rows(self.layers, tokens)
-        self._sequence.append(
-            {name: own[start // parts[name].every : tokens // parts[name].every] for name, own in rows.items()}
-        )
-        self._stored_tokens = max(start, tokens)
+        self._sequence.append(self._codec.cut(rows, self._stored_tokens, tokens))
+        self._stored_tokens = max(self._stored_tokens, tokens)

@@ -30,13 +30,20 @@ class Engine(NamedTuple):
     model: Any
     codec: Codec
     guard: Guard
-    own_keywords: set[str]
-    stable_length: int
+    own_keywords: set[str]  # Those that the model itself adds to a step.
+    stable_length: int  # Past so many tokens, the model's RoPE makes a token's KV depend on what follows it.
 
 
 def _first_with_nans(tensors: Tensors) -> str | None:
-    peaks = {name: each.amax() for name, each in tensors.items() if each.is_floating_point() and each.numel()}
-    return next((name for name, peak in peaks.items() if peak.isnan()), None)
+    """The name of the first tensor that has a NaN, which makes its largest value NaN too."""
+    peaks = {}
+    for name, tensor in tensors.items():  # All are launched before the first is awaited.
+        if tensor.is_floating_point() and tensor.numel():
+            peaks[name] = tensor.amax()
+    for name, peak in peaks.items():
+        if peak.isnan():
+            return name
+    return None
 
 
 class Turn:
@@ -48,69 +55,131 @@ class Turn:
     def __init__(
         self, engine: Engine, version: Version, cache: TieredCache, prompt: Inputs, salt: Salt, stream: bool
     ) -> None:
-        self._engine, self._cache, self._codec, self._prompt, self._salt = engine, cache, engine.codec, prompt, salt
-        self._close: Callable[[], None] = lambda: None
-        self._title: Callable[[], str | None] = lambda: None  # Finding it may wait until after the first token.
-        codec, room = self._codec, 0 if stream else prompt.length
-        layers = codec.blank_layers(room)
-        if stream:
-            sequence = cache.open(prompt.tokens, codec.state(layers), media=prompt.media, salt=salt)
-            self.restored, self._close = sequence.restored, sequence.close
-        else:
-            rows, state = codec.rows(layers, room), codec.state(layers)
-            self.restored = cache.restore(prompt.tokens, rows, state, media=prompt.media, salt=salt, by_layer=True)
-        codec.trim(layers, self.restored.tokens)
-        if self.restored.tokens and not stream:
-            hold_until_arrived(codec, layers, self.restored)
-        layers = layers if self.restored.tokens else codec.fresh_layers()
-        self._kv = StreamingCache(sequence, codec, layers) if stream else codec.as_cache(layers)
-        self._base: Restored | Parked = self.restored
-        self._finite_tokens = self.restored.tokens  # The rows before this are known to have no NaN.
-        self._checkpoints: list[int] = []
+        self._engine = engine
+        self._codec = engine.codec
+        self._cache = cache
+        self._prompt = prompt
+        self._salt = salt
+        # The title is found only when a park needs it, which may be after the first token.
+        self._title: Callable[[], str | None] = lambda: None
+        self._kv = self._open_stream() if stream else self._restore()  # The transformers cache that the model runs on.
+        self._base: Restored | Parked = self.restored  # What the next park continues.
+        self._finite_tokens = self.restored.tokens  # The rows before this token are known to have no NaN.
+        self._checkpoints: list[int] = []  # Where `_prefill` has parked.
         self._watch = Watch(
-            engine.model, engine.guard, version, prompt, self._kv, self.restored.tokens, engine.own_keywords,
-            engine.stable_length,
-        )  # fmt: skip
+            engine.model,
+            engine.guard,
+            version,
+            prompt,
+            self._kv,
+            restored_tokens=self.restored.tokens,
+            own_keywords=engine.own_keywords,
+            stable_length=engine.stable_length,
+        )
+
+    def park(self, output: Any = None) -> Parked | None:
+        """End the turn, and keep it. Without `generate`'s result, as after an interrupt, only the prompt is kept.
+
+        Returns None if there was nothing right to keep.
+        """
+        with self:
+            if output is None:
+                return self._park_prompt()
+            return self._park_output(output)
+
+    def __enter__(self) -> Turn:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._watch.close()
+        if isinstance(self._kv, StreamingCache):
+            self._kv._sequence.close()
+
+    # Before the caller generates.
+
+    def _restore(self) -> Any:
+        """Sets `restored`, and returns a stock cache that holds those tokens."""
+        prompt = self._prompt
+        layers = self._codec.blank_layers(prompt.length)
+        rows = self._codec.rows(layers, prompt.length)
+        state = self._codec.state(layers)
+        self.restored = self._cache.restore(
+            prompt.tokens, rows, state, media=prompt.media, salt=self._salt, by_layer=True
+        )
+        if not self.restored.tokens:
+            return self._codec.as_cache(self._codec.fresh_layers())
+        self._codec.trim(layers, self.restored.tokens)
+        hold_until_arrived(self._codec, layers, self.restored)
+        return self._codec.as_cache(layers)
+
+    def _open_stream(self) -> StreamingCache:
+        """Like `_restore`, but only the state is copied into the layers. The rows stay in a live sequence."""
+        prompt = self._prompt
+        layers = self._codec.blank_layers(tokens=0)
+        sequence = self._cache.open(prompt.tokens, self._codec.state(layers), media=prompt.media, salt=self._salt)
+        self.restored = sequence.restored
+        if not self.restored.tokens:
+            return StreamingCache(sequence, self._codec, self._codec.fresh_layers())
+        self._codec.trim(layers, self.restored.tokens)
+        return StreamingCache(sequence, self._codec, layers)
 
     def _prefill(self, stops: list[int], kept: int) -> None:
-        prompt, model, position = self._prompt, self._engine.model, self.restored.tokens
-        last_only = {"logits_to_keep": 1} if stops and model._supports_logits_to_keep() else {}
+        """Read the prompt up to each of `stops` and park there, then set `inputs` for the rest of the prompt.
+
+        The state at the stop `kept` is never thinned out.
+        """
+        prompt = self._prompt
+        model = self._engine.model
+        position = self.restored.tokens
         for stop in stops:
-            run_piece(model, prompt.ids[:, :stop], position, self._kv, prompt.keywords(position, stop) | last_only)
+            keywords = prompt.keywords(position, stop)
+            if model._supports_logits_to_keep():
+                keywords["logits_to_keep"] = 1  # None are needed, but 0 would mean all.
+            run_piece(model, prompt.ids[:, :stop], position, self._kv, keywords)
             if self._park(prompt.tokens[:stop], keep=stop == kept):
                 self._checkpoints.append(stop)
             position = stop
         self.inputs = {"input_ids": prompt.ids, "cache": self._kv, **prompt.keywords(position, prompt.length)}
-        if model.generation_config.cache_implementation:
+        if model.generation_config.cache_implementation:  # `generate` refuses that setting beside a given cache.
             self.inputs["cache_implementation"] = None
 
-    def _new_rows(self, tokens: int) -> Tensors:
-        if isinstance(self._kv, StreamingCache):
-            return self._kv._peaks(self._finite_tokens, tokens)
-        parts, rows = self._codec.layout.per_token, self._codec.rows(self._kv.layers, tokens)
-        return {
-            name: own[self._finite_tokens // parts[name].every : tokens // parts[name].every]
-            for name, own in rows.items()
-        }
+    # Parking.
 
-    def _park(self, tokens: Any, keep: bool = False) -> Parked | None:
-        codec, layers, media = self._codec, self._kv.layers, self._prompt.media_before(len(tokens))
-        if isinstance(self._kv, StreamingCache):
-            self._kv._catch_up(len(tokens))
-        state = codec.state(layers)
-        if name := _first_with_nans(self._new_rows(len(tokens)) | (state or {})):
-            log.warning("not parking %d tokens: the model computed NaNs in %s", len(tokens), name)
+    def _park_prompt(self) -> Parked | None:
+        # Rows can be cut back to the prompt's end, but a state may have moved past it.
+        has_state = bool(self._codec.layout.per_state)
+        if self._watch.fault or has_state or len(self._watch.seen) < self._prompt.length:
             return None
-        self._finite_tokens = len(tokens)
-        if isinstance(self._kv, StreamingCache):
-            return self._kv._sequence.park(tokens, state, media=media, keep=keep, title=self._title())
-        rows = codec.rows(layers, len(tokens))
-        self._base = self._cache.park(
-            tokens, rows, state, media=media, salt=self._salt, base=self._base, keep=keep, title=self._title()
-        )
-        return self._base
+        self._require_same_model()
+        return self._park(self._prompt.tokens)
+
+    def _park_output(self, output: Any) -> Parked | None:
+        watch = self._watch
+        if watch.fault:
+            raise UsageError(f"this turn was stopped: {watch.fault}")
+        sequences = getattr(output, "sequences", output)
+        if not isinstance(sequences, torch.Tensor) or sequences.ndim != 2 or sequences.shape[0] != 1:
+            raise UsageError("park takes the result of generate for one sequence")
+        tokens = sequences[0].cpu().numpy()
+        cached_tokens = int(self._kv.get_seq_length())
+        seen = watch.seen[:cached_tokens]
+
+        # Some models drop their cache at the stable length, so the watch may not have seen the turn pass it.
+        has_outgrown = watch.has_outgrown or len(tokens) - 1 > self._engine.stable_length
+        is_all_seen = len(seen) == cached_tokens and cached_tokens >= self._prompt.length
+        # The last token was sampled but never run, so the cache may be one token short.
+        ends_with_cache = len(tokens) - cached_tokens in (0, 1)
+        has_right_length = has_outgrown or (is_all_seen and ends_with_cache)
+        if not has_right_length or not np.array_equal(tokens[: len(seen)], seen):
+            raise UsageError("this is not the result of generate(**turn.inputs) for this turn")
+
+        self._require_same_model()
+        if has_outgrown and self._codec.layout.per_state:  # The state has moved past the last token that may be kept.
+            return None
+        return self._park(tokens[: len(seen)])
 
     def _require_same_model(self) -> None:
+        """Compares all of the weights. If the model has changed, this turn's checkpoints are dropped too."""
         try:
             self._engine.guard.require_same(self._watch.version, thorough=True)
         except UsageError:
@@ -119,37 +188,28 @@ class Turn:
                 self._cache.drop(self._prompt.tokens[:first], media=self._prompt.media_before(first), salt=self._salt)
             raise
 
-    def park(self, output: Any = None) -> Parked | None:
-        """End the turn, and keep it. Without `generate`'s result, as after an interrupt, only the prompt is kept.
+    def _park(self, tokens: Any, keep: bool = False) -> Parked | None:
+        """Park the rows of `tokens` with the model's present state. Returns None if either has a NaN."""
+        length = len(tokens)
+        media = self._prompt.media_before(length)
+        if isinstance(self._kv, StreamingCache):
+            self._kv._catch_up(length)
+        state = self._codec.state(self._kv.layers)
+        if name := _first_with_nans(self._unchecked_rows(length) | (state or {})):
+            log.warning("not parking %d tokens: the model computed NaNs in %s", length, name)
+            return None
+        self._finite_tokens = length
 
-        Returns None if there was nothing right to keep.
-        """
-        prompt, watch, has_state = self._prompt, self._watch, bool(self._codec.layout.per_state)
-        with self:
-            if output is None:
-                if watch.fault or has_state or len(watch.seen) < prompt.length:
-                    return None
-                self._require_same_model()
-                return self._park(prompt.tokens)
-            if watch.fault:
-                raise UsageError(f"this turn was stopped: {watch.fault}")
-            sequences = getattr(output, "sequences", output)
-            if not isinstance(sequences, torch.Tensor) or sequences.ndim != 2 or sequences.shape[0] != 1:
-                raise UsageError("park takes the result of generate for one sequence")
-            tokens, length = sequences[0].cpu().numpy(), int(self._kv.get_seq_length())
-            seen = watch.seen[:length]
-            # Some models drop their cache at that length, so the watch may not have seen it pass.
-            has_outgrown = watch.has_outgrown or len(tokens) - 1 > self._engine.stable_length
-            # The last token was sampled but never run, so the cache is one short.
-            is_whole = has_outgrown or (len(seen) == length >= prompt.length and 0 <= len(tokens) - length <= 1)
-            if not is_whole or not np.array_equal(tokens[: len(seen)], seen):
-                raise UsageError("this is not the result of generate(**turn.inputs) for this turn")
-            self._require_same_model()
-            return None if has_outgrown and has_state else self._park(tokens[: len(seen)])
+        if isinstance(self._kv, StreamingCache):
+            return self._kv._sequence.park(tokens, state, media=media, keep=keep, title=self._title())
+        rows = self._codec.rows(self._kv.layers, length)
+        self._base = self._cache.park(
+            tokens, rows, state, media=media, salt=self._salt, base=self._base, keep=keep, title=self._title()
+        )
+        return self._base
 
-    def __enter__(self) -> Turn:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._watch.close()
-        self._close()
+    def _unchecked_rows(self, end: int) -> Tensors:
+        """The rows up to `end` that have not been searched for NaNs. Of streamed rows, only their largest values."""
+        if isinstance(self._kv, StreamingCache):
+            return self._kv._peaks(self._finite_tokens, end)
+        return self._codec.cut(self._codec.rows(self._kv.layers, end), self._finite_tokens, end)
