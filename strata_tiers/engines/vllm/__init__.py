@@ -8,11 +8,12 @@ __all__ = ["StrataTier"]
 
 
 def __getattr__(name: str) -> Any:
+    """Imports the tier, and with it vLLM, only when it is asked for."""
     if name != "StrataTier":
         raise AttributeError(name)
     from .startup import check_version
 
-    check_version()  # Before the import that another version would break less clearly.
+    check_version()  # With an unsupported vLLM, the import below would fail with a less helpful message.
     from .tier import StrataTier
 
     return StrataTier

@@ -10,6 +10,7 @@ import json
 import logging
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from ...config import Config
@@ -35,23 +36,37 @@ _SETTINGS = (
     "remote_min_tokens",
     "remote_timeout_s",
 )
-_FILE_TIER_SETTINGS = ("n_read_threads", "n_write_threads", "locality")  # Accepted, so that a config carries over.
-# What changes the KV's bytes, or their meaning, and is not in vLLM's keys.
+# vLLM's own file tier has these. They are accepted and ignored, so that a config carries over.
+_FILE_TIER_SETTINGS = ("n_read_threads", "n_write_threads", "locality")
+# The settings that change the KV's bytes or their meaning, and are not in vLLM's keys, by the config that has them.
+# Their order is part of the identity.
 _KV_SETTINGS = {
     "model": (
-        "dtype", "quantization", "quantization_config", "disable_sliding_window", "model_impl",
-        "model_class_overrides", "code_revision",
+        "dtype",
+        "quantization",
+        "quantization_config",
+        "disable_sliding_window",
+        "model_impl",
+        "model_class_overrides",
+        "code_revision",
     ),
     "cache": (
-        "cache_dtype", "kv_cache_dtype_skip_layers", "kv_sharing_fast_prefill", "mamba_cache_dtype",
-        "mamba_ssm_cache_dtype", "mamba_cache_mode", "use_replayssm", "replayssm_buffer_len",
+        "cache_dtype",
+        "kv_cache_dtype_skip_layers",
+        "kv_sharing_fast_prefill",
+        "mamba_cache_dtype",
+        "mamba_ssm_cache_dtype",
+        "mamba_cache_mode",
+        "use_replayssm",
+        "replayssm_buffer_len",
     ),
     "media": ("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate", "video_pruning_method"),
-}  # fmt: skip
+}
 _PARALLEL_SPLIT = ("tp_size", "pp_size", "pcp_size", "dcp_size", "world_size")
 
 
 def release() -> str:
+    """vLLM's version without its patch number, as in "0.35"."""
     try:
         version = importlib.import_module("vllm").__version__
     except ImportError as error:
@@ -65,29 +80,32 @@ def check_version() -> None:
 
 
 def tier_config(settings: Mapping[str, Any], chunk_bytes: int) -> Config:
-    own = {
-        "directory" if name == "root_dir" else name: value
-        for name, value in settings.items()
-        if name not in _FILE_TIER_SETTINGS
-    }
-    for name in own.keys() - set(_SETTINGS):
-        close = difflib.get_close_matches(name, _SETTINGS, 1)
-        raise ConfigError(
-            f"StrataTier has no setting {name!r}; "
-            + (f"did you mean {close[0]!r}?" if close else f"it has {_SETTINGS}")
-        )
+    """`settings` are the tier's entry in vLLM's config. `chunk_bytes` is the size of what vLLM offloads at a time."""
+    own = {}
+    for given_name, value in settings.items():
+        if given_name in _FILE_TIER_SETTINGS:
+            continue
+        name = "directory" if given_name == "root_dir" else given_name  # The file tier's name for it.
+        if name not in _SETTINGS:
+            close = difflib.get_close_matches(name, _SETTINGS, n=1)
+            hint = f"did you mean {close[0]!r}?" if close else f"it has {_SETTINGS}"
+            raise ConfigError(f"StrataTier has no setting {name!r}; {hint}")
+        own[name] = value
     if not own.get("directory"):
         raise ConfigError('StrataTier needs a "directory"')
-    # vLLM has the RAM tier. A new directory's block is one of its chunks, so that nothing is padding.
+    # A new directory's block is one of vLLM's chunks, so that nothing is padding.
     own.setdefault("block", chunk_bytes)
-    config = Config(ram=0, vram=0, **own)
+    config = Config(ram=0, vram=0, **own)  # vLLM has those two tiers itself.
     if config.disk == 0:
         raise ConfigError("StrataTier is a disk tier: disk cannot be 0")
     return config
 
 
 def engine_config() -> Any:
-    """vLLM's whole config. It gives a tier only the model's name, but the connector that makes the tier has it all."""
+    """vLLM's whole config, found in the local variables of a caller.
+
+    vLLM gives a tier only the model's name, but the connector that is making the tier has the whole config.
+    """
     frame = inspect.currentframe()
     while frame and not hasattr(frame.f_locals.get("vllm_config"), "model_config"):
         frame = frame.f_back
@@ -101,8 +119,9 @@ def warn_of_unstable_keys(engine: Any) -> None:
     if not algorithm.startswith("sha256") and "PYTHONHASHSEED" not in os.environ:
         log.warning(
             "with %s, vLLM's keys differ after each restart and nothing on disk will be found: "
-            "set PYTHONHASHSEED=0, or use --prefix-caching-hash-algo sha256", algorithm,
-        )  # fmt: skip
+            "set PYTHONHASHSEED=0, or use --prefix-caching-hash-algo sha256",
+            algorithm,
+        )
 
 
 def _refuse_unsafe_settings(engine: Any, parallel: Any, config: Config) -> None:
@@ -118,7 +137,8 @@ def _refuse_unsafe_settings(engine: Any, parallel: Any, config: Config) -> None:
             "counter, so after a restart one image would get another's KV: leave out either flag"
         )
     nodes = getattr(getattr(engine, "parallel_config", None), "nnodes_within_dp", None) or 1
-    if nodes > 1 or (getattr(parallel, "local_world_size", None) or parallel.world_size) != parallel.world_size:
+    local_ranks = getattr(parallel, "local_world_size", None) or parallel.world_size
+    if nodes > 1 or local_ranks != parallel.world_size:
         raise ConfigError("StrataTier sees only its own node's memory, and this engine has ranks on several nodes")
 
 
@@ -126,23 +146,36 @@ def _uses_long_rope(model: Any) -> bool:
     return "longrope" in str(getattr(model.hf_text_config, "rope_parameters", None))
 
 
+def _weight_files(engine: Any, config: Config) -> list[Path]:
+    """The model's files, and then those of its draft model, whose KV is offloaded with the model's own."""
+    vouched_for = bool(config.identity_text)
+    files = loaded_files(engine.model_config, engine.load_config, vouched_for=vouched_for)
+    if draft := getattr(engine.speculative_config, "draft_model_config", None):
+        files += loaded_files(draft, engine.load_config, vouched_for=vouched_for)
+    return files
+
+
+def _kv_settings(engine: Any) -> dict[str, list[object]]:
+    model = engine.model_config
+    owners = {"model": model, "cache": engine.cache_config, "media": model.multimodal_config}
+    return {kind: [getattr(owners[kind], name, None) for name in names] for kind, names in _KV_SETTINGS.items()}
+
+
 def model_identity(engine: Any, offloading: Any, chunk_bytes: int, config: Config) -> Identity:
+    """All that decides a chunk's bytes beside its key. `offloading` is the config that vLLM gives a tier."""
     model = engine.model_config
     _refuse_unsafe_settings(engine, offloading.parallel, config)
-    models = filter(None, (model, getattr(engine.speculative_config, "draft_model_config", None)))
-    vouched_for = bool(config.identity_text)
-    files = [path for each in models for path in loaded_files(each, engine.load_config, vouched_for=vouched_for)]
+    files = _weight_files(engine, config)
     hf_config = {
         name: value
         for name, value in model.hf_config.to_dict().items()
         if name not in ("_name_or_path", "transformers_version")
     }
-    owners = {"model": model, "cache": engine.cache_config, "media": model.multimodal_config}
     settings = {
         # The bytes are in whatever form this release's attention backend keeps them.
         "vllm": [release(), engine.device_config.device_type, getattr(engine.attention_config, "backend", None)],
         "config": hf_config,
-        **{kind: [getattr(owners[kind], name, None) for name in names] for kind, names in _KV_SETTINGS.items()},
+        **_kv_settings(engine),
         # vLLM chooses LongRoPE's factors by the longest context that it will serve.
         "context": model.max_model_len if _uses_long_rope(model) else None,
         "kv": [offloading.model.dtype, chunk_bytes, dataclasses.asdict(offloading.cache), offloading.kv_cache_layout],
@@ -151,4 +184,6 @@ def model_identity(engine: Any, offloading: Any, chunk_bytes: int, config: Confi
         "layout": [offloading.replicated_layout, offloading.canonical_layout],
         **unusual_settings(engine),
     }
-    return Identity.from_files(files, engine=json.dumps(settings, sort_keys=True, default=str))._named(model.model)
+    # As text, because vLLM's configs hold dtypes and enums, which JSON values may not.
+    settings_text = json.dumps(settings, sort_keys=True, default=str)
+    return Identity.from_files(files, engine=settings_text)._named(model.model)
