@@ -26,13 +26,21 @@ async def read(connection: Connection, slot: int, tokens: Tokens, adapters: Adap
 
     It is streamed with its progress, because the engine notices a closed connection when it writes to it.
     """
-    body = {
-        "prompt": tokens.ids.tolist(), "id_slot": slot, "n_predict": 0, "cache_prompt": True, "n_cache_reuse": 0,
-        "stream": True, "return_progress": True, "response_fields": ["timings"],
-        # It samples one token all the same. Version 2 answers with an error if that is only a part of a character.
+    body: Json = {
+        "prompt": tokens.ids.tolist(),
+        "id_slot": slot,
+        "n_predict": 0,
+        "cache_prompt": True,
+        "n_cache_reuse": 0,
+        "stream": True,
+        "return_progress": True,
+        "response_fields": ["timings"],
+        # The engine samples one token all the same, and version 2 answers with an error if that is half a character.
         "logit_bias": [["a", 1000]],
-    }  # fmt: skip
-    content = await connection.fetch("POST", "/completion", body | ({"lora": adapters} if adapters else {}))
+    }
+    if adapters:
+        body["lora"] = adapters
+    content = await connection.fetch("POST", "/completion", body)
     events = [line.removeprefix(_EVENT) for line in content.splitlines() if line.startswith(_EVENT)]
     last = json.loads(events[-1].decode(errors="replace")) if events else {}
     if "timings" not in last:

@@ -14,10 +14,10 @@ from ..servers.tokens import Tokens
 from . import mapping
 from .gguf import Window
 from .roles import Arrays, Role, roles_of
-from .sections import Array, Kind, Section, UnknownLayout, size_of
+from .sections import Array, Section, SectionKind, UnknownLayout, size_of
 from .slot_file import Checkpoint, SlotFile, parse
 
-_SORT_BYTES = 16 << 20
+_SORT_BYTES = 16 << 20  # The most that sorting copies at a time.
 # A layout needs a part with a row for each token, so a purely recurrent model gets this one, of a zero byte.
 _NOTHING = "nothing"
 _DRAFTER = "drafter"
@@ -28,8 +28,8 @@ class UnexpectedWindow(UnknownLayout):
 
 
 @dataclass(frozen=True)
-class Snapshot:
-    """A slot after some of its tokens."""
+class SlotSnapshot:
+    """A slot after some of its tokens, as the arrays of the layout."""
 
     tokens: Tokens
     kv: Arrays = field(default_factory=dict)
@@ -40,7 +40,7 @@ class Snapshot:
 
 
 def has_gaps(sections: Sequence[Section]) -> bool:
-    """Whether any is DeepSeek V4's, or has no layers or an empty tensor.
+    """Whether any section is DeepSeek V4's, or has no layers or an empty tensor.
 
     The first release could not read such sections. What it stored for those models is named accordingly.
     """
@@ -52,7 +52,7 @@ def has_gaps(sections: Sequence[Section]) -> bool:
 
 def _is_placeholder(section: Section) -> bool:
     """An MTP head's recurrent section, which has a position and no state."""
-    return section.kind is Kind.RECURRENT and not section.tensors
+    return section.kind is SectionKind.RECURRENT and not section.tensors
 
 
 def _digest(sections: Sequence[Section]) -> str:
@@ -69,9 +69,13 @@ def _sort(section: Section) -> None:
     if cells is None:
         return
     # Under M-RoPE an image's cells share a position, and go by y and x. The last key is the one that counts most.
-    order = np.lexsort(cells[:, [2, 3, 0] if cells.shape[1] > 3 else [0]].T)
+    has_x_and_y = cells.shape[1] > 3
+    sort_keys = [2, 3, 0] if has_x_and_y else [0]
+    order = np.lexsort(cells[:, sort_keys].T)
     moved = np.flatnonzero(order != np.arange(len(order)))
-    for array in section.arrays if len(moved) else ():
+    if len(moved) == 0:
+        return
+    for array in section.arrays:
         columns = max(1, _SORT_BYTES // (len(moved) * array.itemsize))
         for first in range(0, array.shape[1], columns):
             array[moved, first : first + columns] = array[order[moved], first : first + columns]
@@ -82,16 +86,19 @@ def _padded(array: Array, rows: int) -> Array:
 
 
 class Codec:
+    """Knows the files of one run of an engine. The target is its main model, as opposed to its draft model."""
+
     def __init__(self, probe: SlotFile, window: Window | None) -> None:
         """`probe` shows the engine's shapes. `window` is given if one of its sections is a sliding window."""
-        for section in (*probe.sections, *(probe.draft.sections if probe.draft else ())):
+        for section in (*probe.sections, *_draft_sections(probe)):
             _sort(section)
         self.digest = _digest(probe.sections)
         self._like = probe.without_data()
         self._target = roles_of("", self._like.sections, window)
         self._states = [role for role in self._target if role.is_state]
         self.has_state = bool(self._states)
-        self._draft, self._drafter_bytes = self._draft_roles(probe), 0
+        self._draft = self._draft_roles(probe)
+        self._drafter_bytes = 0
         # The drafter's state only improves the first draft after a restore. Adding it for a draft that the first
         # release left out would change the layout, and so void what that release stored.
         if probe.draft and self.has_state and not has_gaps(probe.draft.sections):
@@ -102,6 +109,7 @@ class Codec:
         self.layout = self._layout()
 
     def _draft_roles(self, probe: SlotFile) -> list[Role] | None:
+        """None if there is no draft model, or if its KV cannot be kept."""
         if not probe.draft or not self._like.draft:
             return None
         # Optional parts are no part of a key. So with another draft model, only the draft's rows miss.
@@ -112,12 +120,13 @@ class Codec:
         if any(role.is_state for role in roles) and not self.has_state:
             return None  # A state would cost a model that has none all of its shorter prefixes.
         for checkpoint in probe.checkpoints:
-            if checkpoint.draft and any(each.kind is Kind.ATTENTION for each in checkpoint.draft.sections):
+            if checkpoint.draft and any(each.kind is SectionKind.ATTENTION for each in checkpoint.draft.sections):
                 return None  # It has a sliding window, whose size we do not know.
         return roles
 
     def _layout(self) -> Layout:
-        per_token, per_state = {}, {}
+        per_token = {}
+        per_state = {}
         draft = self._draft or []
         for role in (*self._target, *draft):
             for name, array in role.named(role.like.arrays).items():
@@ -142,8 +151,8 @@ class Codec:
 
     # From a file.
 
-    def snapshot(self, file: SlotFile, limit: int) -> Snapshot | None:
-        """The longest that the file has of at most `limit` tokens."""
+    def snapshot(self, file: SlotFile, limit: int) -> SlotSnapshot | None:
+        """The longest snapshot that the file has of at most `limit` tokens."""
         if [section.shape for section in file.sections] != [role.like.shape for role in self._target]:
             raise UnknownLayout("its sections differ from those of the first file")
         limit = min(limit, len(file.tokens))
@@ -163,32 +172,36 @@ class Codec:
             return True
         if not self.has_only_windows or file.tokens.media:
             return False
-        windows = [pair for pair in zip(self._target, file.sections, strict=False) if pair[0].window]
-        return all(np.isin(role.positions(tokens), section.positions).all() for role, section in windows)
+        for role, section in zip(self._target, file.sections, strict=False):
+            if role.window and not np.isin(role.positions(tokens), section.positions).all():
+                return False
+        return True
 
     def _end_of(self, file: SlotFile, tokens: int) -> Checkpoint:
         """The file's own states as one more checkpoint."""
         states = [section for role, section in zip(self._target, file.sections, strict=True) if role.is_state]
         draft = file.draft
         if draft:
-            draft = replace(draft, sections=[each for each in draft.sections if each.kind is Kind.RECURRENT])
+            draft = replace(draft, sections=[each for each in draft.sections if each.kind is SectionKind.RECURRENT])
         return Checkpoint(tokens, states, draft)
 
-    def _snapshot_at(self, file: SlotFile, point: Checkpoint) -> Snapshot | None:
+    def _snapshot_at(self, file: SlotFile, point: Checkpoint) -> SlotSnapshot | None:
         tokens = file.tokens.cut(0, point.tokens)
         self._check_windows(file)
         snapshot = _cut(self._target, file.sections, point.sections, tokens)
-        if snapshot and self._draft is not None and file.draft and point.draft:
+        if snapshot is None:
+            return None
+        if self._draft is not None and file.draft and point.draft:
             if draft := _cut(self._draft, _real(file.draft.sections), _real(point.draft.sections), tokens):
                 snapshot.kv.update(draft.kv)
                 snapshot.state.update(draft.state)
             if self._drafter_bytes and len(point.draft.drafter) == self._drafter_bytes:
                 snapshot.state[_DRAFTER] = point.draft.drafter
-        return snapshot and self._completed(snapshot)
+        return self._completed(snapshot)
 
     def _check_windows(self, file: SlotFile) -> None:
         for role, section in zip(self._target, file.sections, strict=True):
-            if section.kind is not Kind.ATTENTION:
+            if section.kind is not SectionKind.ATTENTION:
                 continue
             if not role.window and section.positions.min() != 0:
                 raise UnexpectedWindow("it has a sliding window of unknown size")
@@ -196,7 +209,7 @@ class Codec:
             if role.window and file.version >= 4 and len(section.positions) > role.state_rows:
                 raise UnknownLayout("its sliding window is larger than the model says")
 
-    def _completed(self, snapshot: Snapshot) -> Snapshot:
+    def _completed(self, snapshot: SlotSnapshot) -> SlotSnapshot:
         """Add zeros for a draft's state that is not there, and for the rows of a model that has none."""
         for name, part in self.layout.per_state.items():
             if name not in snapshot.state:
@@ -209,12 +222,13 @@ class Codec:
 
     def rebuild(self, path: Path, tokens: Tokens, with_draft: bool, fill: Callable[[Arrays, Arrays], None]) -> Array:
         """Write the file of some tokens. `fill` is given its rows and its state to fill, mostly as views of it."""
-        like, length = self._like, len(tokens)
+        like = self._like
+        length = len(tokens)
         pieces = list(like.blank(tokens, [role.rows(length) for role in self._target]))
         if self._needs_checkpoint(tokens):
             pieces += like.blank_checkpoint(length, length - 1, [role.rows(length) for role in self._states])
         if with_draft and self._draft is not None and like.draft:
-            counts = [length if each.kind is Kind.ATTENTION else 1 for each in like.draft.sections]
+            counts = [length if each.kind is SectionKind.ATTENTION else 1 for each in like.draft.sections]
             pieces += like.blank_draft(counts, self._drafter_bytes)
         data = mapping.create(path, pieces)
         self._fill(parse(data), fill)
@@ -232,7 +246,9 @@ class Codec:
         return self.has_only_windows and all(role.rows(len(tokens)) < role.state_rows for role in self._states)
 
     def _fill(self, file: SlotFile, fill: Callable[[Arrays, Arrays], None]) -> None:
-        snapshot, short_windows = Snapshot(file.tokens), Arrays()
+        """Has `fill` write into a blank file, and then copies the state to wherever else the file needs it."""
+        snapshot = SlotSnapshot(file.tokens)
+        short_windows: Arrays = {}
         pairs = list(zip(self._target, file.sections, strict=True))
         if file.draft:
             pairs += zip(self._draft or (), _real(file.draft.sections), strict=True)
@@ -240,7 +256,7 @@ class Codec:
                 snapshot.state[_DRAFTER] = file.draft.drafter
         for role, section in pairs:
             if role.window and len(section.positions) < role.state_rows:
-                short_windows |= role.named(section.arrays)  # Their states are filled elsewhere, and then cut.
+                short_windows |= role.named(section.arrays)  # A whole state would not fit, so it is copied later.
             else:
                 snapshot.add(role, role.named(section.arrays))
         self._completed(snapshot)
@@ -251,7 +267,7 @@ class Codec:
                 copies += role.named(section.arrays).items()
         for name, array in copies:
             array[:] = snapshot.state[name][: len(array)]
-        for section in file.draft.sections if file.draft else ():
+        for section in _draft_sections(file):
             if _is_placeholder(section):
                 section.positions[:] = file.sections[0].positions[-1]
 
@@ -272,17 +288,24 @@ class Codec:
             raise UnknownLayout("it was not rebuilt byte for byte")
 
 
+def _draft_sections(file: SlotFile) -> Sequence[Section]:
+    return file.draft.sections if file.draft else ()
+
+
 def _real(sections: Sequence[Section]) -> list[Section]:
     return [section for section in sections if not _is_placeholder(section)]
 
 
-def _cut(roles: Sequence[Role], whole: Sequence[Section], states: Sequence[Section], tokens: Tokens) -> Snapshot | None:
+def _cut(
+    roles: Sequence[Role], whole: Sequence[Section], states: Sequence[Section], tokens: Tokens
+) -> SlotSnapshot | None:
     """Rows from the `whole` file, and the `states` of one checkpoint. None unless they all end at the last token."""
     pairs = [(role, section) for role, section in zip(roles, whole, strict=False) if not role.is_state]
     pairs += zip((role for role in roles if role.is_state), states, strict=False)
     if len(pairs) != len(roles) or any(role.like.shape != section.shape for role, section in pairs):
         return None
-    snapshot, last_positions = Snapshot(tokens), set()
+    snapshot = SlotSnapshot(tokens)
+    last_positions = set()
     for role, section in pairs:
         _sort(section)
         count = role.rows(len(tokens))

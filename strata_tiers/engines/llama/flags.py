@@ -22,6 +22,7 @@ _VARIABLES = {"--api-key": "LLAMA_API_KEY", "--batch-size": "LLAMA_ARG_BATCH", "
 _TAKEN_OVER = ("--host", "--port", "--ssl-key-file", "--ssl-cert-file", "--slot-save-path")
 _NO_SLOTS_VARIABLE = "LLAMA_ARG_NO_ENDPOINT_SLOTS"
 _FALSE_WORDS = ("0", "false", "off", "disabled")
+_LAST_PORT = 65535
 
 
 def _names(flag: str) -> tuple[str, ...]:
@@ -103,32 +104,35 @@ class Front:
     shows_slots: bool = True  # Whether clients may GET /slots.
 
 
-def front_of(command: Command) -> Front:
-    port = value(command, "--port")
-    if values(command, "--port") and not (port.isascii() and port.isdigit() and int(port) <= 65535):
-        raise ConfigError(f"the engine's --port must be a number up to 65535, not {port!r}")
+def _shows_slots(command: Command) -> bool:
     switches = [word for word in map(_as_flag, command.arguments) if word in ("--slots", "--no-slots")]
     if switches:
-        shows_slots = switches[-1] == "--slots"
-    else:
-        is_turned_off = command.environment.get(_variable("--slots")) in _FALSE_WORDS
-        shows_slots = not is_turned_off and _NO_SLOTS_VARIABLE not in command.environment
+        return switches[-1] == "--slots"
+    is_turned_off = command.environment.get(_variable("--slots")) in _FALSE_WORDS
+    return not is_turned_off and _NO_SLOTS_VARIABLE not in command.environment
+
+
+def front_of(command: Command) -> Front:
+    port = value(command, "--port")
+    if values(command, "--port") and not (port.isascii() and port.isdigit() and int(port) <= _LAST_PORT):
+        raise ConfigError(f"the engine's --port must be a number up to {_LAST_PORT}, not {port!r}")
     return Front(
         hosts=[host.strip() for host in value(command, "--host").split(",") if host.strip()],
         port=int(port) if port else None,
         key_file=value(command, "--ssl-key-file") or None,
         certificate_file=value(command, "--ssl-cert-file") or None,
         api_prefix=value(command, "--api-prefix"),
-        shows_slots=shows_slots,
+        shows_slots=_shows_slots(command),
     )
 
 
 def behind_proxy(command: Command, port: int, slot_directory: Path) -> Command:
     """The same engine on a private port, with its slots open to `serve`, and with no prompt cache of its own."""
-    arguments, words = [], iter(command.arguments)
+    arguments = []
+    words = iter(command.arguments)
     for word in words:
         if _as_flag(word) in _TAKEN_OVER:
-            next(words, None)
+            next(words, None)  # The flag's value goes too.
         elif _as_flag(word) != "--no-slots":
             arguments.append(word)
     arguments += ["--host", "127.0.0.1", "--port", str(port), "--slot-save-path", f"{slot_directory}/"]

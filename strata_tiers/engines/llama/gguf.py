@@ -8,9 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-_STRING, _ARRAY = 8, 9
+_HEADER_BYTES = 16  # The magic, the version and the number of tensors.
+# The types of a metadata value: two that have a length, and the size of each type of number.
+_STRING = 8
+_ARRAY = 9
 _NUMBER_BYTES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
-_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+_SHARD = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
 
 
 @dataclass(frozen=True)
@@ -19,47 +22,61 @@ class Window:
     is_chunked: bool = False  # It does not slide, but starts afresh at each multiple of its size.
 
 
-# llama.cpp gives these architectures their windows whatever size the file names, and the others if it names none.
+# llama.cpp gives an architecture its fixed window whatever size the file names, and its default if the file names none.
 _FIXED_WINDOWS = {"llama4": Window(8192, is_chunked=True), "smallthinker": Window(4096)}
 _DEFAULT_WINDOWS = {"gemma2": Window(4096), "exaone4": Window(4096), "exaone-moe": Window(128)}
 
 
 def shards(path: Path) -> list[Path]:
     """All files of a model, which is named by its first."""
-    if not (found := _SHARD.fullmatch(path.name)):
+    shard = _SHARD.fullmatch(path.name)
+    if not shard:
         return [path]
-    return [path.with_name(f"{found[1]}-{index + 1:05}-of-{found[2]}.gguf") for index in range(int(found[2]))]
+    stem, count = shard.groups()
+    return [path.with_name(f"{stem}-{number:05}-of-{count}.gguf") for number in range(1, int(count) + 1)]
 
 
 def sliding_window(path: Path) -> Window | None:
     """The window of a model's sliding-window layers, should it have any. None if its size is not known."""
-    architecture, named = "", None
+    architecture = ""
+    named_size = None
     with path.open("rb") as file:
-        file.seek(16)  # The magic, the version and the number of tensors.
+        file.seek(_HEADER_BYTES)
         for _ in range(_number(file, 8)):
-            key, kind = file.read(_number(file, 8)), _number(file, 4)
+            key = _string(file)
+            kind = _number(file, 4)
             if key == b"general.architecture" and kind == _STRING:
-                architecture = file.read(_number(file, 8)).decode(errors="replace")
+                architecture = _string(file).decode(errors="replace")
             elif key.endswith(b".attention.sliding_window") and kind in _NUMBER_BYTES:
-                named = _number(file, _NUMBER_BYTES[kind])
+                named_size = _number(file, _NUMBER_BYTES[kind])
                 break
             else:
                 _skip(file, kind)
-    if named is None:
-        return _FIXED_WINDOWS.get(architecture) or _DEFAULT_WINDOWS.get(architecture)
-    return _FIXED_WINDOWS.get(architecture, Window(named)) if named else None
+    if named_size == 0:
+        return None
+    if architecture in _FIXED_WINDOWS:
+        return _FIXED_WINDOWS[architecture]
+    return _DEFAULT_WINDOWS.get(architecture) if named_size is None else Window(named_size)
+
+
+def _string(file: BinaryIO) -> bytes:
+    return file.read(_number(file, 8))
 
 
 def _number(file: BinaryIO, size: int) -> int:
-    if len(data := file.read(size)) < size:
+    data = file.read(size)
+    if len(data) < size:
         raise OSError(f"{file.name} ends within its metadata")
     return int.from_bytes(data, "little")
 
 
 def _skip(file: BinaryIO, kind: int) -> None:
-    if kind != _ARRAY:
-        file.seek(_number(file, 8) if kind == _STRING else _NUMBER_BYTES[kind], os.SEEK_CUR)
-        return
-    kind, count = _number(file, 4), _number(file, 8)
-    for _ in range(count):
-        _skip(file, kind)
+    """Passes over one value of this type."""
+    if kind == _ARRAY:
+        item_kind = _number(file, 4)
+        for _ in range(_number(file, 8)):
+            _skip(file, item_kind)
+    elif kind == _STRING:
+        file.seek(_number(file, 8), os.SEEK_CUR)
+    else:
+        file.seek(_NUMBER_BYTES[kind], os.SEEK_CUR)

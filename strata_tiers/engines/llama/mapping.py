@@ -21,7 +21,7 @@ _MOST_THREADS = 8
 
 
 def mapped(path: Path) -> Array:
-    """It is unmapped with its last view."""
+    """The file's bytes. The file is unmapped when the last view of them is dropped."""
     if not os.access(path, os.W_OK):  # An engine in a container writes as another user.
         return np.memmap(path, np.uint8, "c")
     with path.open("r+b") as file:
@@ -29,7 +29,10 @@ def mapped(path: Path) -> Array:
 
 
 def create(path: Path, pieces: Sequence[Piece]) -> Array:
-    """Its space is reserved first: a write through a mapping to a full disk would end the process."""
+    """A new file of these pieces, mapped so that the caller can fill its gaps.
+
+    Its space is reserved first, because a write through a mapping to a full disk would end the process.
+    """
     size = size_of(pieces)
     with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         if sys.platform == "linux":

@@ -22,7 +22,7 @@ from . import calls, flags, gguf, mapping
 from .codec import Codec, has_gaps
 from .gguf import Window
 from .roles import leading_attention
-from .sections import Array, Kind, UnknownLayout
+from .sections import Array, SectionKind, UnknownLayout
 from .slot_file import SlotFile, parse, version_of
 
 # These go into the identity, so they are part of the on-disk format.
@@ -57,7 +57,7 @@ class Examined:
 
     version: int
     token_bytes: int
-    file_digest: str  # It names whole files. The rows have the codec's.
+    file_digest: str  # It goes into the identity of whole files. That of rows has the codec's digest.
     codec: Codec | None = None  # Only if the file was rebuilt byte for byte, and else `why_whole` says why not.
     why_whole: str = ""
     has_one_stream: bool = False
@@ -91,10 +91,11 @@ async def probe(connection: Connection, props: Json, actions: SlotActions, surro
     # With --swa-full, version 4 saves only the window, yet takes the restored slot back to any earlier token.
     # Where the flag cannot be seen, the first file that is longer than the window shows it.
     lacks_checkpoints = examined.version >= 4 and not examined.has_checkpoints
-    has_flag = command is not None and bool(flags.values(command, "--swa-full"))
-    if lacks_checkpoints and examined.has_several_caches and (has_flag or not examined.codec):
+    has_swa_full = command is not None and bool(flags.values(command, "--swa-full"))
+    if lacks_checkpoints and examined.has_several_caches and (has_swa_full or not examined.codec):
         raise ConfigError(FULL_WINDOW)
 
+    batch_tokens = flags.batch_tokens(command) if command else None
     projector = flags.projector_files(command, model) if command else []
     others = [directory / adapter["path"] for adapter in adapters] + projector
     weights = await asyncio.to_thread(_weights, model, others, surroundings.has_identity_text)
@@ -102,7 +103,7 @@ async def probe(connection: Connection, props: Json, actions: SlotActions, surro
     shares_context = slots > 1 and examined.has_one_stream
     # A version 2 checkpoint of a sliding window has all the spare cells that its slot had, up to the whole of a shared
     # cache. The engine aborts if it goes back to that checkpoint once other slots have taken some of those cells.
-    fills_one_slot_only = examined.version < 4 and shares_context and examined.has_several_caches and not has_flag
+    fills_one_slot_only = examined.version < 4 and shares_context and examined.has_several_caches and not has_swa_full
     warnings = _warnings(props, command, examined, has_projector=bool(projector))
     if fills_one_slot_only:
         warnings.append(_ONE_AT_A_TIME)
@@ -114,7 +115,7 @@ async def probe(connection: Connection, props: Json, actions: SlotActions, surro
         context=props["default_generation_settings"]["n_ctx"],
         shares_context=shares_context,
         fills_one_slot_only=fills_one_slot_only,
-        batch_tokens=(command and flags.batch_tokens(command)) or Description.batch_tokens,
+        batch_tokens=batch_tokens or Description.batch_tokens,
         has_adapters=bool(adapters),
         caches_images=bool(projector),
         token_bytes=examined.token_bytes,
@@ -123,9 +124,12 @@ async def probe(connection: Connection, props: Json, actions: SlotActions, surro
         warnings=warnings,
     )
     return Findings(
-        description, examined.version, props.get("media_marker"), await _takes_extra_params(connection),
-        examined.may_have_state,
-    )  # fmt: skip
+        description,
+        version=examined.version,
+        media_marker=props.get("media_marker"),
+        takes_extra_params=await _takes_extra_params(connection),
+        may_have_state=examined.may_have_state,
+    )
 
 
 def _warnings(props: Json, command: Command | None, examined: Examined, *, has_projector: bool) -> list[str]:
@@ -140,10 +144,12 @@ def _warnings(props: Json, command: Command | None, examined: Examined, *, has_p
 
 
 async def _own_command(connection: Connection, props: Json, command: Command | None) -> Command | None:
-    """A router lists the arguments of each of its models."""
+    """The command of the process that runs this model. Under a router, that is not the router's own `command`."""
     names = (connection.model, props.get("model_alias"))
     for model in (await connection.call("/v1/models"))["data"]:
-        if model["id"] in names and (arguments := model.get("status", {}).get("args")):
+        if model["id"] not in names:
+            continue
+        if arguments := model.get("status", {}).get("args"):
             return replace(command or Command([]), arguments=arguments)
     return command
 
@@ -168,8 +174,9 @@ async def _empty_the_slots(connection: Connection, actions: SlotActions) -> int:
 
 
 async def _takes_extra_params(connection: Connection) -> bool:
-    """If it does, the messages that are given there replace the request's own, and are counted."""
-    short, long = ({"messages": [{"role": "user", "content": content}]} for content in ("a", TEXT))
+    """Whether Anthropic's route heeds "extra_params". If so, messages given there replace the request's own."""
+    short: Json = {"messages": [{"role": "user", "content": "a"}]}
+    long = {"messages": [{"role": "user", "content": TEXT}]}
     try:
         plain = await connection.call("/v1/messages/count_tokens", short)
         return bool(plain != await connection.call("/v1/messages/count_tokens", short | {"extra_params": long}))
@@ -182,7 +189,7 @@ async def _takes_extra_params(connection: Connection) -> bool:
 async def _try_a_file(
     connection: Connection, actions: SlotActions, adapters: list[Json], model: Path, command: Command | None
 ) -> Examined:
-    """It ends with a restore, which shows that the engine can read our files."""
+    """Has the engine read and save the fixed prompt. A restore then shows that the engine can read our files."""
     tokens = (await calls.tokenize(connection, TEXT)).cut(0, TOKENS)
     await calls.read(connection, 0, tokens, [{"id": adapter["id"], "scale": 1.0} for adapter in adapters])
     file = await actions.save(connection, 0, _EXPECTED_BYTES)
@@ -202,6 +209,7 @@ async def _try_a_file(
 
 
 def examine(path: Path, rebuilt: Path, model: Path, command: Command | None) -> Examined:
+    """Parses the fixed prompt's file, and tries to write the same bytes to `rebuilt` from its rows and its state."""
     data = mapping.mapped(path)
     examined = Examined(version_of(data), len(data) // TOKENS, file_digest="")
     try:
@@ -211,10 +219,10 @@ def examine(path: Path, rebuilt: Path, model: Path, command: Command | None) -> 
             examined,
             has_one_stream=file.sections[0].streams == 1,
             has_checkpoints=bool(file.checkpoints),
-            may_have_state=kinds != [Kind.ATTENTION],
+            may_have_state=kinds != [SectionKind.ATTENTION],
             has_several_caches=leading_attention(file.sections) > 1,
         )
-        # The first release kept whole files for such a model, under the digest of this one's bytes.
+        # The first release kept whole files for such a model, under the digest of this file's bytes.
         older_digest = _bytes_digest(data) if has_gaps(file.sections) else None
         codec = Codec(file, _window(file, model, command))
         codec.check(file, data, rebuilt)

@@ -9,20 +9,22 @@ from itertools import takewhile
 import numpy as np
 
 from .gguf import Window
-from .sections import Array, Kind, Section
+from .sections import Array, Section, SectionKind
 
 Arrays = dict[str, Array]
 
 
 @dataclass(frozen=True)
 class Role:
-    name: str
-    like: Section
-    window: Window | None = None
+    """What one section is to the cache, in every file of one engine."""
+
+    name: str  # The names of its parts in the layout begin with this.
+    like: Section  # The section in the probe's file, without its data.
+    window: Window | None = None  # Given if the section is a sliding window.
 
     @property
     def is_state(self) -> bool:
-        return self.window is not None or self.like.kind in (Kind.RECURRENT, Kind.COMPRESSOR)
+        return self.window is not None or self.like.kind in (SectionKind.RECURRENT, SectionKind.COMPRESSOR)
 
     @property
     def state_rows(self) -> int:
@@ -30,7 +32,7 @@ class Role:
         return self.window.tokens if self.window else 1
 
     def rows(self, tokens: int) -> int:
-        """How many the section has in the file of so many tokens."""
+        """How many rows the section has in the file of so many tokens."""
         if self.window and self.window.is_chunked:
             return (tokens - 1) % self.window.tokens + 1
         if self.is_state:
@@ -38,7 +40,7 @@ class Role:
         return tokens // self.like.tokens_a_row
 
     def positions(self, tokens: int) -> Array:
-        """Those of its cells in the file of so many tokens of text."""
+        """The positions of its cells in the file of so many tokens of text."""
         return np.arange(tokens - self.rows(tokens), tokens)
 
     def named(self, arrays: Sequence[Array]) -> Arrays:
@@ -47,7 +49,7 @@ class Role:
 
 def leading_attention(sections: Sequence[Section]) -> int:
     """How many attention sections come first. If one of them is a sliding window, it is the last."""
-    return len(list(takewhile(lambda section: section.kind is Kind.ATTENTION, sections)))
+    return len(list(takewhile(lambda section: section.kind is SectionKind.ATTENTION, sections)))
 
 
 def roles_of(prefix: str, sections: Sequence[Section], window: Window | None) -> list[Role]:

@@ -21,10 +21,15 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Piece = bytes | int  # Bytes of a new file, or the size of a gap in it.
 
-_MOST_STREAMS, _MOST_LAYERS, _MOST_TYPES, _MOST_SECTIONS = 256, 1024, 256, 4
+# A reading that finds more than these is taken to be the wrong one.
+_MOST_STREAMS = 256
+_MOST_LAYERS = 1024
+_MOST_TYPES = 256
+_MOST_SECTIONS = 4
 # By the file's version. A cell is a position, a count of 1 and a slot. M-RoPE adds x and y, and version 4 the token.
 _CELL_WORDS = {2: (3, 5), 4: (3, 6)}
 _HEAD_WORDS = {2: 2, 4: 4}
+_TENSOR_HEADER_BYTES = 12
 _DEEPSEEK_4 = b"DSV4\1\0\0\0"
 _DEEPSEEK_4_CACHES = 3
 
@@ -33,7 +38,7 @@ class UnknownLayout(ValueError):
     """The file cannot be taken apart into rows and a state."""
 
 
-class Kind(enum.Enum):
+class SectionKind(enum.Enum):
     ATTENTION = "a cell and a row for each token, or for each token of a sliding window"
     RECURRENT = "one cell, and the state after it"
     COMPRESSED = "DeepSeek V4's row for every few tokens, with no cells"
@@ -52,7 +57,7 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Section:
-    kind: Kind
+    kind: SectionKind
     head: bytes
     tensors: Sequence[Tensor]
     cells: Array | None = None
@@ -82,15 +87,15 @@ class Section:
         return replace(self, cells=None if self.cells is None else self.cells[:0].copy(), tensors=tensors)
 
     def blank(self, count: int) -> Iterator[Piece]:
-        """One of this shape with `count` rows, and gaps for them."""
+        """The pieces of a section of this shape with `count` rows, and gaps for them."""
         yield self.marker
-        if self.kind is Kind.COMPRESSED:
+        if self.kind is SectionKind.COMPRESSED:
             yield self.head[:4] + struct.pack("<I", count) + self.head[4:]
             for tensor in self.tensors:
                 yield tensor.header + struct.pack("<QQ", count, tensor.row_bytes)
                 yield count * tensor.row_bytes
             return
-        if self.kind is Kind.ATTENTION:
+        if self.kind is SectionKind.ATTENTION:
             yield struct.pack("<I", self.streams)
         if self.cells is not None:
             cells = np.zeros((count, self.cells.shape[1]), "<i4")
@@ -112,9 +117,12 @@ def require(condition: object, otherwise: str) -> None:
         raise UnknownLayout(otherwise)
 
 
-class Reader:
+class ByteReader:
+    """A place in a file's bytes. Reading past their end raises UnknownLayout."""
+
     def __init__(self, data: Array) -> None:
-        self.data, self.at = data, 0
+        self.data = data
+        self.at = 0
 
     @property
     def left(self) -> int:
@@ -142,11 +150,11 @@ class Reader:
         return self.take(4 * count).view("<i4")
 
 
-def read_sections(reader: Reader, version: int, is_at_end: Callable[[Reader], bool]) -> list[Section]:
+def read_sections(reader: ByteReader, version: int, is_at_end: Callable[[ByteReader], bool]) -> list[Section]:
     if reader.peek(len(_DEEPSEEK_4)) == _DEEPSEEK_4:
         return _deepseek_4(reader, version, is_at_end)
 
-    def nothing_more(reader: Reader) -> list[Section]:
+    def nothing_more(reader: ByteReader) -> list[Section]:
         require(is_at_end(reader), "more follows")
         return []
 
@@ -154,89 +162,107 @@ def read_sections(reader: Reader, version: int, is_at_end: Callable[[Reader], bo
 
 
 def _sections(
-    reader: Reader, version: int, ending: Callable[[Reader], list[Section]], most: int = _MOST_SECTIONS
+    reader: ByteReader, version: int, ending: Callable[[ByteReader], list[Section]], most: int = _MOST_SECTIONS
 ) -> list[Section]:
     """Try each reading of the next section, until one lets all that follows be read too, up to the `ending`."""
     start = reader.at
     with suppress(UnknownLayout):
         return ending(reader)
-    readings: list[Callable[[Reader], Section]] = [_recurrent]
-    for cell_words, has_values in product(_CELL_WORDS[version], (True, False)):
-        readings.append(partial(_attention, _HEAD_WORDS[version], cell_words, has_values))
-    for reading in readings if most else ():
-        reader.at = start
-        with suppress(UnknownLayout):
-            return [reading(reader), *_sections(reader, version, ending, most - 1)]
+    if most > 0:
+        for reading in _readings(version):
+            reader.at = start
+            with suppress(UnknownLayout):
+                return [reading(reader), *_sections(reader, version, ending, most - 1)]
     raise UnknownLayout(f"no known section begins at byte {start}")
 
 
-def _attention(head_words: int, cell_words: int, has_values: bool, reader: Reader) -> Section:
+def _readings(version: int) -> list[Callable[[ByteReader], Section]]:
+    """Every way in which a section of this version may be laid out."""
+    readings: list[Callable[[ByteReader], Section]] = [_recurrent]
+    for cell_words, has_values in product(_CELL_WORDS[version], (True, False)):
+        readings.append(partial(_attention, _HEAD_WORDS[version], cell_words, has_values))
+    return readings
+
+
+def _attention(head_words: int, cell_words: int, has_values: bool, reader: ByteReader) -> Section:
     """Only the saved slot's stream has cells. It has no layers where all of a model's attention is in a window."""
     streams = reader.number()
     require(1 <= streams <= _MOST_STREAMS, "streams")
     later_streams = streams - 1
-    while not (count := reader.number()):
+    count = reader.number()
+    while count == 0:  # Another slot's stream.
         require(later_streams, "no cells")
         later_streams -= 1
+        count = reader.number()
     cells = reader.words(count * cell_words).reshape(count, cell_words)
     head = reader.words(head_words)
     is_transposed, layers = head[:2].tolist()
     require(is_transposed in (0, 1) and 0 <= layers <= _MOST_LAYERS, "head")
     require((cells[:, 1] == 1).all() and (cells[:, -1] == cells[0, -1]).all(), "cells")
-    tensors = [_tensor(reader, count, False) for _ in range(layers)]
+    tensors = [_tensor(reader, count, is_transposed=False) for _ in range(layers)]
     if has_values:
         tensors += [_tensor(reader, count, bool(is_transposed)) for _ in range(layers)]
     require(all(tensor.row_bytes for tensor in tensors), "an empty tensor")
     require(reader.skip(bytes(4 * later_streams)), "cells in two streams")
-    return Section(Kind.ATTENTION, head.tobytes(), tensors, cells, streams)
+    return Section(SectionKind.ATTENTION, head.tobytes(), tensors, cells, streams)
 
 
-def _tensor(reader: Reader, count: int, is_transposed: bool) -> Tensor:
-    header, ggml_type = reader.peek(12), reader.number()
-    item_bytes, width = (reader.number(), reader.number()) if is_transposed else (1, reader.number(8))
+def _tensor(reader: ByteReader, count: int, is_transposed: bool) -> Tensor:
+    header = reader.peek(_TENSOR_HEADER_BYTES)
+    ggml_type = reader.number()
+    if is_transposed:
+        item_bytes = reader.number()
+        width = reader.number()
+    else:
+        item_bytes = 1
+        width = reader.number(8)
     require(ggml_type < _MOST_TYPES and item_bytes in (1, 2, 4), "tensor")
     data = reader.take(count * width * item_bytes).view(f"<u{item_bytes}")
     return Tensor(header, data.reshape(width, count).T if is_transposed else data.reshape(count, width))
 
 
-def _recurrent(reader: Reader) -> Section:
+def _recurrent(reader: ByteReader) -> Section:
     """Its tensors are not counted. Each is float32, type 0, except that qwen4exp's PLE history has no type.
 
     A tensor may be empty, as half of LFM2's are. An MTP head that has no recurrent layer writes none at all.
     """
-    count, cells, head = reader.number(), reader.words(2).reshape(1, 2), reader.words(2)
-    require((count, cells[0, 1], head[0]) == (1, 0, 0), "not recurrent")
+    count = reader.number()
+    cells = reader.words(2).reshape(1, 2)
+    head = reader.words(2)
+    require(count == 1 and cells[0, 1] == 0 and head[0] == 0, "not recurrent")
     tensors = []
-    while len(header := reader.peek(12)) == 12:
+    while reader.left >= _TENSOR_HEADER_BYTES:
+        header = reader.peek(_TENSOR_HEADER_BYTES)
         first, second = struct.unpack_from("<II", header)
         if first == 0:
-            tensors.append(_tensor(reader, 1, False))
+            tensors.append(_tensor(reader, 1, is_transposed=False))
         elif first > _MOST_STREAMS and second == 0:  # What else can follow has a count of streams, or a version.
             tensors.append(Tensor(header[:8], reader.take(reader.number(8)).reshape(1, -1)))
         else:
             break
-    return Section(Kind.RECURRENT, head.tobytes(), tensors, cells)
+    return Section(SectionKind.RECURRENT, head.tobytes(), tensors, cells)
 
 
-def _deepseek_4(reader: Reader, version: int, is_at_end: Callable[[Reader], bool]) -> list[Section]:
+def _deepseek_4(reader: ByteReader, version: int, is_at_end: Callable[[ByteReader], bool]) -> list[Section]:
     """After its attention sections come three compressed caches, except in a checkpoint, and their three states."""
     marker = reader.take(len(_DEEPSEEK_4) + 4).tobytes()
     is_checkpoint = any(marker[len(_DEEPSEEK_4) :])
 
-    def ending(reader: Reader) -> list[Section]:
+    def ending(reader: ByteReader) -> list[Section]:
         caches = [] if is_checkpoint else [_compressed(reader) for _ in range(_DEEPSEEK_4_CACHES)]
         states = [_compressor(reader) for _ in range(_DEEPSEEK_4_CACHES)]
         require(is_at_end(reader), "more follows")
         # A state's head begins with a version, and the number of tokens that make one row of its cache.
         rates = [struct.unpack_from("<II", state.head)[1] for state in states]
         require(all(rates), "a ratio of 0")
-        return [*(replace(cache, tokens_a_row=rate) for cache, rate in zip(caches, rates, strict=False)), *states]
+        caches = [replace(cache, tokens_a_row=rate) for cache, rate in zip(caches, rates, strict=False)]
+        return caches + states
 
     first, *others = _sections(reader, version, ending)
     return [replace(first, marker=marker), *others]
 
 
-def _compressed(reader: Reader) -> Section:
+def _compressed(reader: ByteReader) -> Section:
     version, count, streams, layers = (reader.number() for _ in range(4))
     require((version, streams) == (2, 1) and layers <= _MOST_LAYERS, "not compressed")
     tensors = []
@@ -246,10 +272,10 @@ def _compressed(reader: Reader) -> Section:
         row_bytes = reader.number(8)
         require(0 < row_bytes < 1 << 32, "row bytes")
         tensors.append(Tensor(header, reader.take(count * row_bytes).reshape(count, row_bytes)))
-    return Section(Kind.COMPRESSED, struct.pack("<III", version, streams, layers), tensors)
+    return Section(SectionKind.COMPRESSED, struct.pack("<III", version, streams, layers), tensors)
 
 
-def _compressor(reader: Reader) -> Section:
+def _compressor(reader: ByteReader) -> Section:
     head = reader.words(6)
     version, *_, streams, layers = head.tolist()
     require((version, streams) == (1, 1) and 0 <= layers <= _MOST_LAYERS, "not a compressor")
@@ -259,4 +285,4 @@ def _compressor(reader: Reader) -> Section:
             header = reader.take(header_bytes).tobytes()
             rows, row_bytes = struct.unpack("<QQ", header[-16:])
             tensors.append(Tensor(header, reader.take(rows * row_bytes).reshape(1, rows * row_bytes)))
-    return Section(Kind.COMPRESSOR, head.tobytes(), tensors)
+    return Section(SectionKind.COMPRESSOR, head.tobytes(), tensors)

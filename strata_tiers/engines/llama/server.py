@@ -21,7 +21,7 @@ _DRY_RUNS = {
     Api.MESSAGES: "/v1/messages/count_tokens",
     Api.RESPONSES: "/v1/responses/input_tokens",
 }
-# How far before a prompt's end the engine takes its checkpoints, with the default batch size.
+# How many tokens before a prompt's end the engine takes its checkpoints, with the default batch size.
 _CHECKPOINT_OFFSETS = (516, 4)
 
 
@@ -121,9 +121,14 @@ class LlamaServer(TokenEngine):
         return min(reused, await calls.read(connection, slot, tokens, adapters))
 
     async def save_earlier(
-        self, connection: Connection, slot: int, tokens: Tokens, adapters: Adapters, expected_bytes: int,
+        self,
+        connection: Connection,
+        slot: int,
+        tokens: Tokens,
+        adapters: Adapters,
+        expected_bytes: int,
         put_back: ScratchFile | None,
-    ) -> ScratchFile | None:  # fmt: skip
+    ) -> ScratchFile | None:
         await self.read(connection, slot, tokens, adapters, rewinds=True)
         file = await self.save(connection, slot, expected_bytes)
         try:

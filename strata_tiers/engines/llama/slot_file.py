@@ -11,11 +11,15 @@ import numpy as np
 
 from ...identity import Media
 from ..servers.tokens import IMAGE_TOKEN, Tokens
-from .sections import Array, Piece, Reader, Section, UnknownLayout, read_sections, require, size_of
+from .sections import Array, ByteReader, Piece, Section, UnknownLayout, read_sections, require, size_of
 
-_MAGIC, _VERSIONS = b"qsgg", (2, 4)
+_MAGIC = b"qsgg"
+_VERSIONS = (2, 4)
+# A token area that begins with this has images as well as ids.
 _PACKED_TOKENS = struct.pack("<iI", -1, 1)
-_CHECKPOINTS, _DRAFT = b"SCKP\1\0\0\0", b"SDFT\1\0\0\0"
+# What the two appendices begin with, which may follow the sections.
+_CHECKPOINTS = b"SCKP\1\0\0\0"
+_DRAFT = b"SDFT\1\0\0\0"
 _BLOB_HEAD_BYTES = 8
 
 
@@ -49,7 +53,7 @@ class SlotFile:
     has_unknown_draft: bool = False  # A draft changes no answer, so one that is not understood is left out.
 
     def without_data(self) -> SlotFile:
-        """Its shapes alone, which do not keep the file in memory."""
+        """Its shapes alone, which do not keep the file in memory. One checkpoint shows the shapes of all."""
         draft = self.draft
         if draft:
             draft = Draft(draft.head, _without_data(draft.sections), np.zeros_like(draft.drafter))
@@ -64,7 +68,7 @@ class SlotFile:
         yield from _blank_sections(self.sections, counts)
 
     def blank_checkpoint(self, tokens: int, last_position: int, counts: Sequence[int]) -> Iterator[Piece]:
-        """One that says that it has every position from 0."""
+        """An appendix with one checkpoint, which claims to have every position from 0."""
         like = self.checkpoints[0]
         yield _CHECKPOINTS + struct.pack("<Iqii", 1, tokens, 0, last_position)
         yield from _blank_blob(like.head, like.sections, counts)
@@ -103,16 +107,16 @@ def _pack_tokens(tokens: Tokens) -> bytes:
 
 
 def version_of(data: Array) -> int:
-    """Even a file that cannot be parsed has one."""
+    """The version can be read even from a file that cannot be parsed."""
     return int.from_bytes(data[4:8].tobytes(), "little")
 
 
 def parse(data: Array) -> SlotFile:
-    reader = Reader(data)
+    reader = ByteReader(data)
     require(reader.skip(_MAGIC), "it is not llama-server's kind of file")
     version = reader.number()
     require(version in _VERSIONS, f"its version is {version}")
-    area = Reader(reader.take(4 * reader.number()))
+    area = ByteReader(reader.take(4 * reader.number()))
     is_packed = area.skip(_PACKED_TOKENS)
     tokens = _unpack_tokens(area) if is_packed else Tokens.of(area.words(area.left // 4))
     image_tokens = sum(image.length for image in tokens.media)
@@ -127,39 +131,44 @@ def parse(data: Array) -> SlotFile:
     return SlotFile(version, is_packed, tokens, sections, checkpoints, draft, has_draft and not draft)
 
 
-def _is_past_sections(reader: Reader) -> bool:
+def _is_past_sections(reader: ByteReader) -> bool:
     return reader.peek(len(_DRAFT)) in (b"", _CHECKPOINTS, _DRAFT)
 
 
-def _unpack_tokens(reader: Reader) -> Tokens:
+def _unpack_tokens(reader: ByteReader) -> Tokens:
     ids = np.array(reader.words(reader.number()))
-    starts, media = reader.words(reader.number()).tolist(), []
+    starts = reader.words(reader.number()).tolist()
+    media = []
     for start, next_start in pairwise([*starts, len(ids)]):
-        length = int(np.argmax(np.append(ids[start:next_start], 0) != IMAGE_TOKEN))
+        # The image ends at the first token of text. One is appended, in case the image reaches to `next_start`.
+        is_text = np.append(ids[start:next_start], 0) != IMAGE_TOKEN
+        length = int(np.argmax(is_text))
         description = reader.take(reader.number()).tobytes()
         require(start >= 0 and length and description, "an image has no tokens or no description")
         media.append(Media(start, length, description))
     return Tokens(ids, media)
 
 
-def _take_blob(reader: Reader) -> Reader:
-    return Reader(reader.take(reader.number(8)))
+def _take_blob(reader: ByteReader) -> ByteReader:
+    return ByteReader(reader.take(reader.number(8)))
 
 
-def _head_of(blob: Reader) -> bytes:
+def _head_of(blob: ByteReader) -> bytes:
     return blob.take(min(blob.left, _BLOB_HEAD_BYTES)).tobytes()
 
 
-def _checkpoint(reader: Reader, version: int) -> Checkpoint:
+def _checkpoint(reader: ByteReader, version: int) -> Checkpoint:
     tokens = reader.number(8)
     reader.words(2)  # Its first and last positions, which its cells have too.
     blob = _take_blob(reader)
     head = _head_of(blob)
-    return Checkpoint(tokens, read_sections(blob, version, _is_past_sections), _draft(reader, version), head)
+    sections = read_sections(blob, version, _is_past_sections)
+    return Checkpoint(tokens, sections, _draft(reader, version), head)
 
 
-def _draft(reader: Reader, version: int) -> Draft | None:
-    blob, drafter = _take_blob(reader), _take_blob(reader).data
+def _draft(reader: ByteReader, version: int) -> Draft | None:
+    blob = _take_blob(reader)
+    drafter = _take_blob(reader).data
     try:
         return Draft(_head_of(blob), read_sections(blob, version, _is_past_sections), drafter)
     except UnknownLayout:

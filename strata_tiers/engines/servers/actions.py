@@ -10,7 +10,7 @@ from ...errors import StrataError
 from .connection import Connection, EngineError, Json
 from .scratch import Scratch, ScratchFile
 
-# Makes of an engine's /props a value that changes when it restarts, or serves another model.
+# A run is the time for which one process of an engine serves one model. This names the run from the engine's /props.
 RunOf = Callable[[Connection, Json], Awaitable[str]]
 
 
@@ -20,14 +20,21 @@ class EngineChanged(StrataError):
 
 
 class SlotActions:
-    """They act on one run of the engine. It would accept another model's file, and then give wrong answers."""
+    """Slot actions that are bound to one run of the engine.
+
+    A later run would accept a file of another model, and then give wrong answers.
+    """
 
     def __init__(self, run: str, run_of: RunOf, scratch: Scratch) -> None:
-        self.run, self._run_of, self.scratch = run, run_of, scratch
+        self.run = run
+        self._run_of = run_of
+        self.scratch = scratch
         self.has_ended = False  # Whether the engine is known to be in another run by now.
-        self.saves = self.restores = 0
+        self.saves = 0
+        self.restores = 0
 
     async def check_run(self, connection: Connection) -> None:
+        """Raises EngineChanged unless the engine is still in this run."""
         props = await connection.call("/props")
         if props.get("is_sleeping") or await self._run_of(connection, props) != self.run:
             self.has_ended = True

@@ -22,7 +22,8 @@ class EngineError(StrataError):
 
     def __init__(self, message: str, status: int | None = None, content: bytes = b"") -> None:
         super().__init__(message)
-        self.status, self.content = status, content
+        self.status = status
+        self.content = content
 
     @property
     def is_unavailable(self) -> bool:

@@ -64,9 +64,9 @@ class Description:
     rows: RowFormat | None = None  # None if only whole files can be kept.
     slots: int = 1
     context: int | None = None  # The tokens that a slot can hold, if that is known.
-    shares_context: bool = False  # Whether that is for all its slots together.
+    shares_context: bool = False  # Whether `context` is for all its slots together.
     fills_one_slot_only: bool = False  # Whether it may abort unless all its other slots are empty during a request.
-    batch_tokens: int = 2048  # How many it reads before it looks for other work.
+    batch_tokens: int = 2048  # How many tokens it reads before it looks for other work.
     has_adapters: bool = False
     caches_images: bool = True
     token_bytes: int = 0  # What a token adds to a whole file, at most.
@@ -88,7 +88,8 @@ class Engine(abc.ABC):
     """One run of an engine with one model."""
 
     def __init__(self, description: Description, actions: SlotActions) -> None:
-        self.description, self.actions = description, actions
+        self.description = description
+        self.actions = actions
 
     @property
     def starts_empty(self) -> bool:
@@ -103,8 +104,8 @@ class Engine(abc.ABC):
     def pin(self, api: Api, body: Json, slot: int | None, *, may_reuse: bool, adapters: Adapters | None) -> Json:
         """Returns the body that runs in this slot, or in any for None.
 
-        Unless it `may_reuse`, it ignores what the slot holds. `adapters` are given for a request whose rows will be
-        parked: it is then also kept from anything that would make them differ from those of a cold read.
+        Without `may_reuse`, the request ignores what the slot holds. `adapters` are given for a request whose rows will
+        be parked. Such a request is also kept from anything that would make its rows differ from those of a cold read.
         """
 
     @abc.abstractmethod
@@ -122,11 +123,11 @@ class Engine(abc.ABC):
     # The methods below are optional. Their defaults suit an engine that has no route for the question.
 
     async def activity(self, connection: Connection) -> list[Activity] | None:
-        """That of each slot. Asking also keeps the engine from falling asleep."""
+        """What each slot is doing. Asking also keeps the engine from falling asleep."""
         return None
 
     async def adapters(self, connection: Connection, requested: Any) -> Adapters:
-        """Those that a request runs with. `requested` is its "lora" field."""
+        """The adapters that a request runs with. `requested` is its "lora" field."""
         return []
 
     async def refusal(self, connection: Connection, api: Api, body: Json) -> EngineError | None:
@@ -183,12 +184,17 @@ class TokenEngine(Engine):
 
     @abc.abstractmethod
     async def save_earlier(
-        self, connection: Connection, slot: int, tokens: Tokens, adapters: Adapters, expected_bytes: int,
+        self,
+        connection: Connection,
+        slot: int,
+        tokens: Tokens,
+        adapters: Adapters,
+        expected_bytes: int,
         put_back: ScratchFile | None,
-    ) -> ScratchFile | None:  # fmt: skip
+    ) -> ScratchFile | None:
         """Save the slot as it was after `tokens`, which are a prefix of what it holds.
 
-        It is left with just those, unless `put_back` is given, which is a file of all that it holds now.
+        The slot is left with just `tokens`, unless `put_back` is given, which is a file of all that it holds now.
         """
 
     @abc.abstractmethod

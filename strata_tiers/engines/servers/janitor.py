@@ -15,10 +15,12 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-_GRACE_S = 3.0
+_GRACE_S = 3.0  # Between SIGTERM and SIGKILL.
+_CHECKS = 30  # How often in that time the engine is looked for.
 
 
 def remove_all(stem: Path) -> None:
+    """Removes every file and folder whose path begins with `stem`."""
     for path in stem.parent.glob(glob.escape(stem.name) + "*"):
         with suppress(OSError):
             if path.is_dir():
@@ -28,22 +30,25 @@ def remove_all(stem: Path) -> None:
 
 
 def _end(pid: int) -> None:
-    """The whole group, because a router has children."""
+    """Ends the engine's whole process group, because a router has children."""
     with suppress(OSError):
         if sys.platform == "win32":
             os.kill(pid, signal.SIGTERM)
             return
         os.killpg(pid, signal.SIGTERM)
-        for _ in range(30):
-            time.sleep(_GRACE_S / 30)
-            os.killpg(pid, 0)
+        for _ in range(_CHECKS):
+            time.sleep(_GRACE_S / _CHECKS)
+            os.killpg(pid, 0)  # This raises once the group is gone.
         os.killpg(pid, signal.SIGKILL)
 
 
 if __name__ == "__main__":
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    if engine := ["", *sys.stdin][-1].strip():
-        _end(int(engine))
+    engine_pid = ""
+    for line in sys.stdin:  # The input ends when the proxy does.
+        engine_pid = line.strip()
+    if engine_pid:
+        _end(int(engine_pid))
     for argument in sys.argv[1:]:
         remove_all(Path(argument))

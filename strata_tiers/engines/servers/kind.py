@@ -45,7 +45,7 @@ class Kind(abc.ABC):
     async def identify(
         self, connection: Connection, props: Json, actions: SlotActions, surroundings: Surroundings
     ) -> Engine:
-        """It empties the slots, if it can. A ConfigError says why this run of the engine cannot be cached at all."""
+        """Also empties the slots, if it can. A ConfigError says why this run of the engine cannot be cached at all."""
 
     async def lacks_route(self, connection: Connection, path: str) -> bool:
         """Whether a POST to a path that we do not know is sure to get a 404."""

@@ -1,7 +1,8 @@
 """Slot files on their way between the engine and the cache. They hold people's prompts, and are gigabytes large.
 
-Everything of one process begins with one random name. The janitor removes it all when that process ends, however it
-does. After a power cut, the next process removes what has no locked lock file.
+The names of all files of one process begin with the same random stem. The janitor removes them when that process ends,
+however it does. A power cut ends the janitor too, so each process also holds a lock file under its stem, and the next
+process removes the files of any stem whose lock is free.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from .janitor import remove_all
 
 _PREFIX = "strata-scratch-"
 _RAM_FOLDER = Path("/dev/shm")
-_MARGIN = 1.2
+_MARGIN = 1.2  # A file stays in RAM only if there is room for this many times its expected size.
 
 
 @dataclass(eq=False)
@@ -52,7 +53,9 @@ class ScratchFile:
 class Scratch:
     def __init__(self, slot_directory: Path | None, spill_folder: Path, free_ram_bytes: Callable[[], int]) -> None:
         """Without the engine's own `slot_directory`, there is a private one in RAM. What does not fit there spills."""
-        self._name, self._numbers, self._locks = _PREFIX + secrets.token_hex(8), itertools.count(), ExitStack()
+        self._name = _PREFIX + secrets.token_hex(8)
+        self._numbers = itertools.count()
+        self._locks = ExitStack()
         self._free_ram_bytes = free_ram_bytes
         self._in_ram: list[ScratchFile] = []
         self._spill: Path | None = None
@@ -62,11 +65,13 @@ class Scratch:
             self.directory = slot_directory
         elif os.access(_RAM_FOLDER, os.W_OK):
             spill_folder.mkdir(0o700, parents=True, exist_ok=True)
-            self.directory, self._spill = self._private(_RAM_FOLDER), self._private(spill_folder)
+            self.directory = self._private(_RAM_FOLDER)
+            self._spill = self._private(spill_folder)
         else:
             self.directory = self._private(Path(tempfile.gettempdir()))
 
     def _claim(self, folder: Path) -> Path:
+        """Clears away what dead processes left in the folder, and locks our own stem there. Returns that stem."""
         for path in folder.glob(f"{_PREFIX}*.lock"):
             # This fails for the lock of a process that is alive, or that is another user's.
             with suppress(OSError), filelock.FileLock(path, timeout=0, mode=0o600):

@@ -16,7 +16,10 @@ IMAGE_TOKEN = -1
 
 @dataclass(frozen=True, eq=False)
 class Tokens:
-    """An image's digest is the engine's whole description of it: its grid, and the SHA-256 of its file."""
+    """Token ids, with IMAGE_TOKEN wherever one of the `media` lies.
+
+    An image's digest is the engine's whole description of it: its grid, and the SHA-256 of its file.
+    """
 
     ids: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
     media: Sequence[Media] = ()
@@ -27,7 +30,9 @@ class Tokens:
 
     @classmethod
     def joined(cls, pieces: Iterable[Tokens]) -> Tokens:
-        ids, media, start = [cls().ids], [], 0
+        ids = [cls().ids]  # `concatenate` needs an array even if there are no pieces.
+        media = []
+        start = 0
         for piece in pieces:
             ids.append(piece.ids)
             media += [replace(image, start=start + image.start) for image in piece.media]
@@ -45,5 +50,9 @@ class Tokens:
     def common(self, other: Tokens) -> int:
         """The length of the prefix that both have."""
         length = min(len(self), len(other))
-        differences = np.flatnonzero(self.ids[:length] != other.ids[:length])[:1].tolist()
-        return min([length, *differences, *(image.start for image in set(self.media) ^ set(other.media))])
+        differences = np.flatnonzero(self.ids[:length] != other.ids[:length])
+        if len(differences):
+            length = int(differences[0])
+        for image in set(self.media) ^ set(other.media):  # Different images can have the same tokens.
+            length = min(length, image.start)
+        return length
