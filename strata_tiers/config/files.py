@@ -1,4 +1,8 @@
-"""Config files: our own TOML or JSON, and an engine's JSON."""
+"""Reads config files into the keywords of `Config`.
+
+Our own file is TOML or JSON, with the settings at its top or in a `strata_tiers` section. The Strata engine's file is
+JSON with the engine's flags in `args`, and may have such a section too.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import difflib
 import json
 import os
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,47 +18,62 @@ from ..errors import ConfigError
 from . import flags, limits, text
 from .sizes import parse_size
 
-_SECTION, SLOTS = "strata_tiers", "slot_save_path"
+_SECTION = "strata_tiers"
+SLOTS = "slot_save_path"  # The key in an engine's file for the folder in which it saves its slots.
+_ENGINE_CLOSE = "engine_close_s"  # The one setting of ours that stands at the top of an engine's file.
+# How alike a wrong key and a right one must be for a "did you mean". Most keys in an engine's file are not mistakes.
+_OWN_KEY_LIKENESS = 0.5
+_ENGINE_KEY_LIKENESS = 0.85
+_COMPARED_CHARACTERS = 80  # difflib is slow on long texts.
 
 
 def read_settings(path: Path, known: Sequence[str]) -> dict[str, Any]:
-    document = _parse(_read_text(path), path.suffix.lower())
+    """`known` are the names of all settings."""
+    document = _read_document(path)
     if "args" in document:
         return _engine_settings(document, known)
-    if _SECTION in document:
-        _refuse_strays(document, known)
-        return _own_settings(document[_SECTION], known)
-    return _own_settings(document, known)
+    if _SECTION not in document:
+        return _own_settings(document, known)
+    for key in document:
+        if key in known:
+            raise ConfigError(f"key {key!r} belongs inside {_SECTION}")
+    return _own_settings(document[_SECTION], known)
 
 
 def engine_folders(path: Path) -> dict[str, Path]:
-    """The folders that an engine's file names, by flag or key."""
-    document = _parse(_read_text(path), path.suffix.lower())
+    """The folders that an engine's file names, by the flag or the key that names each. Our own file names none."""
+    document = _read_document(path)
     return _folders(document) if isinstance(document.get("args"), list) else {}
 
 
 def _folders(document: dict[str, Any]) -> dict[str, Path]:
-    given = dict(flags.from_list(document["args"], quietly=True))
+    given = flags.from_list(document["args"], quietly=True)
     named = {name: given[name] for name in (flags.PERSIST_DIR, flags.SAVE, flags.SPILL_DIR) if name in given}
-    named |= (
-        {flags.PERSIST: flags.DEFAULT_DIRECTORY} if flags.PERSIST in given and flags.PERSIST_DIR not in given else {}
-    )
-    named |= {SLOTS: document[SLOTS]} if isinstance(document.get(SLOTS), str) and document[SLOTS] else {}
+    if flags.PERSIST in given and flags.PERSIST_DIR not in given:
+        named[flags.PERSIST] = flags.DEFAULT_DIRECTORY
+    slot_folder = document.get(SLOTS)
+    if isinstance(slot_folder, str) and slot_folder:
+        named[SLOTS] = slot_folder
     return {name: _from_cwd(document, folder) for name, folder in named.items()}
 
 
 def _from_cwd(document: dict[str, Any], path: str | os.PathLike[str]) -> Path:
-    """The engine starts in its file's `cwd`."""
-    if not isinstance(cwd := document.get("cwd") or "", str):
+    """The engine starts in the `cwd` that its file names, so relative paths in that file start there."""
+    cwd = document.get("cwd") or ""
+    if not isinstance(cwd, str):
         raise ConfigError(f"cwd must be a path, not {cwd!r:.80}")
     return Path(os.path.expanduser(cwd), os.path.expanduser(path))
 
 
 def refuse_inside(directory: str | os.PathLike[str], folders: Mapping[str, Path]) -> None:
-    """The engine lists and deletes the files of its folders."""
+    """The cache directory must not lie in one of the engine's `folders`, since the engine deletes files there."""
     for name, folder in folders.items():
         if Path(os.path.abspath(directory)).is_relative_to(os.path.abspath(folder)):
             raise ConfigError(f"{directory} lies in the folder of {name}, which the engine manages: choose another")
+
+
+def _read_document(path: Path) -> dict[str, Any]:
+    return _parse(_read_text(path), path.suffix.lower())
 
 
 def _read_text(path: Path) -> str:
@@ -65,12 +84,14 @@ def _read_text(path: Path) -> str:
         raise ConfigError(f"cannot be read: {error.strerror}") from error
     if len(data) > limits.MAX_CONFIG_BYTES:
         raise ConfigError(f"a config file may have {limits.MAX_CONFIG_BYTES} bytes at most")
-    if (content := text.decode(data)) is None:
+    content = text.decode(data)
+    if content is None:
         raise ConfigError(text.NOT_TEXT)
     return content
 
 
 def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A JSON object. Left to itself, the parser would silently keep the last value of a repeated key."""
     document: dict[str, Any] = {}
     for key, value in pairs:
         if key in document and document[key] != value:
@@ -83,7 +104,7 @@ def _parse(content: str, suffix: str) -> dict[str, Any]:
     is_json = suffix == ".json" or (suffix != ".toml" and content.lstrip().startswith("{"))
     try:
         document = json.loads(content, object_pairs_hook=_without_conflicts) if is_json else tomllib.loads(content)
-    except ConfigError:
+    except ConfigError:  # It is a ValueError too.
         raise
     except (ValueError, RecursionError) as error:
         hint = " (write a Windows path with / or \\\\)" if "\\" in content else ""
@@ -93,49 +114,65 @@ def _parse(content: str, suffix: str) -> dict[str, Any]:
     return document
 
 
+def _most_alike(key: str, candidates: Iterable[str], likeness: float) -> str | None:
+    close = difflib.get_close_matches(key[:_COMPARED_CHARACTERS].lower(), candidates, n=1, cutoff=likeness)
+    return close[0] if close else None
+
+
 def _own_settings(table: Any, known: Sequence[str]) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise ConfigError(f"{_SECTION} must be a table of settings")
     for key in table:
         if key not in known:
-            close = difflib.get_close_matches(key[:80].lower(), [*known, _SECTION, "args"], 1, 0.5)
-            hint = f"did you mean {close[0]!r}?" if close else f"the keys are {', '.join(known)}"
+            meant = _most_alike(key, [*known, _SECTION, "args"], _OWN_KEY_LIKENESS)
+            hint = f"did you mean {meant!r}?" if meant else f"the keys are {', '.join(known)}"
             raise ConfigError(f"unknown key {key!r}; {hint}")
-    if isinstance(directory := table.get("directory"), str) and not directory.isprintable():
+    directory = table.get("directory")
+    if isinstance(directory, str) and not directory.isprintable():  # As when the \t of "C:\temp" was read as a tab.
         raise ConfigError(f"directory {directory!r} has a control character: write a Windows path with / or \\\\")
     return dict(table)
 
 
-def _refuse_strays(document: dict[str, Any], known: Sequence[str]) -> None:
-    for key in document.keys() & set(known):
-        raise ConfigError(f"key {key!r} belongs inside {_SECTION}")
-
-
 def _engine_settings(document: dict[str, Any], known: Sequence[str]) -> dict[str, Any]:
-    """An engine's file is mostly not ours, so only near misses of our two keys count as mistakes."""
+    """The settings that an engine's flags stand for, and those of our section, which must not contradict them."""
     if not isinstance(document["args"], list):
         raise ConfigError("args must be a list of strings")
-    for key in document.keys() - {"engine_close_s", _SECTION}:
-        if close := difflib.get_close_matches(key[:80].lower(), ["engine_close_s", _SECTION], 1, 0.85):
-            raise ConfigError(f"unknown key {key!r}; did you mean {close[0]!r}?")
+    _refuse_near_misses(document)
     own = _own_settings(document.get(_SECTION, {}), known)
     settings = flags.to_settings(flags.from_list(document["args"]), defaults=own)
-    if "engine_close_s" in document:
-        settings["engine_close_s"] = document["engine_close_s"]
+    if _ENGINE_CLOSE in document:
+        settings[_ENGINE_CLOSE] = document[_ENGINE_CLOSE]
     for key, value in own.items():
-        if settings[key] != value and not _same(key, value, settings[key]):
+        if not _agree(key, value, settings[key]):
             raise ConfigError(f"{_SECTION}.{key} = {value!r} conflicts with the engine's {settings[key]!r}")
+
     for key in ("directory", "trace"):
         if isinstance(settings.get(key), str) and settings[key].strip():
             settings[key] = _from_cwd(document, settings[key])
-    if isinstance(directory := settings.get("directory"), Path):
-        refuse_inside(
-            directory, {name: each for name, each in _folders(document).items() if name in (flags.SPILL_DIR, SLOTS)}
-        )
+    directory = settings.get("directory")
+    if isinstance(directory, Path):
+        # The engine's other folders are those that name our directory.
+        managed = {name: folder for name, folder in _folders(document).items() if name in (flags.SPILL_DIR, SLOTS)}
+        refuse_inside(directory, managed)
     return settings
 
 
-def _same(key: str, ours: Any, engines: Any) -> bool:
+def _refuse_near_misses(document: dict[str, Any]) -> None:
+    """An engine's file is mostly not ours, so an unknown key is a mistake only if it is nearly one of our two."""
+    ours = (_ENGINE_CLOSE, _SECTION)
+    for key in document:
+        if key in ours:
+            continue
+        if meant := _most_alike(key, ours, _ENGINE_KEY_LIKENESS):
+            raise ConfigError(f"unknown key {key!r}; did you mean {meant!r}?")
+
+
+def _agree(key: str, ours: Any, engines: Any) -> bool:
+    """Whether a value from our section means the same as the engine's, whose paths and sizes are parsed already."""
+    if ours == engines:
+        return True
     if key == "directory":
         return os.path.normpath(os.path.expanduser(str(ours))) == engines
-    return key in ("ram", "disk", "ram_min_free") and ours != "auto" and parse_size(ours, key) == engines
+    if key in ("ram", "disk", "ram_min_free") and ours != "auto":
+        return parse_size(ours, key) == engines
+    return False

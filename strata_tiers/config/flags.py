@@ -16,14 +16,18 @@ from .sizes import parse_size
 log = logging.getLogger("strata_tiers")
 
 DEFAULT_DIRECTORY = "data/kv-cache"
-PERSIST, PERSIST_DIR, SAVE = "--kv-persist", "--kv-persist-dir", "--conversation-cache-save"
-# The engine's own SSD tier. They are read from its file, and are not added to a parser.
-SPILL_DIR, SPILL_MIB, SPILL_PERSIST = (f"--conversation-spill-{name}" for name in ("dir", "mib", "persist"))
+PERSIST = "--kv-persist"
+PERSIST_DIR = "--kv-persist-dir"
+SAVE = "--conversation-cache-save"
+# The flags of the engine's own SSD tier. They are read from its config file, and are not added to a parser.
+SPILL_DIR = "--conversation-spill-dir"
+SPILL_MIB = "--conversation-spill-mib"
+SPILL_PERSIST = "--conversation-spill-persist"
 
 
 class Flag(NamedTuple):
-    setting: str
-    kind: str  # DIR, TEXT, N, or the unit of a bare number.
+    setting: str  # The field of `Config` that it sets.
+    kind: str  # What its value is: "DIR", "TEXT", "N" for a count, or the unit of a size, "MiB" or "GiB".
     help: str
 
 
@@ -41,10 +45,16 @@ FLAGS = {
     "--prompt-cache-every": Flag("checkpoint_every", "N", "tokens between checkpoints (default 16384)"),
 }
 _WITH_VALUES = FLAGS | {SPILL_DIR: Flag("directory", "DIR", ""), SPILL_MIB: Flag("disk", "MiB", "")}
+_SWITCHES = (PERSIST, SPILL_PERSIST)
+_ON_WORDS = ("true", "1")
+_OFF_WORDS = ("false", "0")
+# These flags of the engine look like ours, but stand for no setting here.
 _NOT_FOR_US = [f"--conversation-cache-{name}" for name in ("slots", "park-gain", "rewind-keep", "swap-block-mib")]
-_OUR_FAMILIES = (PERSIST, "--conversation-cache", "--conversation-spill")
+_OUR_PREFIXES = (PERSIST, "--conversation-cache", "--conversation-spill")
+_TYPO_LIKENESS = 0.91  # An unknown flag that is so alike one of ours is a typing error, and not the engine's own.
+_COMPARED_CHARACTERS = 80  # difflib is slow on long texts.
 
-Given = list[tuple[str, str]]
+GivenFlags = dict[str, str]  # The text of each flag that was given. A switch that is off is left out.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,88 +64,125 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         group.add_argument(name, metavar=flag.kind, help=flag.help)
 
 
-def from_namespace(arguments: argparse.Namespace) -> Given:
-    values = ((name, getattr(arguments, name[2:].replace("-", "_"), None)) for name in (PERSIST, *FLAGS))
-    return [(name, str(value)) for name, value in values if value is not None and value is not False]
+def from_namespace(arguments: argparse.Namespace) -> GivenFlags:
+    given = {}
+    for name in (PERSIST, *FLAGS):
+        value = getattr(arguments, name.removeprefix("--").replace("-", "_"), None)
+        if value is not None and value is not False:
+            given[name] = str(value)
+    return given
 
 
-def from_list(arguments: Sequence[Any], *, quietly: bool = False) -> Given:
-    """Pick our flags out of an engine's arguments, most of which are not ours. As there, a flag's last use counts."""
-    given: dict[str, str] = {}
+def from_list(arguments: Sequence[Any], *, quietly: bool = False) -> GivenFlags:
+    """Pick our flags out of an engine's arguments, most of which are not ours. A flag's last use counts.
+
+    Unless `quietly`, a flag that is nearly one of ours is an error or a warning.
+    """
+    given: GivenFlags = {}
     for index, argument in enumerate(arguments):
         if not isinstance(argument, str):
             continue
-        name, has_value, value = argument.strip().partition("=")
-        if name in (PERSIST, SPILL_PERSIST):
-            if has_value and value.lower() not in ("true", "1", "false", "0"):
+        name, equals_sign, value = argument.strip().partition("=")
+        if name in _SWITCHES:
+            if equals_sign and value.lower() not in (*_ON_WORDS, *_OFF_WORDS):
                 raise ConfigError(f"{name} takes no value, but has {value!r}")
-            given[name] = ""
-            if value.lower() in ("false", "0"):
-                del given[name]
+            if value.lower() in _OFF_WORDS:
+                given.pop(name, None)
+            else:
+                given[name] = ""
         elif name in _WITH_VALUES:
-            following = arguments[index + 1] if index + 1 < len(arguments) else None
-            if not has_value and (not isinstance(following, str | int | float) or str(following).startswith("--")):
-                raise ConfigError(f"{name} needs a value")
-            given[name] = value if has_value else str(following)
+            given[name] = value if equals_sign else _word_after(name, arguments, index)
         elif name.startswith("-") and name not in _NOT_FOR_US and not quietly:
             _refuse_near_miss(name)
-    return list(given.items())
+    return given
+
+
+def _word_after(name: str, arguments: Sequence[Any], index: int) -> str:
+    following = arguments[index + 1] if index + 1 < len(arguments) else None
+    if not isinstance(following, str | int | float) or str(following).startswith("--"):
+        raise ConfigError(f"{name} needs a value")
+    return str(following)
 
 
 def _refuse_near_miss(name: str) -> None:
     plain = "--" + name.lstrip("-").lower().replace("_", "-")
-    if (words := plain.split())[0] in _WITH_VALUES and len(words) > 1:
+    words = plain.split()
+    if len(words) > 1 and words[0] in _WITH_VALUES:
         raise ConfigError(f"{name!r} must be two strings, or be written with =")
-    if close := difflib.get_close_matches(plain[:80], [PERSIST, SPILL_PERSIST, *_WITH_VALUES, *_NOT_FOR_US], 1, 0.91):
+    known = [*_SWITCHES, *_WITH_VALUES, *_NOT_FOR_US]
+    if close := difflib.get_close_matches(plain[:_COMPARED_CHARACTERS], known, n=1, cutoff=_TYPO_LIKENESS):
         raise ConfigError(f"unknown flag {name}; did you mean {close[0]}?")
-    if plain.startswith(_OUR_FAMILIES):  # A newer engine may have it.
+    if plain.startswith(_OUR_PREFIXES):  # A newer engine may have it.
         log.warning("the engine's flag %s is not known here, and is ignored", name)
 
 
 def _value(name: str, text: str) -> Any:
+    """What a flag's text means for its setting."""
     kind = _WITH_VALUES[name].kind
-    text = text if kind == "TEXT" else text.strip()
+    if kind == "TEXT":
+        return text
+    text = text.strip()
     if kind == "N":
-        if not re.fullmatch(r"\d{1,18}", text, re.ASCII):
-            raise ConfigError(f"{name} needs a whole number, not {text!r}")
-        # An engine's "no checkpoints" still needs the state at the end, or nothing could be restored.
-        if name == "--prompt-cache":
-            return max(1, int(text))
-        return int(text) or None if name == "--kv-resident" else int(text)  # Its 0 means that nothing streams.
-    if kind in ("MiB", "GiB"):
-        if text.lower() == "auto":
-            return "auto"
-        return parse_size(text + kind if re.fullmatch(r"[\d._]+", text) else text, name)
-    if kind == "DIR" and not text:
-        raise ConfigError(f"{name} needs a directory")
-    return os.path.normpath(os.path.expanduser(text)) if kind == "DIR" else text
+        return _count(name, text)
+    if kind == "DIR":
+        if not text:
+            raise ConfigError(f"{name} needs a directory")
+        return os.path.normpath(os.path.expanduser(text))
+    if text.lower() == "auto":
+        return "auto"
+    is_bare_number = re.fullmatch(r"[\d._]+", text)
+    return parse_size(text + kind if is_bare_number else text, name)
 
 
-def to_settings(given: Given, defaults: Mapping[str, Any]) -> dict[str, Any]:
+def _count(name: str, text: str) -> int | None:
+    if not re.fullmatch(r"\d{1,18}", text, re.ASCII):
+        raise ConfigError(f"{name} needs a whole number, not {text!r}")
+    count = int(text)
+    if name == "--prompt-cache" and count == 0:
+        return 1  # The engine's "no checkpoints" still needs the state at the end, or nothing could be restored.
+    if name == "--kv-resident" and count == 0:
+        return None  # The engine's 0 means that nothing streams.
+    return count
+
+
+def to_settings(given: GivenFlags, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords of `Config`. A flag overrides `defaults`, and those override what the flags merely imply."""
+    stated = _stated_settings(given)
+    if PERSIST not in given and SAVE not in given:  # --kv-persist-dir alone does not turn the disk tier on.
+        stated.pop("directory", None)
+    chosen = dict(defaults) | stated
+    if PERSIST in given:
+        return {"directory": DEFAULT_DIRECTORY, "ram": 0} | chosen
+    if "directory" not in chosen:
+        return _from_spill(given) | chosen
+    return chosen
+
+
+def _stated_settings(given: GivenFlags) -> dict[str, Any]:
+    """Two flags may stand for one setting, and must then agree."""
     settings: dict[str, Any] = {}
     sources: dict[str, str] = {}
-    for name, text in given:
-        if name in FLAGS:
-            setting, value = FLAGS[name].setting, _value(name, text)
-            if settings.setdefault(setting, value) != value:
-                raise ConfigError(f"{sources[setting]} conflicts with {name} {text}")
-            sources[setting] = f"{name} {text}"
-    names = {name for name, _ in given}
-    if not names & {PERSIST, SAVE}:
-        settings.pop("directory", None)
-    implied = {"directory": DEFAULT_DIRECTORY, "ram": 0} if PERSIST in names else {}
-    if "directory" not in implied | dict(defaults) | settings:
-        implied = _from_spill(dict(given))
-    return implied | dict(defaults) | settings
+    for name, text in given.items():
+        if name not in FLAGS:
+            continue
+        setting = FLAGS[name].setting
+        value = _value(name, text)
+        if setting in settings and settings[setting] != value:
+            raise ConfigError(f"{sources[setting]} conflicts with {name} {text}")
+        settings[setting] = value
+        sources[setting] = f"{name} {text}"
+    return settings
 
 
 def beside(folder: str | os.PathLike[str]) -> str:
+    """The cache directory that goes next to a folder that the engine manages."""
     return os.path.normpath(folder) + ".strata-tiers"
 
 
-def _from_spill(given: Mapping[str, str]) -> dict[str, Any]:
+def _from_spill(given: GivenFlags) -> dict[str, Any]:
+    """A disk tier of ours that is like the engine's own SSD tier, if the engine has one that outlives it."""
     quota = _value(SPILL_MIB, given.get(SPILL_MIB, "auto"))
-    if SPILL_DIR not in given or not quota:
+    if SPILL_DIR not in given or quota == 0:
         return {}
     if SPILL_PERSIST not in given:
         log.warning("there is no disk tier: ours outlives the engine, so it needs %s or a directory", SPILL_PERSIST)

@@ -9,7 +9,8 @@ from typing import Any
 
 from ..errors import ConfigError
 
-STAMP, DATE = "stamp", "date"
+STAMP = "stamp"
+DATE = "date"
 _KEYS = ("name", "kind", "pattern", "replacement")
 
 
@@ -49,6 +50,7 @@ def checked_rules(tables: Any) -> tuple[PromptRule, ...]:
 
 
 def _checked_rule(place: str, table: Any) -> PromptRule:
+    """`place` names the table in messages."""
     if isinstance(table, PromptRule):  # `dataclasses.replace` checks a config's values again.
         table = vars(table)
     if not isinstance(table, Mapping):
@@ -67,9 +69,9 @@ def _checked_rule(place: str, table: Any) -> PromptRule:
     if rule.kind == DATE and rule.replacement:
         raise ConfigError(f"{place} is a date, which takes no replacement")
     try:
-        matches_nothing = rule.search("")
+        matches_empty_text = rule.search("")
     except re.error as error:
         raise ConfigError(f"{place}.pattern is not a regular expression: {error}") from None
-    if matches_nothing:
+    if matches_empty_text:
         raise ConfigError(f"{place}.pattern matches the empty text, and so every prompt")
     return rule

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import re
 from decimal import Decimal
 from numbers import Real
+from typing import Any
 
 import humanfriendly
 
@@ -12,18 +14,38 @@ from ..errors import ConfigError
 from . import limits
 
 # humanfriendly alone would read "8 goats" as gigabytes.
-_SIZE = re.compile(r"(\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})\s*(?:([kmgt])(i?b?)|b|bytes?)?", re.IGNORECASE | re.ASCII)
+_SIZE = re.compile(
+    r"""(?P<number> \d{1,30} (\.\d{0,30})? | \.\d{1,30} )
+    \s*
+    ( (?P<prefix>[kmgt]) (?P<suffix>i?b?) | b | bytes? )?""",
+    re.IGNORECASE | re.ASCII | re.VERBOSE,
+)
+
+
+def _size_of_number(number: Any) -> Decimal | None:
+    if 0 <= number < math.inf and number == int(number):
+        return Decimal(int(number))
+    return None
+
+
+def _size_of_text(text: str) -> Decimal | None:
+    match = _SIZE.fullmatch(" ".join(text.replace("_", "").split()))
+    if not match:
+        return None
+    number = Decimal(match["number"])
+    if match["prefix"]:
+        is_binary = match["suffix"].lower() != "b"
+        return number * humanfriendly.parse_size(f"1{match['prefix']}b", binary=is_binary)
+    return number if number % 1 == 0 else None  # Without a unit, a fraction is surely a mistake.
 
 
 def parse_size(value: object, name: str) -> int:
-    """Bytes from a number or from text. GB is 10^9; GiB, Gi and a bare G are 2^30."""
+    """Bytes from a number or from text. GB is 10^9; GiB, Gi and a bare G are 2^30. `name` is for messages."""
     size: Decimal | None = None
     if isinstance(value, Real) and not isinstance(value, bool):
-        size = Decimal(int(value)) if 0 <= value < float("inf") and value == int(value) else None  # type: ignore[call-overload,operator]
-    elif isinstance(value, str) and (match := _SIZE.fullmatch(" ".join(value.replace("_", "").split()))):
-        number, prefix, suffix = match.groups()
-        if prefix or Decimal(number) % 1 == 0:
-            size = Decimal(number) * (humanfriendly.parse_size(f"1{prefix}b", suffix.lower() != "b") if prefix else 1)
+        size = _size_of_number(value)
+    elif isinstance(value, str):
+        size = _size_of_text(value)
     if size is None:
         hint = " (a comma is ambiguous: use a decimal point)" if isinstance(value, str) and "," in value else ""
         raise ConfigError(f'{name}: {value!r:.80} is not a size; give whole bytes, or a unit as in "8GiB"{hint}')
@@ -37,7 +59,8 @@ def parse_rate(value: object, name: str) -> int:
     size = value.strip().removesuffix("/s") if isinstance(value, str) else value
     if isinstance(size, str) and re.search(r"b(its?|ps)?$", size):
         raise ConfigError(f'{name}: {value!r:.80} looks like bits; give bytes a second, as in "10MB/s"')
-    if not (rate := parse_size(size, name)):
+    rate = parse_size(size, name)
+    if rate == 0:
         raise ConfigError(f"{name} cannot be 0: leave it out for no limit")
     return rate
 
