@@ -19,7 +19,8 @@ from .run import run
 from .serve import serve
 from .stress import stress
 
-_INTERRUPTED = 130
+_FAILED = 1
+_INTERRUPTED = 130  # As a shell reports Ctrl-C.
 
 
 @click.group(
@@ -32,15 +33,22 @@ def commands() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs a command, and returns its exit status. An error goes to stderr, and with `--json` to stdout as well."""
     arguments = sys.argv[1:] if arguments is None else arguments
     logging.basicConfig(format="%(name)s: %(message)s")
     try:
         return commands.main(arguments, "strata-tiers", standalone_mode=False) or 0
     except click.ClickException as error:
         error.show()
-        message, code = error.format_message(), error.exit_code
-    except (StrataError, OSError, click.Abort) as error:
-        message, code = ("interrupted", _INTERRUPTED) if isinstance(error, click.Abort) else (str(error), 1)
+        message = error.format_message()
+        code = error.exit_code
+    except click.Abort:
+        message = "interrupted"
+        code = _INTERRUPTED
+        print(f"Error: {message}", file=sys.stderr)
+    except (StrataError, OSError) as error:
+        message = str(error)
+        code = _FAILED
         print(f"Error: {message}", file=sys.stderr)
     if "--json" in arguments:
         print(json.dumps({"error": message}))

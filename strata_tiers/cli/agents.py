@@ -16,10 +16,12 @@ from .served_model import Json, ServedModel
 _PROVIDER = "strata-tiers"
 # An engine sends nothing while it reads a prompt, and each agent would give up after some minutes and ask again.
 _SILENCE_MS = 3_600_000
+_MOST_REPLY_TOKENS = 32_000  # What the agents keep free for a reply by default.
+_CONTEXT_PER_REPLY = 8
 
 
 @dataclass(frozen=True)
-class Settings:
+class AgentSettings:
     """What is changed for the agent's process. A key goes in `variables`, because `ps` shows arguments to everyone."""
 
     variables: dict[str, str]
@@ -30,16 +32,19 @@ class Settings:
 @dataclass(frozen=True)
 class Agent:
     npm_package: str
-    configure: Callable[[ServedModel, Mapping[str, str]], Settings]
+    configure: Callable[[ServedModel, Mapping[str, str]], AgentSettings]
 
-    def settings(self, model: ServedModel, environment: Mapping[str, str]) -> Settings:
-        """`environment` is the user's."""
+    def settings(self, model: ServedModel, environment: Mapping[str, str]) -> AgentSettings:
+        """What points this agent at `model`, if the user's variables are `environment`."""
         own = self.configure(model, environment)
         return replace(own, variables=own.variables | _proxy_exception(model.server.url, environment))
 
 
 def _proxy_exception(url: str, environment: Mapping[str, str]) -> dict[str, str]:
-    """The agents would send even a request for a loopback address, with its prompt and key, to the user's proxy."""
+    """Variables that exempt the server from the user's proxy, if there is one.
+
+    The agents would send even a request for a loopback address, with its prompt and key, to that proxy.
+    """
     if not any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in environment):
         return {}
     hosts = [environment[name] for name in ("no_proxy", "NO_PROXY") if environment.get(name)]
@@ -49,8 +54,8 @@ def _proxy_exception(url: str, environment: Mapping[str, str]) -> dict[str, str]
 
 
 def _reply_tokens(model: ServedModel) -> int:
-    """An agent keeps this much of the context free for a reply. Its own 32,000 would leave little of a small one."""
-    return min(32_000, model.context_tokens // 8)
+    """An agent keeps this much of the context free for a reply. Its default would take most of a small context."""
+    return min(_MOST_REPLY_TOKENS, model.context_tokens // _CONTEXT_PER_REPLY)
 
 
 # Claude Code.
@@ -66,7 +71,7 @@ _CLAUDE_ROUTING = re.compile(
 )
 
 
-def _claude(model: ServedModel, environment: Mapping[str, str]) -> Settings:
+def _claude(model: ServedModel, environment: Mapping[str, str]) -> AgentSettings:
     variables = {
         # Without this, an address, a cloud or a key in one of the user's settings files would override ours.
         "CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST": "1",
@@ -89,7 +94,7 @@ def _claude(model: ServedModel, environment: Mapping[str, str]) -> Settings:
         "CLAUDE_CODE_ATTRIBUTION_HEADER": environment.get("CLAUDE_CODE_ATTRIBUTION_HEADER", "0"),
     }
     removed = sorted(name for name in environment if _CLAUDE_ROUTING.fullmatch(name) and name not in variables)
-    return Settings(variables, removed)
+    return AgentSettings(variables, removed)
 
 
 # Codex.
@@ -97,7 +102,7 @@ def _claude(model: ServedModel, environment: Mapping[str, str]) -> Settings:
 _CODEX_KEY_VARIABLE = "STRATA_TIERS_API_KEY"
 
 
-def _codex(model: ServedModel, environment: Mapping[str, str]) -> Settings:
+def _codex(model: ServedModel, environment: Mapping[str, str]) -> AgentSettings:
     config = {
         "model_provider": _PROVIDER,
         "model": model.name,
@@ -114,7 +119,7 @@ def _codex(model: ServedModel, environment: Mapping[str, str]) -> Settings:
     for name, value in config.items():
         # Codex reads the value as TOML, which writes numbers and printable strings as JSON does.
         arguments += ["-c", f"{name}={json.dumps(value, ensure_ascii=False)}"]
-    return Settings({_CODEX_KEY_VARIABLE: model.server.key}, arguments=arguments)
+    return AgentSettings({_CODEX_KEY_VARIABLE: model.server.key}, arguments=arguments)
 
 
 # OpenCode.
@@ -124,7 +129,7 @@ _OPENCODE_CONFIG_VARIABLE = "OPENCODE_CONFIG_CONTENT"
 _OPENCODE_AGENTS = ("build", "plan", "general", "explore", "title", "summary", "compaction")
 
 
-def _opencode(model: ServedModel, environment: Mapping[str, str]) -> Settings:
+def _opencode(model: ServedModel, environment: Mapping[str, str]) -> AgentSettings:
     full_name = f"{_PROVIDER}/{model.name}"
     provider = {
         "npm": "@ai-sdk/openai-compatible",
@@ -145,7 +150,7 @@ def _opencode(model: ServedModel, environment: Mapping[str, str]) -> Settings:
         "provider": {_PROVIDER: provider},
     }
     merged = _merged(_inline_opencode_config(environment), config)
-    return Settings({_OPENCODE_CONFIG_VARIABLE: json.dumps(merged), "OPENCODE_DISABLE_MODELS_FETCH": "1"})
+    return AgentSettings({_OPENCODE_CONFIG_VARIABLE: json.dumps(merged), "OPENCODE_DISABLE_MODELS_FETCH": "1"})
 
 
 def _inline_opencode_config(environment: Mapping[str, str]) -> Json:

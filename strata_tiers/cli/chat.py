@@ -18,6 +18,7 @@ from ..tiers.directory import check_usable
 from .common import PATH, Report, reporting
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+# What a turn's summary says about why no more was reused, by the restore's `reason`.
 _REASONS = {
     "miss": "; nothing stored begins like it, for this model and dtype",
     "diverged": "; it parts from what is stored at token {matched}, before {diverged_at!r}",
@@ -26,27 +27,34 @@ _REASONS = {
     "damaged": "; a stored block was damaged",
     "timeout": "; the disk did not answer",
 }
+_NO_TURN: Report = {"prompt_tokens": 0, "reused_tokens": 0, "ttft_s": None, "text": ""}
+_SIGNAL_EXIT_BASE = 128  # A shell reports a process that a signal ended as this plus the signal's number.
 
 
-class Stopped(KeyboardInterrupt):
-    pass
+class StopRequested(KeyboardInterrupt):
+    """Ends the chat. `StopSignals` raises it, and swallows it on the way out."""
 
 
 class StopSignals:
-    """SIGTERM and Ctrl-C take effect where it is safe: in the model, or while waiting; never inside the cache."""
+    """Holds SIGTERM and Ctrl-C back until it is safe to stop, so that they never strike inside the cache.
+
+    A signal takes effect at the next `check`, which the model calls as it runs, or within `at_once`.
+    """
 
     def __init__(self) -> None:
-        self.received = 0
+        self.received = 0  # The number of the latest signal, if any has come.
         self._at_once = False
 
     def __enter__(self) -> StopSignals:
-        self._before = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
+        self._earlier_handlers = {}
+        for number in (signal.SIGINT, signal.SIGTERM):
+            self._earlier_handlers[number] = signal.signal(number, self._handle)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> bool:
-        for number, handler in self._before.items():
+        for number, handler in self._earlier_handlers.items():
             signal.signal(number, handler)
-        return kind is Stopped
+        return kind is StopRequested
 
     def _handle(self, number: int, frame: object) -> None:
         self.received = number
@@ -54,11 +62,13 @@ class StopSignals:
             self.check()
 
     def check(self, *hook_arguments: object) -> None:
+        """It ignores its arguments, so that it can be one of the model's hooks."""
         if self.received:
-            raise Stopped
+            raise StopRequested
 
     @contextmanager
     def at_once(self) -> Iterator[None]:
+        """For waiting and loading, which can be interrupted anywhere."""
         self._at_once = True
         try:
             self.check()
@@ -67,19 +77,31 @@ class StopSignals:
             self._at_once = False
 
 
+def _chosen_config(config_path: Path | None, cache_dir: Path | None) -> Config:
+    config = Config.load(config_path) if config_path else Config()
+    config = dataclasses.replace(config, directory=cache_dir or config.directory)
+    if config.directory is None:
+        raise click.UsageError("Give --cache-dir.")
+    check_usable(Path(config.directory))
+    return config
+
+
 def _read_document(path: Path) -> str:
-    if (document := text.decode(path.read_bytes())) is None:
+    document = text.decode(path.read_bytes())
+    if document is None:
         raise UsageError(f"{path} {text.NOT_TEXT}")
     return document
 
 
 def _summary(turn: dict[str, Any]) -> str:
-    whole, reused = turn["prompt_tokens"], turn["reused_tokens"]
+    whole = turn["prompt_tokens"]
+    reused = turn["reused_tokens"]
     why = _REASONS.get(turn["reason"], "").format(**turn)
     return f"[prompt {whole} = {reused} reused + {whole - reused} read; first token in {turn['ttft_s']:.3f} s{why}]"
 
 
 def _questions(prompt: str | None, signals: StopSignals) -> Iterator[str]:
+    """The one given `prompt`, or else each line that is typed."""
     if prompt is not None:
         yield prompt
         return
@@ -113,15 +135,19 @@ def _questions(prompt: str | None, signals: StopSignals) -> Iterator[str]:
 )
 @reporting
 def chat(
-    model: str, cache_dir: Path | None, config_path: Path | None, document: Path | None, images: Sequence[Path],
-    resume: bool, prompt: str | None, max_new_tokens: int, temperature: float, dtype: str,
-) -> Report:  # fmt: skip
+    model: str,
+    cache_dir: Path | None,
+    config_path: Path | None,
+    document: Path | None,
+    images: Sequence[Path],
+    resume: bool,
+    prompt: str | None,
+    max_new_tokens: int,
+    temperature: float,
+    dtype: str,
+) -> Report:
     """Chat with a model. What it has read once is restored from the cache, also after a restart."""
-    config = Config.load(config_path) if config_path else Config()
-    config = dataclasses.replace(config, directory=cache_dir or config.directory)
-    if config.directory is None:
-        raise click.UsageError("Give --cache-dir.")
-    check_usable(Path(config.directory))
+    config = _chosen_config(config_path, cache_dir)
     if resume and (document or images):
         raise click.UsageError("--continue brings its own document and images.")
     content = _read_document(document) if document else None
@@ -132,14 +158,20 @@ def chat(
                 from .conversation import Conversation, load, read_picture
             except ImportError as error:
                 raise ConfigError(f"chat needs the `hf` extra of strata-tiers: {error}") from error
-            pictures = list(map(read_picture, images))
+            pictures = [read_picture(path) for path in images]
             loaded = load(model, bool(pictures), dtype)
         with Conversation(loaded, config, signals.check) as conversation:
-            for remark in conversation.resume() if resume else conversation.begin(content, pictures):
+            remarks = conversation.resume() if resume else conversation.begin(content, pictures)
+            for remark in remarks:
                 print(f"[{remark}]")
             for question in _questions(prompt, signals):
-                turns.append(conversation.ask(question, max_new_tokens, temperature))
-                print(_summary(turns[-1]))
-    last = turns[-1] if turns else {"prompt_tokens": 0, "reused_tokens": 0, "ttft_s": None, "text": ""}
-    unanswered = signals.received and prompt is not None and not turns
-    return last | {"turns": turns, "exit_code": 128 + signals.received if unanswered else 0}
+                turn = conversation.ask(question, max_new_tokens, temperature)
+                turns.append(turn)
+                print(_summary(turn))
+
+    # A signal is the usual way to end a chat. It is a failure only if it left a --prompt unanswered.
+    exit_code = 0
+    if signals.received and prompt is not None and not turns:
+        exit_code = _SIGNAL_EXIT_BASE + signals.received
+    last_turn = turns[-1] if turns else _NO_TURN
+    return last_turn | {"turns": turns, "exit_code": exit_code}

@@ -8,41 +8,63 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 from os.path import commonprefix
+from typing import NamedTuple
 
 import jinja2
 
-Turns = list[tuple[str, str]]  # Roles and texts.
+Turns = list[tuple[str, str]]  # The role and the text of each message.
 
-_STAMP = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_SAMPLE = "\x01 the document \x02"
-_CHATS: list[Turns] = [[("user", "A?")], [("user", "B?")], [("user", "A?"), ("assistant", "Yes."), ("user", "C?")]]
+_DATE_CALL = re.compile(r"""strftime_now\(\s*(?P<quote>["'])(?P<format>.*?)(?P=quote)\s*\)""")
+_SAMPLE_DOCUMENT = "\x01 the document \x02"
+# Two conversations, and a later turn of one of them. All should begin alike up to the document's end.
+_SAMPLE_CHATS: list[Turns] = [
+    [("user", "A?")],
+    [("user", "B?")],
+    [("user", "A?"), ("assistant", "Yes."), ("user", "C?")],
+]
+
+
+class DocumentPlace(NamedTuple):
+    as_system: bool  # Whether the document is a system message. Otherwise it goes before the first question.
+    warning: str  # Why it will be read again in each turn. Empty if it will not.
 
 
 def at_date(template: str, date: datetime) -> str:
-    """A template that stamps this date in place of today's. transformers lets no function be passed in."""
-    return _STAMP.sub(lambda found: json.dumps(date.strftime(found[2]), ensure_ascii=False), template)
+    """A chat template that writes this date wherever it would write today's.
+
+    The template's text is edited, because transformers does not let a caller replace `strftime_now`.
+    """
+
+    def as_literal(call: re.Match[str]) -> str:
+        return json.dumps(date.strftime(call["format"]), ensure_ascii=False)
+
+    return _DATE_CALL.sub(as_literal, template)
 
 
 def place(document: str | None, turns: Turns, as_system: bool) -> Turns:
+    """The turns with the document in them."""
     if not document:
         return turns
-    return [("system", document), *turns] if as_system else [("user", f"{document}\n\n{turns[0][1]}"), *turns[1:]]
+    if as_system:
+        return [("system", document), *turns]
+    _, first_question = turns[0]
+    return [("user", f"{document}\n\n{first_question}"), *turns[1:]]
 
 
-def choose_place(render: Callable[[Turns], str]) -> tuple[bool, str]:
-    """Whether it goes in a system message or else in the first question, and why it will be read again, if it will.
+def choose_place(render: Callable[[Turns], str]) -> DocumentPlace:
+    """Tries both places on sample chats, which `render` puts through the model's template.
 
-    Some templates refuse a system message, some drop it, and some move it to the latest question.
+    A system message is preferred. But some templates refuse one, some drop it, and some move it to the latest question.
     """
     fault = "this model's chat template cannot render it"
     for as_system in (True, False):
         prompts = []
         with suppress(jinja2.TemplateError, TypeError, ValueError):
-            for chat in _CHATS:
-                prompts.append(render(place(_SAMPLE, chat, as_system)))
+            for chat in _SAMPLE_CHATS:
+                prompts.append(render(place(_SAMPLE_DOCUMENT, chat, as_system)))
         if not prompts:
             continue
-        if _SAMPLE in commonprefix(prompts):
-            return as_system, ""
+        if _SAMPLE_DOCUMENT in commonprefix(prompts):
+            return DocumentPlace(as_system, warning="")
         fault = "this model's chat template changes what comes before it from one turn to the next"
-    return False, f"the document will be read again each time: {fault}"
+    return DocumentPlace(as_system=False, warning=f"the document will be read again each time: {fault}")

@@ -1,4 +1,4 @@
-"""`strata-tiers run`."""
+"""`run`: start a coding agent with the settings that point it at a running `serve`."""
 
 from __future__ import annotations
 
@@ -15,25 +15,38 @@ from dataclasses import replace
 import click
 
 from ..errors import ConfigError
-from .agents import AGENTS, Settings
+from .agents import AGENTS, AgentSettings
 from .common import server_url
 from .served_model import PLACEHOLDER_KEY, Server, find_model, is_model_name
 
 _KEY_VARIABLE = "LLAMA_API_KEY"
 _HIDDEN_KEY = "YOUR_KEY"
-# An agent's instructions and tools take about 10,000 tokens, and Claude Code compacts 13,000 before the reply's share.
+# An agent's instructions and tools take about 10,000 tokens. And Claude Code compacts its conversation once that comes
+# within 13,000 tokens of the share that it keeps free for a reply.
 _SMALLEST_USEFUL_CONTEXT_TOKENS = 49_152
 
 
 def _chosen_key(option: str | None) -> str:
     # llama-server reads the same variable, as a list of keys with commas between them.
-    key = (option or os.environ.get(_KEY_VARIABLE, "").split(",")[0]).strip() or PLACEHOLDER_KEY
+    first_in_variable = os.environ.get(_KEY_VARIABLE, "").split(",")[0]
+    key = (option or first_in_variable).strip()
+    if not key:
+        return PLACEHOLDER_KEY
     if not (key.isascii() and key.isprintable()) or " " in key:
         raise click.UsageError("The API key has a space, or a character that is not printable ASCII.")
     return key
 
 
-def _print_settings(settings: Settings, command: Sequence[str], as_json: bool) -> None:
+def _warn_of_small_context(agent_name: str, context_tokens: int) -> None:
+    if context_tokens < _SMALLEST_USEFUL_CONTEXT_TOKENS:
+        click.echo(
+            f"Warning: a context of {context_tokens:,} tokens leaves {agent_name} little room to work in. "
+            f"Give the engine a -c that makes it {_SMALLEST_USEFUL_CONTEXT_TOKENS:,} or more for each slot.",
+            err=True,
+        )
+
+
+def _print_settings(settings: AgentSettings, command: Sequence[str], as_json: bool) -> None:
     if as_json:
         print(json.dumps({"unset": settings.removed_variables, "set": settings.variables, "command": command}))
         return
@@ -63,17 +76,26 @@ def _become(command: Sequence[str], environment: Mapping[str, str]) -> int:
 @click.option("--api-key", metavar="KEY", help=f"The engine's key. Prefer ${_KEY_VARIABLE}, which `ps` does not show.")
 @click.option("--model", "model_name", metavar="NAME", help="By default the server's only model, or its loaded one.")
 @click.option(
-    "--context", "context_tokens", type=click.IntRange(min=1024), metavar="TOKENS",
+    "--context",
+    "context_tokens",
+    type=click.IntRange(min=1024),
+    metavar="TOKENS",
     help="The length of the context, within which the agent compacts. By default the server's.",
-)  # fmt: skip
+)
 @click.option("--dry-run", is_flag=True, help="Print the settings as shell commands, and start nothing.")
 @click.option("--json", "as_json", is_flag=True, help="Print the settings as one JSON object, and start nothing.")
 @click.argument("name", type=click.Choice(list(AGENTS)))
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def run(
-    url: str, api_key: str | None, model_name: str | None, context_tokens: int | None, dry_run: bool, as_json: bool,
-    name: str, arguments: Sequence[str],
-) -> int:  # fmt: skip
+    url: str,
+    api_key: str | None,
+    model_name: str | None,
+    context_tokens: int | None,
+    dry_run: bool,
+    as_json: bool,
+    name: str,
+    arguments: Sequence[str],
+) -> int:
     """Start a coding agent against a running `serve`. The settings are for that process alone, and no file is changed.
 
     The options here go before the agent's name. All that follows the name is passed to the agent.
@@ -90,12 +112,7 @@ def run(
         raise ConfigError(f"{name} is not on your PATH: install it, as with `npm install -g {agent.npm_package}`")
 
     model = find_model(server, model_name, context_tokens)
-    if model.context_tokens < _SMALLEST_USEFUL_CONTEXT_TOKENS:
-        click.echo(
-            f"Warning: a context of {model.context_tokens:,} tokens leaves {name} little room to work in. "
-            f"Give the engine a -c that makes it {_SMALLEST_USEFUL_CONTEXT_TOKENS:,} or more for each slot.",
-            err=True,
-        )
+    _warn_of_small_context(name, model.context_tokens)
     if only_prints and server.key != PLACEHOLDER_KEY:
         model = replace(model, server=replace(server, key=_HIDDEN_KEY))
     settings = agent.settings(model, os.environ)
@@ -103,5 +120,5 @@ def run(
     if only_prints:
         _print_settings(settings, command, as_json)
         return 0
-    inherited = {name: value for name, value in os.environ.items() if name not in settings.removed_variables}
+    inherited = {key: value for key, value in os.environ.items() if key not in settings.removed_variables}
     return _become(command, inherited | settings.variables)

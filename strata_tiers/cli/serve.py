@@ -1,4 +1,4 @@
-"""`strata-tiers serve`."""
+"""`serve`: turns the command's options into a config, and starts the proxy in front of an engine."""
 
 from __future__ import annotations
 
@@ -20,29 +20,52 @@ from ..serve.settings import Settings
 from ..tiers.capacity import free_ram_bytes
 from .common import PATH, Report, reporting, server_url
 
-# The engine loads its weights after we start, and a restore from RAM is little quicker than one from an SSD.
-_MOST_AUTO_RAM_BYTES, _AUTO_RAM_SHARE = 4 << 30, 8
-_CLOSE_S = 60.0  # An engine that hangs must not keep us from ending.
+# An "auto" RAM tier is small here. The engine has yet to load its weights when the free RAM is measured, and a restore
+# from RAM is little quicker than one from an SSD.
+_MOST_AUTO_RAM_BYTES = 4 << 30
+_AUTO_RAM_DIVISOR = 8
+_DEFAULT_ENGINE_CLOSE_S = 60.0  # An engine that hangs must not keep `serve` from ending.
 
 
 def _for_serving(config: Config, folders: Mapping[str, Path], **options: Any) -> Config:
-    """`folders` are the engine's. Where its file names one as the place for conversations, ours goes beside that."""
+    """The config with the given `options` over it, and with the defaults that suit a proxy.
+
+    `folders` are the engine's. Where its file names one as the place for conversations, ours goes beside that one.
+    """
     if config.directory and config.directory in folders.values():
         config = replace(config, directory=beside(config.directory))
     config = replace(config, **{name: value for name, value in options.items() if value is not None})
     if config.directory is None:
         raise click.UsageError("Give --cache-dir, or a --config that names a directory.")
     files.refuse_inside(config.directory, folders)
-    ram = min(_MOST_AUTO_RAM_BYTES, free_ram_bytes() // _AUTO_RAM_SHARE)
-    close_s = _CLOSE_S if config.engine_close_s is None else config.engine_close_s
-    return replace(config, vram=0, ram=ram if config.ram == "auto" else config.ram, engine_close_s=close_s)
+    if config.ram == "auto":
+        config = replace(config, ram=min(_MOST_AUTO_RAM_BYTES, free_ram_bytes() // _AUTO_RAM_DIVISOR))
+    if config.engine_close_s is None:
+        config = replace(config, engine_close_s=_DEFAULT_ENGINE_CLOSE_S)
+    return replace(config, vram=0)
+
+
+def _slot_folder(
+    command: Sequence[str], upstream: str | None, slot_dir: Path | None, folders: Mapping[str, Path]
+) -> Path | None:
+    """The folder in which a running engine saves its slots, or None if `serve` is to start the engine itself."""
+    if command and not upstream and not slot_dir:
+        return None
+    slot_dir = slot_dir or folders.get(files.SLOTS)
+    if command or not upstream or not slot_dir:
+        raise click.UsageError("Give the engine's command after --, or else both --upstream and --slot-dir.")
+    slot_dir = slot_dir.expanduser().absolute()
+    if not slot_dir.is_dir():
+        raise ConfigError(f"--slot-dir {slot_dir} is not a folder: give the one in which the engine saves its slots")
+    return slot_dir
 
 
 def _log_to_stdout() -> None:
-    """The engine's own output goes to stderr."""
-    handler, log = logging.StreamHandler(sys.stdout), logging.getLogger("strata_tiers")
+    """Our log goes to stdout, to keep it apart from the engine's own output, which goes to stderr."""
+    handler = logging.StreamHandler(sys.stdout)
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    log = logging.getLogger("strata_tiers")
     log.addHandler(handler)
     log.setLevel(logging.DEBUG if os.environ.get("STRATA_TIERS_DEBUG") else logging.INFO)
     log.propagate = False
@@ -61,30 +84,40 @@ def _log_to_stdout() -> None:
 @click.option("--upstream", metavar="URL", help="Attach to this running engine, and start none.")
 @click.option("--slot-dir", type=PATH, help="With --upstream: the folder in which that engine saves its slots.")
 @click.option(
-    "--idle", type=click.FloatRange(0, 1e6), metavar="SECONDS",
+    "--idle",
+    type=click.FloatRange(0, 1e6),
+    metavar="SECONDS",
     help="Save the slots once the engine has been idle for this long. By default they are saved when it pays.",
-)  # fmt: skip
+)
 @click.option(
-    "--steady-prompts", is_flag=True,
+    "--steady-prompts",
+    is_flag=True,
     help="Hold an agent's stamps and dates still, and have the template accept its late system messages.",
-)  # fmt: skip
+)
 @click.option("--no-read-ahead", is_flag=True, help="Leave the engine idle while the person types.")
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="[-- llama-server FLAGS...]")
 @reporting
 def serve(
-    cache_dir: Path | None, config_path: Path | None, disk: str | None, ram: str | None, remote: str | None,
-    host: str | None, port: int | None, upstream: str | None, slot_dir: Path | None, idle: float | None,
-    steady_prompts: bool, no_read_ahead: bool, command: Sequence[str],
-) -> Report:  # fmt: skip
+    cache_dir: Path | None,
+    config_path: Path | None,
+    disk: str | None,
+    ram: str | None,
+    remote: str | None,
+    host: str | None,
+    port: int | None,
+    upstream: str | None,
+    slot_dir: Path | None,
+    idle: float | None,
+    steady_prompts: bool,
+    no_read_ahead: bool,
+    command: Sequence[str],
+) -> Report:
     """Stand in front of llama-server or Strata, and keep its conversations across switches and restarts."""
     config = Config.load(config_path) if config_path else Config()
     folders = files.engine_folders(config_path.expanduser()) if config_path else {}
-    slot_dir = slot_dir or (folders.get(files.SLOTS) if upstream else None)
-    if bool(command) == bool(upstream) or bool(upstream) != bool(slot_dir):
-        raise click.UsageError("Give the engine's command after --, or else both --upstream and --slot-dir.")
-    if slot_dir and not (slot_dir := slot_dir.expanduser().absolute()).is_dir():
-        raise ConfigError(f"--slot-dir {slot_dir} is not a folder: give the one in which the engine saves its slots")
-    folders |= {"--slot-dir": slot_dir} if slot_dir else {}
+    slot_dir = _slot_folder(command, upstream, slot_dir, folders)
+    if slot_dir:
+        folders["--slot-dir"] = slot_dir
     config = _for_serving(config, folders, directory=cache_dir, disk=disk, ram=ram, remote=remote)
     try:
         from ..serve import main
@@ -92,7 +125,6 @@ def serve(
         raise ConfigError(f'serve needs {error.name}: install the extra, with pip install ".[serve]"') from error
     _log_to_stdout()
     settings = Settings(idle, reads_ahead=not no_read_ahead, steadies_prompts=steady_prompts)
-    options = main.Options(
-        config, host, port, settings, command, upstream and server_url(upstream, "--upstream"), slot_dir, free_ram_bytes
-    )
+    upstream_url = server_url(upstream, "--upstream") if upstream else None
+    options = main.Options(config, host, port, settings, command, upstream_url, slot_dir, free_ram_bytes)
     return dict(asyncio.run(main.run(options)))

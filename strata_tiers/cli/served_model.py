@@ -37,7 +37,10 @@ class ServedModel:
 
 
 def find_model(server: Server, name: str | None, context_tokens: int | None) -> ServedModel:
-    """Asks the server for whichever of the two is None. It always checks that the server is ready and takes the key."""
+    """Asks the server for `name` and `context_tokens`, where they are None.
+
+    Even if both are given, it checks that the server is ready and accepts the key.
+    """
     props = _get(server, "/props")
     listing = _get(server, "/v1/models")
     if not props and not listing:
@@ -45,7 +48,7 @@ def find_model(server: Server, name: str | None, context_tokens: int | None) -> 
     models = _models_by_name(listing)
     name = name or _obvious_model(server, models)
     is_router = props.get("role") == "router"
-    if is_router and name not in models and not any(name in each.get("aliases", ()) for each in models.values()):
+    if is_router and not _has_model(models, name):
         raise ConfigError(f"{server.url} has no model {name!r}. It has {_names(models)}")
     if context_tokens is None:
         if is_router:
@@ -61,6 +64,10 @@ def _models_by_name(listing: Json) -> dict[str, Json]:
     if not isinstance(entries, list):
         return {}
     return {entry["id"]: entry for entry in entries if is_model_name(_nested(entry, "id"))}
+
+
+def _has_model(models: dict[str, Json], name: str) -> bool:
+    return name in models or any(name in entry.get("aliases", ()) for entry in models.values())
 
 
 def is_model_name(name: object) -> bool:
