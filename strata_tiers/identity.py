@@ -10,7 +10,6 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import platformdirs
@@ -21,11 +20,17 @@ from .layout import is_count
 
 log = logging.getLogger("strata_tiers")
 
+# How long a file system's clock may stand still. It is taken to be coarse if a file's time is in whole seconds.
 _TIMESTAMP_TICK_S = 0.02
 _COARSE_TIMESTAMP_TICK_S = 2.0
+_NS_PER_S = 10**9
+_HEX_DIGEST_LENGTH = 64
+_READ_BYTES = 1 << 18
+_SHOWN_NAME_LENGTH = 24
 
 
 def canonical_json(value: Any) -> str:
+    """The one spelling of a JSON value that goes into keys."""
     return json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False)
 
 
@@ -53,6 +58,7 @@ class Identity:
         return json.loads(self._settings_json)
 
     def _named(self, name: str) -> Identity:
+        """Sets the name that `ls` shows, in place, and returns this same identity."""
         object.__setattr__(self, "_name", name)
         return self
 
@@ -70,7 +76,8 @@ class Identity:
             raise UsageError(f"cannot read the weights: {error}") from error
         if not digests:
             raise UsageError("from_files needs at least one file")
-        return cls(hashlib.sha256("".join(digests).encode()).hexdigest(), **settings)._named(files[0].name)
+        model = hashlib.sha256("".join(digests).encode()).hexdigest()
+        return cls(model, **settings)._named(files[0].name)
 
 
 @dataclass(frozen=True)
@@ -89,25 +96,24 @@ class Media:
 
 
 def _fingerprint(path: Path) -> str:
+    """A text that changes when the file is written to or replaced."""
     status = path.stat()
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
 
 
 def _file_digest(path: Path) -> str:
+    """The file's SHA-256. A memo in the user's cache folder keeps it, for as long as the fingerprint stays the same."""
     path = path.resolve(strict=True)
     memo = platformdirs.user_cache_path("strata_tiers") / "digests" / hashlib.sha256(bytes(path)).hexdigest()
     fingerprint = _fingerprint(path)
     try:
-        remembered, _, digest = memo.read_text("ascii", "replace").partition("=")
-        if remembered == fingerprint and len(digest) == 64:
+        remembered_fingerprint, _, digest = memo.read_text("ascii", "replace").partition("=")
+        if remembered_fingerprint == fingerprint and len(digest) == _HEX_DIGEST_LENGTH:
             return digest
     except OSError:
         log.debug("no remembered digest for %s", path)
 
-    # A write within the same clock tick as the last one would leave the fingerprint as it is.
-    changed_ns = max(path.stat().st_ctime_ns, path.stat().st_mtime_ns)
-    tick_s = _TIMESTAMP_TICK_S if changed_ns % 10**9 else _COARSE_TIMESTAMP_TICK_S
-    time.sleep(min(tick_s, max(0.0, changed_ns / 1e9 + tick_s - time.time())))
+    _wait_for_next_tick(path)
     digest = _hash_file(path)
     if _fingerprint(path) != fingerprint:
         raise UsageError(f"{path} changed while it was being hashed")
@@ -119,13 +125,24 @@ def _file_digest(path: Path) -> str:
     return digest
 
 
+def _wait_for_next_tick(path: Path) -> None:
+    """Returns once a new write would change the file's times. One in the same tick as the last write would not."""
+    status = path.stat()
+    changed_ns = max(status.st_ctime_ns, status.st_mtime_ns)
+    tick_s = _COARSE_TIMESTAMP_TICK_S if changed_ns % _NS_PER_S == 0 else _TIMESTAMP_TICK_S
+    remaining_s = changed_ns / _NS_PER_S + tick_s - time.time()
+    time.sleep(min(tick_s, max(0.0, remaining_s)))  # The file's time may lie in the future.
+
+
 def _hash_file(path: Path) -> str:
-    size, name = path.stat().st_size, f"hashing {path.name[:24]}"
-    with path.open("rb") as file, tqdm(desc=name, total=size, unit="B", unit_scale=True, delay=1, disable=None) as bar:
-        counted = SimpleNamespace(readable=file.readable, readinto=lambda buffer: _advance(bar, file.readinto(buffer)))
-        return hashlib.file_digest(counted, "sha256").hexdigest()
-
-
-def _advance(bar: Any, size: int) -> int:
-    bar.update(size)
-    return size
+    digest = hashlib.sha256()
+    buffer = memoryview(bytearray(_READ_BYTES))
+    label = f"hashing {path.name[:_SHOWN_NAME_LENGTH]}"
+    with (
+        path.open("rb") as file,
+        tqdm(desc=label, total=path.stat().st_size, unit="B", unit_scale=True, delay=1, disable=None) as bar,
+    ):
+        while size := file.readinto(buffer):
+            digest.update(buffer[:size])
+            bar.update(size)
+    return digest.hexdigest()

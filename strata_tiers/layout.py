@@ -14,25 +14,35 @@ import numpy as np
 from .config import limits
 from .errors import UsageError
 
-# Types that torch or ml_dtypes have and numpy lacks.
-_EXTRA_ITEM_BYTES = {"bfloat16": 2, "complex32": 4, "float4_e2m1fn_x2": 1} | {
-    f"float8_{kind}": 1 for kind in ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+_FLOAT8_KINDS = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+# The sizes of the types that torch or ml_dtypes have and numpy lacks.
+_EXTRA_ITEM_BYTES = {
+    "bfloat16": 2,
+    "complex32": 4,
+    "float4_e2m1fn_x2": 1,
+    **{f"float8_{kind}": 1 for kind in _FLOAT8_KINDS},
 }
+_NUMBER_KINDS = "biufc"  # numpy's letters for booleans, signed and unsigned integers, floats and complex numbers.
 
 
 def is_count(value: object, least: int = 0) -> bool:
+    """Whether it is an integer, Python's or numpy's but not a bool, of at least `least`."""
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
 
 
 def _dtype_name(dtype: Any) -> str:
+    """One name for a type, whether it is given as text, or as numpy's or torch's object. It goes into keys."""
+    is_torchs = str(dtype).startswith("torch.")
     text = str(dtype).removeprefix("torch.")
     if text in _EXTRA_ITEM_BYTES:
         return text
     try:
-        parsed = np.dtype(text if str(dtype).startswith("torch.") or dtype is None else dtype)
+        # numpy would take None for float64, while it refuses the text "None".
+        parsed = np.dtype(text if is_torchs or dtype is None else dtype)
     except (TypeError, ValueError, SyntaxError):
         raise UsageError(f"unknown dtype {dtype!r}") from None
-    if parsed.name not in _EXTRA_ITEM_BYTES and (parsed.kind not in "biufc" or not parsed.isnative):
+    is_plain_number = parsed.kind in _NUMBER_KINDS and parsed.isnative
+    if not is_plain_number and parsed.name not in _EXTRA_ITEM_BYTES:
         raise UsageError(f"dtype {dtype!r} is not a plain number type")
     return parsed.name
 
@@ -65,13 +75,15 @@ class Part:
 
     @property
     def row_bytes(self) -> int:
-        return math.prod(self.shape) * (_EXTRA_ITEM_BYTES.get(self.dtype) or np.dtype(self.dtype).itemsize)
+        item_bytes = _EXTRA_ITEM_BYTES.get(self.dtype) or np.dtype(self.dtype).itemsize
+        return math.prod(self.shape) * item_bytes
 
 
-PartSpec = Part | tuple[Sequence[int], Any]
+PartSpec = Part | tuple[Sequence[int], Any]  # A caller may write (shape, dtype) for a plain part.
 
 
 def _parts(specs: Mapping[str, PartSpec], argument: str) -> dict[str, Part]:
+    """Checks what was given as Layout's `argument`, and makes a Part of each spec."""
     if not isinstance(specs, Mapping):
         raise UsageError(f"{argument} must map names to (shape, dtype), not be a {type(specs).__name__}")
     if len(specs) > limits.MAX_PARTS:
@@ -89,6 +101,12 @@ def _parts(specs: Mapping[str, PartSpec], argument: str) -> dict[str, Part]:
     return parts
 
 
+def _check_size(what: str, parts: Mapping[str, Part], limit_bytes: int) -> None:
+    size = sum(part.row_bytes for part in parts.values())
+    if size > limit_bytes:
+        raise UsageError(f"one {what} takes {size} bytes; the limit is {limit_bytes}")
+
+
 @dataclass(frozen=True, init=False)
 class Layout:
     """The parts that have a row per token, and the parts of a recurrent state."""
@@ -97,7 +115,8 @@ class Layout:
     per_state: Mapping[str, Part]
 
     def __init__(self, per_token: Mapping[str, PartSpec], per_state: Mapping[str, PartSpec] | None = None) -> None:
-        rows, state = _parts(per_token, "per_token"), _parts({} if per_state is None else per_state, "per_state")
+        rows = _parts(per_token, "per_token")
+        state = _parts({} if per_state is None else per_state, "per_state")
         if all(part.optional for part in rows.values()):
             raise UsageError("per_token needs at least one required part")
         for name, part in state.items():
@@ -105,11 +124,11 @@ class Layout:
                 raise UsageError(f"state part {name!r} cannot be optional or have a row rate")
         if math.lcm(*(part.every for part in rows.values())) > limits.MAX_ROW_RATE:
             raise UsageError(f"the row rates have no common multiple up to the limit of {limits.MAX_ROW_RATE}")
-        for what, parts, limit in (("token", rows, limits.MAX_TOKEN_BYTES), ("state", state, limits.MAX_STATE_BYTES)):
-            if (size := sum(part.row_bytes for part in parts.values())) > limit:
-                raise UsageError(f"one {what} takes {size} bytes; the limit is {limit}")
+        _check_size("token", rows, limits.MAX_TOKEN_BYTES)
+        _check_size("state", state, limits.MAX_STATE_BYTES)
         object.__setattr__(self, "per_token", MappingProxyType(rows))
         object.__setattr__(self, "per_state", MappingProxyType(state))
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """A MappingProxyType cannot be pickled, so a layout is pickled as its two dicts."""
         return Layout, (dict(self.per_token), dict(self.per_state))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Literal
 
+# Why a match is no longer than it is. docs/api.md explains each.
 Reason = Literal["complete", "end", "diverged", "media", "no_state", "miss", "damaged", "timeout"]
 
 
