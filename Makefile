@@ -59,6 +59,7 @@ bench-serve: $(VENV)/installed
 campaigns: $(VENV)/installed llama-4
 	STRATA_TEST_KILLS=1000 STRATA_TEST_CUTS=10000 STRATA_TEST_CORRUPTIONS=10000 \
 		$(BIN)/pytest -q -rP --show-capture=stdout -k "kill_9 or power_cut_at_any_step or random_corruption"
+	STRATA_TEST_FLEET_RUNS=20 STRATA_TEST_NONSENSE_RUNS=500 $(BIN)/pytest -q -n 2 -k "no_removed_one or nonsense_costs"
 	$(BIN)/python -m tests.serve.random_requests
 	$(BIN)/python -m tests.serve.remove_each_remedy
 

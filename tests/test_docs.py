@@ -26,6 +26,34 @@ def test_links_lead_somewhere():
     assert [(page, link) for page, link in links if not ((ROOT / page).parent / link).exists()] == []
 
 
+def anchors(text):
+    headings = re.findall(r"^#+ (.*)", re.sub(r"```.*?```", "", text, flags=re.DOTALL), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_to_sections_lead_to_a_heading():
+    broken = []
+    for page, text in PAGES.items():
+        for link, anchor in re.findall(r"\]\(([^):#]*)#([^)]+)\)", text):
+            target = ((ROOT / page).parent / link) if link else ROOT / page
+            if anchor not in anchors(target.read_text("utf-8")):
+                broken.append(f"{page}: {link}#{anchor}")
+    assert broken == []
+
+
+def test_the_index_lists_every_page():
+    pages = [Path(page).name for page in PAGES if not page.endswith("README.md")]
+    assert [page for page in pages if f"]({page})" not in PAGES["docs/README.md"]] == []
+
+
+def test_the_source_files_that_the_docs_name_exist():
+    named = {name for text in PAGES.values() for name in re.findall(r"`([\w/]+\.(?:py|cu|cpp))`", text)}
+    files = [
+        path.as_posix() for top in ("strata_tiers", "native", "tests", "bench") for path in (ROOT / top).rglob("*")
+    ]
+    assert named and [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
+
+
 def test_every_public_name_is_documented():
     keys = [item.name for item in dataclasses.fields(strata_tiers.Config)]
     for page, names in [

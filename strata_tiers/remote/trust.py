@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from ..blocks.entry import Entry
 
@@ -15,6 +15,9 @@ TRUST_S = 3600.0
 class Trust:
     def __init__(self) -> None:
         self._until: WeakKeyDictionary[Entry, float] = WeakKeyDictionary()
+        # The last pieces of the states that this process has sent or fetched as kept. It may take only those marks
+        # back: any other state that is not kept here may be kept for another machine's sake.
+        self.marked_as_kept: WeakSet[Entry] = WeakSet()
 
     def add(self, entries: Iterable[Entry]) -> None:
         """These have just been sent, fetched, or found in the bucket."""

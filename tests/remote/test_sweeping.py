@@ -41,15 +41,21 @@ def test_a_thinned_state_that_is_parked_again_stays(machine, no_waiting, length,
     assert machine(HYBRID).reach(IDS[:length]) == length
 
 
-def test_a_state_that_another_machine_keeps_is_not_thinned(machine):
-    sweeper = machine(HYBRID, checkpoints=3)
-    for end in (50, THINNED, 260):
-        share(sweeper, IDS[:end])
-    share(machine(HYBRID), IDS[:THINNED], keep=True)
-    sweeper.close()
-    with machine(HYBRID, checkpoints=2, directory=sweeper.config.directory) as sweeper:
-        share(sweeper, IDS)
-    assert machine(HYBRID).reach(IDS[:THINNED]) == THINNED
+@pytest.mark.parametrize("keep", [False, True])
+@pytest.mark.parametrize("restarts", [False, True], ids=["goes on", "writes every page again"])
+def test_a_state_that_another_machine_keeps_is_not_thinned(machine, keep, restarts):
+    thinner = machine(HYBRID, checkpoints=4)
+    share(thinner, IDS[:50], keep=True)
+    for end in (56, 200):
+        share(thinner, IDS[:end])
+    share(machine(HYBRID), IDS[:56], keep=keep)
+    if restarts:
+        thinner.close()
+        thinner = machine(HYBRID, checkpoints=4, directory=thinner.config.directory)
+    for end in (260, 330, 400):
+        share(thinner, IDS[:end])
+    thinner.close()
+    assert machine(HYBRID).reach(IDS[:56]) == (56 if keep else 50)
 
 
 def test_a_state_that_is_no_longer_kept_is_swept(bucket, machine):

@@ -49,25 +49,27 @@ class Fleet:
         network.fault = lambda request: luck.choice([None] * 100 + [DROP, CUT, GARBLE, LOSE_REPLY, 503, 403])
         with self._monkeypatch.context() as patch:
             patch.setenv("AWS_ENDPOINT_URL", network.url)
-            engine = self._machine(self.layout, ram=24 * BLOCK, disk=90 * BLOCK, checkpoints=2, **settings)
+            engine = self._machine(self.layout, ram=24 * BLOCK, disk=60 * BLOCK, checkpoints=2, **settings)
         self._networks[engine] = network
         return engine
 
     def _chat(self):
-        if len(self.chats) < 3:
+        if len(self.chats) < 2:
             number = next(self._numbers)
             self.chats.append(Chat(f"Chat {number}", [*SYSTEM, 60_000 + number, *tokens(200, number)]))
         return self.rng.choice(self.chats)
 
     def _park(self, engine):
         chat = self._chat()
-        if chat.turns and (chat.turns == len(TURN_ENDS) or self.rng.random() < 0.3):
+        if chat.turns and (chat.turns == len(TURN_ENDS) or self.rng.random() < 0.4):
             length = self.rng.choice(TURN_ENDS[: chat.turns])  # An earlier turn again, which may have been retired.
         else:
             length = TURN_ENDS[chat.turns]
             chat.turns += 1
         if self.layout.per_state:  # A later turn may thin an earlier turn's state, as it does in a directory.
-            chat.acknowledged = {each for each in chat.acknowledged if each >= length}
+            at_risk = {each for each in chat.acknowledged if each < length}
+            self._check_lengths(chat, at_risk)
+            chat.acknowledged -= at_risk
         parked = engine.park(chat.ids[:length], variant=int(self.rng.random() < 0.1), title=chat.title)
         assert parked.tokens == length
         return chat, parked
@@ -76,14 +78,22 @@ class Fleet:
         for _ in range(3):
             with suppress(StorageError):
                 parked.wait(remote=True)
-                return True
+                if not self.layout.per_state or parked.tokens >= chat.unacknowledged:
+                    chat.acknowledged.add(parked.tokens)
+                return
         chat.unacknowledged = max(chat.unacknowledged, parked.tokens)
-        return False
 
     def park_and_wait(self, engine):
+        self._wait(*self._park(engine))
+
+    def park_in_an_outage(self, engine):
+        """Before the store is back, another conversation evicts all of the park, some of it, or none."""
+        network = self._networks[engine]
+        usual, network.fault = network.fault, lambda request: 403
         chat, parked = self._park(engine)
-        if self._wait(chat, parked) and (not self.layout.per_state or parked.tokens >= chat.unacknowledged):
-            chat.acknowledged.add(parked.tokens)
+        engine.park(tokens(self.rng.randrange(300, 560), next(self._numbers)), salt="another").wait()
+        network.fault = usual
+        self._wait(chat, parked)
 
     def park_and_go_on(self, engine):
         chat, parked = self._park(engine)
@@ -93,6 +103,7 @@ class Fleet:
         engine.restore(self._chat().ids, variant=VARIANTS)
 
     def sweep(self, engine):
+        """It runs in the background, beside the next steps."""
         engine.remote.uploader.add_chore(engine.remote.garbage.sweep_all)
 
     def remove(self, engine):
@@ -126,11 +137,14 @@ class Fleet:
 
     def check(self):
         for chat in self.chats:
-            for length in chat.acknowledged:
-                assert self._elsewhere(chat.ids[:length]) == length, chat.title
-                self.checked_parks += 1
+            self._check_lengths(chat, chat.acknowledged)
         for chat in self.removed[-3:]:
             assert self._elsewhere(chat.ids) <= len(SYSTEM), chat.title
+
+    def _check_lengths(self, chat, lengths):
+        for length in lengths:
+            assert self._elsewhere(chat.ids[:length]) == length, chat.title
+            self.checked_parks += 1
 
     def _elsewhere(self, ids):
         with self._machine(self.layout, directory=None) as newcomer:
@@ -156,9 +170,12 @@ def test_every_acknowledged_park_can_be_restored_and_no_removed_one(bucket, s3_p
     monkeypatch.setattr(sweeping, "SWEEP_S", 1.0)
     with ExitStack() as stack:
         fleet = Fleet(seed, [HYBRID, WITH_DRAFT][seed % 2], bucket, s3_port, machine, run, monkeypatch, stack)
-        steps = [fleet.park_and_wait, fleet.park_and_go_on, fleet.restore, fleet.sweep, fleet.remove, fleet.die]
+        weights = {
+            fleet.park_and_wait: 24, fleet.park_and_go_on: 1, fleet.park_in_an_outage: 3, fleet.restore: 6,
+            fleet.sweep: 7, fleet.remove: 2, fleet.die: 2,
+        }  # fmt: skip
         for number in range(1, STEPS + 1):
-            (step,) = fleet.rng.choices(steps, weights=[20, 2, 7, 5, 2, 2])
+            (step,) = fleet.rng.choices(list(weights), list(weights.values()))
             step(fleet.rng.choice(fleet.engines))
             if number % 15 == 0:
                 fleet.check()

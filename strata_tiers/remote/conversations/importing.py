@@ -155,6 +155,8 @@ class Import:
         elif state.is_kept:
             entry.flags = KEPT
         cached = _add(insertion, entry, parent)
+        if entry.flags == KEPT:
+            self._trust.marked_as_kept.add(cached)
         self._pieces.append(cached)
         return cached
 

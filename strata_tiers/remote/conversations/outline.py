@@ -36,7 +36,7 @@ class Outline:
             self.sides = [side for side in match.sides if side.position <= end.position]
         assert self.path[0].parent
         self.root = self.path[0].parent
-        self.states = [_listed(pieces) for pieces in state_pieces]
+        self.states = {pieces[-1]: _listed(pieces) for pieces in state_pieces}  # In order, by their last pieces.
         self.chunk_ids = tuple([id_of(chunk.key) for chunk in self.path])
         self.chain = PageChain.of_path(self.root.key, context.geometry.chunk.tokens, self.path)
         self.last_page = len(self.chain.names) - 1
@@ -55,7 +55,7 @@ class Outline:
             chunks=self.chunk_ids[: first + len(chunks)],
             token_ids=joined_tokens(chunks),
             media_hashes=joined_media(chunks),
-            states=tuple(state for state in self.states if state.position <= last.position),
+            states=tuple(state for state in self.states.values() if state.position <= last.position),
             sides=tuple(ListedSide(side.position, id_of(side.key)) for side in sides),
             signatures=signatures_of(sides[0]) if sides else b"",
             title=last.description if number == self.last_page else b"",

@@ -53,18 +53,18 @@ class KnownPages:
         return self._read.pop(number, ReadPage(None, None))
 
 
-def plan_upload(outline: Outline, known: KnownPages, unsure: set[Entry], tokens: int, is_retry: bool) -> UploadPlan:
-    """`unsure` are the entries that are not trusted. `tokens` is the position from which the park can be resumed."""
+def plan_upload(
+    outline: Outline, known: KnownPages, unsure: set[Entry], positions: Iterable[int], is_retry: bool
+) -> UploadPlan:
+    """`unsure` are the entries that are not trusted. The pages of `positions` are brought up to date in any case."""
     chain = outline.chain
     numbers = {chain.number_of(entry.position) for entry in unsure}
     numbers.add(outline.last_page)
-    if tokens:
-        numbers.add(min(chain.number_of(tokens), outline.last_page))
     first = min(numbers)
     if first and outline.chunk_ids[first * chain.page_chunks - 1] not in known.page(first).named_ids():
         first -= 1  # The last turn ended there, and has the branch that this one takes over.
         numbers.add(first)
-    numbers |= _pages_of_states_no_longer_kept(outline, known.page(first))
+    numbers.update(min(chain.number_of(position), outline.last_page) for position in positions)
 
     doubted: set[Entry] = set()
     for number in numbers:
@@ -83,10 +83,3 @@ def plan_upload(outline: Outline, known: KnownPages, unsure: set[Entry], tokens:
     listed = known.page(first).named_ids()
     asks_first = not is_turn or any(id_of(entry.key) in listed for entry in unsure)
     return UploadPlan(unsure | doubted, sorted(numbers), asks_first)
-
-
-def _pages_of_states_no_longer_kept(outline: Outline, page: Page) -> set[int]:
-    """A state that its home page calls kept is never retired. So that page has to hear when it is no longer kept."""
-    kept_there = {state.pieces for branch in page.branches for state in branch.states if state.is_kept}
-    changed = [state for state in outline.states if not state.is_kept and state.pieces in kept_there]
-    return {outline.chain.number_of(state.position) for state in changed}

@@ -48,7 +48,7 @@ def publish(
     _Publication(context, remote, outline, sender).run(tokens, is_retry)
     if not context.geometry.per_state:
         return end.position >= tokens
-    if any(state.position == tokens for state in outline.states):
+    if any(state.position == tokens for state in outline.states.values()):
         return True
     # A park that was given no state resumes from an earlier one, which may hang on another conversation's chunk.
     for state in ends:
@@ -69,7 +69,10 @@ class _Publication:
         self._requests = sender.requests
         self._known = KnownPages(outline, sender.requests)
         sides_end = outline.sides[-1].position if outline.sides else 0
-        self._merger = Merger(context.config.checkpoints, sides_end, self._covers_tail)
+        self._no_longer_kept = [
+            state for last, state in outline.states.items() if not state.is_kept and last in self._trust.marked_as_kept
+        ]
+        self._merger = Merger(context.config.checkpoints, sides_end, self._no_longer_kept, self._covers_tail)
         self._own_chunks = set(outline.chunk_ids)
         self._sent_ids: set[bytes] = set()
         # These two are by home page, and are dealt with after the last page has been written.
@@ -78,13 +81,22 @@ class _Publication:
 
     def run(self, tokens: int, is_retry: bool) -> None:
         outline = self._outline
-        plan = plan_upload(outline, self._known, set(self._trust.unsure(outline.entries)), tokens, is_retry)
+        # A state that its home page calls kept is never retired. So that page has to hear when it is no longer kept.
+        positions = [state.position for state in self._no_longer_kept]
+        if tokens:
+            positions.append(tokens)
+        plan = plan_upload(outline, self._known, set(self._trust.unsure(outline.entries)), positions, is_retry)
         if plan.checks_everything or self._trust.unsure([outline.root]):
             self._sender.send_missing([Outgoing(name_of(outline.root.key, ROOT), outline.root)])
             self._trust.add([outline.root])
         self._send_and_write(plan)
         self._make_sure_of_revived()
         self._retire_outgrown()
+        for last_piece, state in outline.states.items():
+            if state.is_kept:
+                self._trust.marked_as_kept.add(last_piece)
+            else:
+                self._trust.marked_as_kept.discard(last_piece)
 
     def _outgoing(self, entries: Iterable[Entry]) -> list[Outgoing]:
         return [Outgoing(name_of(self._chain.root_key, DATA, entry.key), entry) for entry in entries]

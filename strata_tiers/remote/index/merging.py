@@ -34,6 +34,7 @@ class Merger:
 
     most_states: int  # How many a conversation keeps.
     sides_end: int  # The token up to which the writer has optional rows, in whichever page that lies.
+    no_longer_kept: Collection[ListedState]  # The writer's states whose mark it takes back.
     # Whether a page's branch ends in a tail whose bytes are the beginning of one of the writer's chunks.
     covers_tail: Callable[[Page, Branch], bool]
 
@@ -64,7 +65,8 @@ class Merger:
 
     def _inherit(self, mine: Branch, predecessors: Sequence[Branch], twins: Sequence[Branch]) -> Branch:
         inherited_states = [state for old in predecessors for state in old.states]
-        merged = replace(mine, states=_thinned(mine.states, inherited_states, self.most_states))
+        own_states = self._with_marks_of(inherited_states, mine.states)
+        merged = replace(mine, states=_thinned(own_states, inherited_states, self.most_states))
         if twins and not mine.title:
             merged = replace(merged, title=twins[0].title)
         for old in predecessors:
@@ -74,8 +76,16 @@ class Merger:
         return merged
 
     def _add_to_later_turn(self, later: Branch, mine: Branch) -> Branch:
-        states = _thinned([*later.states, *mine.states], (), self.most_states)
-        return _with_longer_sides(replace(later, states=states), mine)
+        states = {state.position: state for state in (*later.states, *self._with_marks_of(later.states, mine.states))}
+        return _with_longer_sides(replace(later, states=tuple(sorted(states.values()))), mine)
+
+    def _with_marks_of(self, listed: Iterable[ListedState], own: Iterable[ListedState]) -> list[ListedState]:
+        """A state stays kept if another machine has marked it so, though this one has not."""
+        kept = {state.pieces for state in listed if state.is_kept}
+        return [
+            replace(state, is_kept=True) if state.pieces in kept and state not in self.no_longer_kept else state
+            for state in own
+        ]
 
 
 def _thinned(own: Sequence[ListedState], inherited: Iterable[ListedState], most: int) -> tuple[ListedState, ...]:
