@@ -12,20 +12,22 @@ from typing import Any, NamedTuple
 from .address_table import Integers, LivePart
 from .device import Device, Event, wait_for
 from .link import Lane
-from .rows import Rows
+from .rows import RowMove
 from .views import Stream, stream_finder
 
 
 class _OnItsWay(NamedTuple):
+    """A part whose copy to a card is queued."""
+
     device: Device
     arrived: Event
-    current_stream: Callable[[], Stream]
+    current_stream: Callable[[], Stream]  # Finds the stream on which the engine will use the part.
 
 
 class Arrival:
     """The parts that a restore is still copying to the cards. The engine waits for each through `hand_over`.
 
-    It also has an event's `is_done` and `synchronize`, by which the allocator learns when the RAM is free again.
+    An arrival also serves as an `Event`, by which the allocator learns when the blocks in RAM are free again.
     """
 
     def __init__(self, parts: Sequence[LivePart], arrays: Mapping[str, Any]) -> None:
@@ -41,14 +43,18 @@ class Arrival:
         return bool(self._on_their_way)
 
     def send(self, lane: Lane, blocks: Integers) -> bool:
-        """Queue the lane's parts. `blocks` are the RAM addresses of whole entries' blocks, with 0 for those to skip.
+        """Queue the copies of the lane's parts.
 
-        Returns False, and queues nothing, if CUDA has not pinned them all.
+        `blocks` are the RAM addresses of whole entries' blocks, with 0 for a block that is to be skipped.
+
+        Returns False, and queues nothing, if CUDA has not pinned all of those blocks.
         """
-        device, parts = lane.link.device, [part for part in self.parts if part.view in lane.views]
+        device = lane.link.device
+        parts = [part for part in self.parts if part.view in lane.views]
         launches = [_all_rows(part, lane, len(blocks)) for part in parts]
         with lane.link.queueing(lane):
-            seen_at, wanted = blocks.copy(), blocks != 0
+            wanted = blocks != 0
+            seen_at = blocks.copy()
             seen_at[wanted] = device.reach(blocks[wanted].tolist())
             if not seen_at[wanted].all():
                 return False
@@ -61,7 +67,7 @@ class Arrival:
         return True
 
     def note_queued(self, lane: Lane, arrays: Mapping[str, Any]) -> None:
-        """These arrays of the lane are filled by work that is on the lane's own stream by now."""
+        """Note arrays that `send` does not fill, because their copies are already queued on the lane's own stream."""
         with lane.link.device:
             event = lane.link.device.record(lane.stream)
         self._last_on_each_card.append(event)
@@ -82,13 +88,14 @@ class Arrival:
 
     def synchronize(self) -> None:
         wait_for(self._last_on_each_card)
-        self._on_their_way, self._arrays = {}, {}
+        self._on_their_way = {}
+        self._arrays = {}
 
 
-def _all_rows(part: LivePart, lane: Lane, blocks: int) -> Rows:
+def _all_rows(part: LivePart, lane: Lane, blocks: int) -> RowMove:
     """A read of every row that this many blocks hold."""
     count = blocks // part.table.entry_blocks * part.entry_rows
-    return Rows(
+    return RowMove(
         lane.views[part.view],
         first=0,
         length=count,

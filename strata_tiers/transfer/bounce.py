@@ -20,14 +20,16 @@ def half_bytes(block_bytes: int) -> int:
 
 
 class _Download:
-    """An event for bytes that the card writes to the ring. Whoever first waits for it copies them on to RAM.
+    """An event for bytes that the card writes to the ring. The first thread to wait copies them on to RAM.
 
     So unlike a CUDA event, it never becomes done while it is only polled.
     """
 
     def __init__(self, copier: Copier, in_ring: Event, runs: NDArray[np.int64]) -> None:
-        self._copier, self._in_ring, self._lock = copier, in_ring, threading.Lock()
-        self._runs: NDArray[np.int64] | None = runs
+        self._copier = copier
+        self._in_ring = in_ring
+        self._lock = threading.Lock()
+        self._runs: NDArray[np.int64] | None = runs  # From the ring to RAM. None once they have been copied.
 
     def is_done(self) -> bool:
         return self._runs is None
@@ -47,10 +49,11 @@ class BounceRing:
     """
 
     def __init__(self, device: Device, copier: Copier, block_bytes: int) -> None:
-        self.half_bytes, self._copier = half_bytes(block_bytes), copier
+        self.half_bytes = half_bytes(block_bytes)
+        self._copier = copier
         self._half = device.allocate(2 * self.half_bytes, pinned=True)
         self._other_half = self._half + self.half_bytes
-        self._last_uses: dict[int, Event] = {}
+        self._last_uses: dict[int, Event] = {}  # By the address of the half.
 
     def next_half(self) -> int:
         """Turn to the other half, wait until it is free, and return its address."""
@@ -64,15 +67,16 @@ class BounceRing:
         self._copier.copy_runs(runs)
 
     def note_upload(self, done: Event) -> None:
-        """The card reads the current half until this event."""
+        """Note that the card reads the current half until `done`."""
         self._last_uses[self._half] = done
 
     def note_download(self, done: Event, runs: NDArray[np.int64]) -> Event:
-        """The card fills the current half until this event, and then these runs take its bytes to RAM.
+        """Note that the card fills the current half until `done`, and that `runs` then take its bytes to RAM.
 
-        They are there once somebody has waited for the event that is returned.
+        The bytes are in RAM only once somebody has waited for the event that is returned.
         """
-        download = self._last_uses[self._half] = _Download(self._copier, done, runs)
+        download = _Download(self._copier, done, runs)
+        self._last_uses[self._half] = download
         return download
 
     def last_uses(self) -> list[Event]:

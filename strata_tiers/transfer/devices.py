@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 
 class Arrays(NamedTuple):
+    """The arrays of one call: those in host memory, and a lane for each device and stream that has any."""
+
     host: Views
     lanes: Sequence[Lane]
 
@@ -35,18 +37,29 @@ NO_ARRAYS = Arrays(NO_VIEWS, ())
 
 
 class Devices:
-    """None is opened, and cupy is not imported, until an array is on it."""
+    """The cache's link to each device. No device is opened, and cupy is not imported, until an array is on one."""
 
     def __init__(
-        self, ram: RamArena, copier: Copier, vram_bytes: Callable[[int], int | None], pinned_bytes: int | None, *,
+        self,
+        ram: RamArena,
+        copier: Copier,
+        vram_bytes: Callable[[int], int | None],
+        pinned_bytes: int | None,
+        *,
         on_host: bool,
-    ) -> None:  # fmt: skip
-        """`vram_bytes` gives the size of a device's arena by its number, or None for a share of its free memory."""
-        self._ram, self._copier, self._on_host = ram, copier, on_host
-        self._vram_bytes, self._pinned_bytes = vram_bytes, pinned_bytes
+    ) -> None:
+        """`vram_bytes` gives the size of a device's arena by its number, or None for a share of its free memory.
+
+        With `on_host`, every array counts as being on a `HostDevice`, one for each stage.
+        """
+        self._ram = ram
+        self._copier = copier
+        self._vram_bytes = vram_bytes
+        self._pinned_bytes = pinned_bytes
+        self._on_host = on_host
         self.links: dict[int, Link] = {}
         self.refusals: Counter[str] = Counter()
-        self._pinning: Pinning | None = None
+        self._pinning: Pinning | None = None  # Set once the first CUDA device is opened.
         self._lock = threading.Lock()
 
     def refuse_capture(self) -> None:
@@ -54,10 +67,12 @@ class Devices:
             refuse_capture()
 
     def sort(self, views: Mapping[int, View], stages: Mapping[int, int]) -> Arrays:
+        """Sort a call's arrays by device and stream. Both mappings are by the number of the view."""
         host = Views()
         lanes: dict[tuple[int, int], Lane] = {}
         for index, view in views.items():
-            if (device := stages.get(index, 0) if self._on_host else view.device) is None:
+            device = stages.get(index, 0) if self._on_host else view.device
+            if device is None:
                 host[index] = view
                 continue
             if (device, view.stream) not in lanes:
@@ -71,20 +86,26 @@ class Devices:
 
     def _link(self, index: int) -> Link:
         if index not in self.links:
-            with self._lock, ExitStack() as on_failure:
-                if index not in self.links:
-                    device, size = self._open(index)
-                    on_failure.callback(_close, device)
-                    link = Link(index, device, self._copier, size // self._ram.block_bytes, self._ram.block_bytes)
-                    on_failure.pop_all()
-                    if not link.hasher.trusted:
-                        self.refusals["digests"] += 1
-                    if self._pinning:
-                        self._pinning.add_device(cast("CudaDevice", device))
-                    self.links[index] = link
+            with self._lock:
+                if index not in self.links:  # Another thread may have opened it meanwhile.
+                    self.links[index] = self._open_link(index)
         return self.links[index]
 
-    def _open(self, index: int) -> tuple[Device, int]:
+    def _open_link(self, index: int) -> Link:
+        device, arena_bytes = self._open_device(index)
+        block_bytes = self._ram.block_bytes
+        with ExitStack() as on_failure:
+            on_failure.callback(_close, device)
+            link = Link(index, device, self._copier, arena_bytes // block_bytes, block_bytes)
+            on_failure.pop_all()
+        if not link.hasher.trusted:
+            self.refusals["digests"] += 1
+        if self._pinning:
+            self._pinning.add_device(cast("CudaDevice", device))
+        return link
+
+    def _open_device(self, index: int) -> tuple[Device, int]:
+        """Returns the device, and the size in bytes that its VRAM arena is to have."""
         size = self._vram_bytes(index)
         if self._on_host:
             return HostDevice(), size or 0
@@ -95,7 +116,7 @@ class Devices:
             raise ConfigError(
                 f"CUDA arrays need cupy: install the cu12 or cu13 extra of strata-tiers ({error})"
             ) from error
-        refusals = self.refusals
+        refusals = self.refusals  # If the callback below used `self`, the two objects would form a cycle.
         if not self._pinning:
             self._pinning = cuda.Pinning(
                 self._ram, self._copier, self._pinned_bytes, lambda: refusals.update(["pinning"])

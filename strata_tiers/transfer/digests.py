@@ -20,28 +20,34 @@ from .views import View, Views
 log = logging.getLogger("strata_tiers")
 
 MOST_SCRATCH_BYTES = 16 << 20
-_SCRATCH_PER_KIB = 64
+_SCRATCH_PER_KIB = 64  # The kernel `sum_kibs` reduces each KiB of an entry to eight 64-bit sums.
 _MOST_ENTRIES = 1024  # Between two waits of the host.
+# The shortest input that the kernels take, a whole KiB, a byte more, and many KiBs with a rest.
 _TRIAL_SIZES = (SHORT_INPUT_BYTES + 1, 1024, 1025, 40_000)
+_TRIAL_MISALIGNMENT = 3
 
 
 class Hasher:
     """The memory that one card needs for digests. `trusted` says whether its digests equal the host's."""
 
     def __init__(self, device: Device) -> None:
-        self.device, self.lock = device, threading.RLock()
-        self._scratch = self._scratch_bytes = 0
-        with device:  # Now, while CUDA still pins.
+        self.device = device
+        self.lock = threading.RLock()
+        self._scratch = 0
+        self._scratch_bytes = 0
+        with device:  # Pinned now, because CUDA may refuse once the RAM arena has taken all that it may pin.
             self.results = device.allocate(_MOST_ENTRIES * DIGEST_BYTES, pinned=True)
             self.handovers = device.allocate(2 * _MOST_ENTRIES * HANDOVER_BYTES, pinned=True)
         self.trusted = self._passes_trial()
 
     def scratch(self, size: int) -> int:
-        """Memory on the card, which grows on demand and keeps nothing when it does."""
+        """The address of at least `size` bytes on the card. The memory grows on demand, and loses its contents then."""
         if size > self._scratch_bytes:
-            outgrown, capacity = self._scratch, 1 << (size - 1).bit_length()
+            outgrown = self._scratch
+            capacity = 1 << (size - 1).bit_length()  # The next power of two.
             with self.device:
-                self._scratch, self._scratch_bytes = self.device.allocate(capacity), capacity
+                self._scratch = self.device.allocate(capacity)
+                self._scratch_bytes = capacity
                 if outgrown:
                     self.device.free(outgrown)
         return self._scratch
@@ -52,21 +58,27 @@ class Hasher:
         Each entry of the trial has two pieces, and the second is misaligned. The trial runs once as it is, and once
         as if the two pieces were on different cards.
         """
-        rows, width, stride = 400, 104, 128
+        rows = 400
+        width = 104  # Less than the stride, so the array has gaps.
+        stride = 128
         with self.device:
             address = self.device.allocate(rows * stride, pinned=True)
         memory = memory_at(address, rows * stride)
         memory[:] = np.random.default_rng(0).integers(0, 256, len(memory), np.uint8)
         flat = memory.reshape(rows, stride)[:, :width].tobytes()
-        entries, expected = [], []
+        entries = []
+        expected = []
         for size in _TRIAL_SIZES:
-            half, rest = size // 2, size - size // 2
-            entries.append((0, Pattern([Piece(0, 0, half, 0), Piece(1, half, rest, 3)]), 0))
-            expected.append(xxhash.xxh3_128_digest(flat[:half] + flat[3 : 3 + rest]))
-        view, stream = View(address, width, (rows,), (stride,)), self.device.upload_stream
+            half = size // 2
+            first = Piece(view=0, offset=0, size=half, start=0)
+            second = Piece(view=1, offset=half, size=size - half, start=_TRIAL_MISALIGNMENT)
+            entries.append((0, Pattern([first, second]), 0))
+            expected.append(xxhash.xxh3_128_digest(flat[:half] + flat[second.start : second.start + second.size]))
+        view = View(address, run_bytes=width, extents=(rows,), strides=(stride,))
+        stream = self.device.upload_stream
         alone = [CardArrays(self, Views({0: view, 1: view}), stream)]
         in_turns = [CardArrays(self, Views({number: view}), stream) for number in (0, 1)]
-        if _take(alone, entries) == expected and _take(in_turns, entries) == expected:
+        if _hash_batch(alone, entries) == expected and _hash_batch(in_turns, entries) == expected:
             return True
         log.warning("the GPU's digests differ from the host's, so parks are hashed on the host, which is slower")
         return False
@@ -88,24 +100,27 @@ def digests_of(cards: Sequence[CardArrays], entries: Sequence[Placed]) -> list[b
     digests = [b""] * len(entries)
     if not all(card.hasher.trusted for card in cards):
         return digests
-    longest = MOST_SCRATCH_BYTES // _SCRATCH_PER_KIB * 1024
-    on_cards = frozenset([view for card in cards for view in card.views])
-    suitable = {
-        pattern
-        for pattern in {pattern for _, pattern, _ in entries}
-        if SHORT_INPUT_BYTES < pattern.size <= longest and pattern.share(on_cards).size == pattern.size
-    }
+    most_entry_bytes = MOST_SCRATCH_BYTES // _SCRATCH_PER_KIB * 1024
+    views_on_cards = frozenset([view for card in cards for view in card.views])
+    suitable = set()
+    for pattern in {pattern for _, pattern, _ in entries}:
+        if SHORT_INPUT_BYTES < pattern.size <= most_entry_bytes and pattern.share(views_on_cards).size == pattern.size:
+            suitable.add(pattern)
     places = [place for place, (_, pattern, _) in enumerate(entries) if pattern in suitable]
     for first in range(0, len(places), _MOST_ENTRIES):
         batch = places[first : first + _MOST_ENTRIES]
-        for place, digest in zip(batch, _take(cards, [entries[place] for place in batch]), strict=True):
+        found = _hash_batch(cards, [entries[place] for place in batch])
+        for place, digest in zip(batch, found, strict=True):
             digests[place] = digest
     return digests
 
 
-def _take(cards: Sequence[CardArrays], entries: Sequence[Placed]) -> list[bytes]:
-    scratch_each = -(-max([pattern.size for _, pattern, _ in entries]) // 1024) * _SCRATCH_PER_KIB
-    step, leader = min(MOST_SCRATCH_BYTES // scratch_each, len(entries)), cards[0].hasher
+def _hash_batch(cards: Sequence[CardArrays], entries: Sequence[Placed]) -> list[bytes]:
+    """Queue the kernels for up to `_MOST_ENTRIES` entries, as many at a time as the scratch holds, and wait once."""
+    longest_bytes = max([pattern.size for _, pattern, _ in entries])
+    scratch_each = -(-longest_bytes // 1024) * _SCRATCH_PER_KIB
+    step = min(MOST_SCRATCH_BYTES // scratch_each, len(entries))
+    leader = cards[0].hasher  # Its pinned memory takes the handovers and the results of all the cards.
     with ExitStack() as locks:
         for card in cards:
             locks.enter_context(card.hasher.lock)
@@ -119,10 +134,8 @@ def _take(cards: Sequence[CardArrays], entries: Sequence[Placed]) -> list[bytes]
             return [b""] * len(entries)
         try:
             for first in range(0, len(entries), step):
-                handovers, results = (
-                    leader.handovers + 2 * first * HANDOVER_BYTES,
-                    leader.results + first * DIGEST_BYTES,
-                )
+                handovers = leader.handovers + 2 * first * HANDOVER_BYTES
+                results = leader.results + first * DIGEST_BYTES
                 leader.device.digest(shares, entries[first : first + step], handovers, results)
         finally:
             wait_for([_end_of(share) for share in shares])

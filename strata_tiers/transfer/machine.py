@@ -22,6 +22,7 @@ def _announce_portable(reason: str) -> None:
 
 
 def best_copier(disk: Disk) -> Copier:
+    """The native core if it is built and loads, and otherwise the portable copier."""
     core = load_core()
     if isinstance(core, str):
         _announce_portable(core)
@@ -31,11 +32,10 @@ def best_copier(disk: Disk) -> Copier:
 
 @dataclass(frozen=True)
 class Machine:
-    """Without `threads`, background work runs inside the calls that wait for it. With `host_vram`, host arrays
-    pass through a VRAM arena in host memory."""
+    """The defaults are the real machine."""
 
     disk: Disk = field(default_factory=Disk)
     copier: Callable[[Disk], Copier] = best_copier
     clock_ns: Callable[[], int] = time.time_ns
-    threads: bool = True
-    host_vram: bool = False
+    threads: bool = True  # Without threads, background work runs inside the calls that wait for it.
+    host_vram: bool = False  # Whether host arrays pass through a VRAM arena that is emulated in host memory.

@@ -14,28 +14,33 @@ import numpy as np
 from .address_table import DeviceTable, Integers, LivePart, Spans
 from .bounce import BounceRing
 from .jobs import runs_of
-from .rows import Rows
+from .rows import RowMove
 from .window import ALIGN_BYTES
 
 
 class PageableRows(NamedTuple):
-    """One part of a launch, and the runs of its rows that the kernel will look for in the ring."""
+    """One part of a launch, and the runs of its rows that the kernel will look for in the bounce ring."""
 
     part: LivePart
-    rows: Rows
+    rows: RowMove
     spans: Spans
 
     @staticmethod
-    def of(part: LivePart, table: DeviceTable, rows: Rows, numbers: Integers | None, *, append: bool) -> PageableRows:
+    def of(
+        part: LivePart, table: DeviceTable, rows: RowMove, numbers: Integers | None, *, append: bool
+    ) -> PageableRows:
         wanted = range(rows.first, rows.first + rows.length) if numbers is None else numbers
-        spans = part.spans(wanted) if append else part.spans(wanted, range(rows.resident_from, rows.resident_to))
+        if append:
+            spans = part.spans(wanted)
+        else:  # The kernel reads resident rows from VRAM.
+            spans = part.spans(wanted, not_needed=range(rows.resident_from, rows.resident_to))
         return PageableRows(part, rows, spans.where(table.is_pageable[spans.block]))
 
 
 class BounceWindow(NamedTuple):
-    """What one launch moves, and where the host has or puts the pageable bytes of that."""
+    """One launch, and the runs of bytes that the host copies between pageable RAM and the bounce ring for it."""
 
-    launch: list[Rows]
+    launch: list[RowMove]
     in_ram: Integers
     in_ring: Integers
     sizes: Integers
@@ -48,11 +53,13 @@ class BounceWindow(NamedTuple):
 
 
 def bounce_windows(parts: Sequence[PageableRows], ring: BounceRing) -> Iterator[BounceWindow]:
-    """Each window is in the ring's next half, of which every part has an equal share."""
+    """Cut a launch into windows. Each takes the ring's next half, of which every part has an equal share."""
     share = ring.half_bytes // len(parts) // ALIGN_BYTES * ALIGN_BYTES
     longest = max([each.rows.length * each.rows.row_bytes for each in parts])
     for from_byte in range(0, longest, share):
-        bounce, launch, in_ram, in_ring, sizes = ring.next_half(), [], [], [], []
+        bounce = ring.next_half()
+        launch = []
+        in_ram, in_ring, sizes = [], [], []
         for part, rows, all_spans in parts:
             spans = all_spans if longest <= share else all_spans.within(from_byte, from_byte + share)
             launch.append(rows._replace(from_byte=from_byte, to_byte=from_byte + share, bounce=bounce))

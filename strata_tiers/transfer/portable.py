@@ -36,34 +36,37 @@ from .jobs import (
     Job,
     Pattern,
     Results,
-)  # fmt: skip
+)
 from .threads import start_thread
 from .views import Views
 
-_THREADS, _MOST_THREADS = 8, 64
+_THREADS = 8
+_MOST_THREADS = 64  # With those that replace threads which are stuck in a system call.
 _SHORT_RUN_BYTES = 8 << 10  # Up to this size, a call for each run would take longer than the copy.
 
 
 def copy_range(strided: Bytes, start: int, flat: Bytes, *, gather: bool) -> None:
     """Copy between `flat` and the bytes of `strided`, in C order, from `start`."""
-    step = strided.size // len(strided)
+    row_bytes = strided.size // len(strided)
     while len(flat):
-        index, skip = divmod(start, step)
-        if skip or len(flat) < step:
-            count = min(len(flat), step - skip)
+        index, skip = divmod(start, row_bytes)
+        if skip or len(flat) < row_bytes:  # Only a part of this row, which is an array with one dimension less.
+            count = min(len(flat), row_bytes - skip)
             copy_range(strided[index], skip, flat[:count], gather=gather)
         else:
-            rows = strided[index : index + len(flat) // step]
+            rows = strided[index : index + len(flat) // row_bytes]
             count = rows.size
             shaped = flat[:count].reshape(rows.shape)
             if gather:
                 shaped[...] = rows
             else:
                 rows[...] = shaped
-        start, flat = start + count, flat[count:]
+        start += count
+        flat = flat[count:]
 
 
 def copy_pieces(arrays: Mapping[int, Bytes], address: int, pattern: Pattern, origin: int, *, gather: bool) -> None:
+    """Gather or scatter the block at `address`. A piece whose array is not given is skipped."""
     for piece in pattern.pieces:
         if piece.view in arrays:
             flat = memory_at(address + piece.offset, piece.size)
@@ -94,18 +97,24 @@ def transfer(call: Callable[[SlabFile, int, Bytes], int], file: SlabFile, offset
     return DONE
 
 
-class _Batch:
+class _PortableBatch:
+    """Once `finish` gives up on a batch, it is abandoned: none of its jobs may touch the engine's arrays again."""
+
     def __init__(self, disk: Disk, jobs: Sequence[Job], views: Views, workers: _Workers | None) -> None:
-        self._disk, self._jobs, self._workers = disk, jobs, workers
+        self._disk = disk
+        self._jobs = jobs
+        self._workers = workers
         self._arrays = {index: view.as_numpy() for index, view in views.items()}
-        self._statuses, self._checksums = [NOT_RUN] * len(jobs), [job.checksum for job in jobs]
+        self._statuses = [NOT_RUN] * len(jobs)
+        self._checksums = [job.checksum for job in jobs]
         self._digests = [bytes(DIGEST_BYTES)] * len(jobs)
         self._changed = threading.Condition()
-        self._finished = self._copying = 0
+        self._finished = 0  # Jobs.
+        self._copying = 0  # Threads that are using the engine's arrays.
         self._abandoned = False
 
     def run(self, index: int, end: int) -> None:
-        """Run one job, or those of one entry's digest."""
+        """Run the jobs from `index` to `end`. That is one job, or all those of one entry's digest."""
         job = self._jobs[index]
         with self._changed:
             if self._abandoned:
@@ -130,10 +139,11 @@ class _Batch:
         assert job.file is not None
         buffer = memory_at(job.address, padded(job.size))
         if job.op == WRITE:
-            buffer[job.size :] = 0  # The padding held another conversation.
+            buffer[job.size :] = 0  # The padding may hold bytes of another conversation.
             self._checksums[index] = google_crc32c.extend(job.seed, buffer[: job.size])
             return transfer(self._disk.write, job.file, job.offset, buffer)
-        if status := transfer(self._disk.read, job.file, job.offset, buffer):
+        status = transfer(self._disk.read, job.file, job.offset, buffer)
+        if status != DONE:
             return status
         return DONE if google_crc32c.extend(job.seed, buffer[: job.size]) == job.checksum else MISMATCH
 
@@ -150,13 +160,15 @@ class _Batch:
     def finish(self, timeout_s: float) -> Results:
         with self._changed:
             try:
-                while self._finished < len(self._jobs) and self._changed.wait(timeout_s):
-                    pass
+                while self._finished < len(self._jobs):
+                    has_progressed = self._changed.wait(timeout_s)
+                    if not has_progressed:
+                        break
             finally:
                 self._abandoned = True
                 self._changed.wait_for(lambda: not self._copying)
             if self._workers:
-                self._workers.add(self._statuses.count(IN_FLIGHT))
+                self._workers.add(self._statuses.count(IN_FLIGHT))  # In place of the threads that are stuck.
             return Results(list(self._statuses), self._checksums, b"".join(self._digests))
 
 
@@ -169,7 +181,7 @@ class _Workers:
         self.add(count)
 
     def add(self, count: int) -> None:
-        with suppress(ConfigError):  # It makes do with the threads that it gets.
+        with suppress(ConfigError):  # If the system has no more threads, make do with those that started.
             for _ in range(min(count, _MOST_THREADS - self.count)):
                 start_thread(self._serve, "strata-copier")
                 self.count += 1
@@ -190,11 +202,12 @@ class PortableCopier:
     def __init__(self, disk: Disk, threads: int = _THREADS) -> None:
         self._disk = disk
         # Background jobs have fewer threads, and their own, so that no read queues behind a write.
-        self._workers = {False: _Workers(threads), True: _Workers(threads // 2)} if threads else {}
+        self._foreground = _Workers(threads) if threads else None
+        self._background = _Workers(threads // 2) if threads else None
 
-    def submit(self, jobs: Sequence[Job], views: Views = NO_VIEWS, *, background: bool = False) -> _Batch:
-        workers = self._workers.get(background)
-        batch = _Batch(self._disk, jobs, views, workers)
+    def submit(self, jobs: Sequence[Job], views: Views = NO_VIEWS, *, background: bool = False) -> _PortableBatch:
+        workers = self._background if background else self._foreground
+        batch = _PortableBatch(self._disk, jobs, views, workers)
         firsts = [index for index, job in enumerate(jobs) if job.op != DIGEST_MORE]
         for index, end in itertools.pairwise([*firsts, len(jobs)]):
             if workers and workers.count:
@@ -212,5 +225,6 @@ class PortableCopier:
             _copy_equal_runs(equal[:, 0], equal[:, 1], size)
 
     def close(self) -> None:
-        for workers in self._workers.values():
-            workers.close()
+        for workers in (self._foreground, self._background):
+            if workers:
+                workers.close()

@@ -1,7 +1,8 @@
-"""A live sequence on one device: its block tables there, a window of its latest rows, and rows fetched ahead.
+"""Reads and appends a live sequence's rows on one device.
 
-RAM has every row, and kernels reach it through the block table. A read or an append is one launch, and the host waits
-for none of them. Each waits for the one before, on whichever stream, so one event stands for them all.
+The device has the sequence's block tables, a window of its latest rows, and rows that were fetched ahead. RAM has every
+row, and kernels reach it through the block tables. A read or an append is one launch, which the host does not wait for.
+Each launch waits for the one before, on whichever stream that was, so the latest event stands for all of them.
 
 Rows in RAM that CUDA has not pinned are the exception: see pageable_rows.py.
 """
@@ -15,30 +16,46 @@ from .address_table import DeviceTable, LivePart
 from .device import Event, wait_for
 from .link import Lane, Link
 from .pageable_rows import PageableRows, bounce_windows
-from .rows import NEVER, DeviceNumbers, Numbers, Rows
+from .rows import NEVER, DeviceNumbers, Numbers, RowMove
 from .views import View
-from .window import ALIGN_BYTES, Window
+from .window import ALIGN_BYTES, ResidentWindow
+
+# Rows of a part that were fetched ahead: (address, first row, end). These are the `ahead` fields of a `RowMove`.
+# It is a plain tuple, because a named one would cost a Python call for each part of each read.
+_FetchedAhead = tuple[int, int, int]
+_NONE_AHEAD: _FetchedAhead = (0, 0, 0)
+_ReadParts = tuple[LivePart, ...]  # The parts of one dense read, usually those of one layer.
 
 
 class Resident:
+    """What one device has of one live sequence."""
+
     def __init__(
-        self, link: Link, parts: Sequence[LivePart], cards: dict[LivePart, int], most_tokens: int | None,
+        self,
+        link: Link,
+        parts: Sequence[LivePart],
+        cards: dict[LivePart, int],
+        most_tokens: int | None,
         tally: Counter[str],
-    ) -> None:  # fmt: skip
+    ) -> None:
         """`parts` are in the layout's order. `cards` has the card of each part whose card is known.
 
         All of a sequence's residents share `cards`, and add to it: a part belongs to the card that first uses it.
         """
-        self._link, self.device, self._parts, self._tally = link, link.device, parts, tally
-        self._cards, self._cards_known = cards, 0
-        self.last: Event | None = None
+        self._link = link
+        self.device = link.device
+        self._parts = parts
+        self._tally = tally
+        self._cards = cards
+        self._cards_known = 0  # The length of `cards` when the window's parts were last chosen.
+        self.last: Event | None = None  # Follows the latest work that was queued for the sequence on this device.
         self._tables = {table: DeviceTable(table, link.device) for table in {part.table for part in parts}}
-        self._any_pageable = False  # In any table. It spares the usual read a closer look.
-        self._window = Window(link.arena, parts, most_tokens)
+        self._any_pageable = False  # Whether any table has pageable rows. If none has, a read need not look closer.
+        self._window = ResidentWindow(link.arena, parts, most_tokens)
         self._rings = self._window.rings
-        self._ahead: dict[LivePart, tuple[int, int, int]] = {}  # (address, first row, end)
-        self._just_read: tuple[LivePart, ...] = ()
-        self._read_after: dict[tuple[LivePart, ...], tuple[LivePart, ...]] = {}
+        self._ahead: dict[LivePart, _FetchedAhead] = {}
+        self._just_read: _ReadParts = ()
+        self._read_after: dict[_ReadParts, _ReadParts] = {}  # For each read, the one that followed it last time.
 
     # Keeping up with the sequence.
 
@@ -65,16 +82,20 @@ class Resident:
 
     def _leave_out_other_cards_parts(self) -> None:
         """The window has room for this card's parts, and for those that no card has used yet."""
-        cards, index = self._cards, self._link.index
+        cards = self._cards
+        index = self._link.index
         self._cards_known = len(cards)
         own = [part for part in self._parts if part not in cards or cards[part] == index]
         if own != self._window.parts:
-            self._window.parts, self._window.enough_until = own, 0
+            self._window.parts = own
+            self._window.enough_until = 0
             for table in self._tables.values():
                 table.stale_from = 0  # The window is resized when its table catches up.
 
     def _catch_up(self, part: LivePart, stream: int) -> None:
-        tokens = len(part.table.addresses) // part.table.entry_blocks * part.entry_rows * part.every
+        """Bring the part's block table on the device up to date, and grow the window if the sequence has grown."""
+        entries = len(part.table.addresses) // part.table.entry_blocks
+        tokens = entries * part.entry_rows * part.every
         self._tables[part.table].pin()
         with self.device:
             after = {self.last}
@@ -92,27 +113,49 @@ class Resident:
         """Forget the copies of rows that the sequence no longer has."""
         self._ahead = {}
         for part, ring in self._rings.items():
-            ring.start, ring.stop = min(ring.start, part.filled), min(ring.stop, part.filled)
+            ring.start = min(ring.start, part.filled)
+            ring.stop = min(ring.stop, part.filled)
 
     def resident_rows(self, part: LivePart) -> range:
         return range(self._rings[part].start, self._rings[part].stop)
 
     # Launches.
 
-    def rows_of(self, part: LivePart, view: View, first: int, length: int, filled: int, keep_from: int) -> Rows:
-        table, ring = part.table, self._rings[part]
-        return Rows(
-            view, first, length, filled,
-            self._tables[table].address, table.entry_blocks, table.block_bytes,
-            part.offset, part.row_bytes, part.entry_rows,
-            ring.address, ring.rows, ring.start, ring.stop, keep_from,
-            *(self._ahead.get(part, ())),
-        )  # fmt: skip
+    def row_move(self, part: LivePart, view: View, first: int, length: int, filled: int, keep_from: int) -> RowMove:
+        """What the kernel needs to move these rows of the part, with the places that have its rows now."""
+        ring = self._rings[part]
+        ahead, ahead_from, ahead_to = self._ahead.get(part, _NONE_AHEAD)
+        # The arguments are in the order of the fields. Keywords would take longer, for each part of each token.
+        return RowMove(
+            view,
+            first,
+            length,
+            filled,
+            self._tables[part.table].address,
+            part.table.entry_blocks,
+            part.table.block_bytes,
+            part.offset,
+            part.row_bytes,
+            part.entry_rows,
+            ring.address,
+            ring.rows,
+            ring.start,
+            ring.stop,
+            keep_from,
+            ahead,
+            ahead_from,
+            ahead_to,
+        )
 
     def _launch(
-        self, parts: Sequence[Rows], numbers: Numbers | None, stream: int, after: Iterable[Event], append: bool = False
+        self,
+        parts: Sequence[RowMove],
+        numbers: Numbers | None,
+        stream: int,
+        after: Iterable[Event],
+        append: bool = False,
     ) -> Event:
-        """Call it with the device entered."""
+        """Queue one kernel, behind the previous one and behind `after`. Call it with the device entered."""
         self.device.wait(stream, {self.last, *after})
         try:
             self.device.move_rows(parts, numbers, stream, append=append)
@@ -120,7 +163,9 @@ class Resident:
             self.last = self.device.record(stream)
         return self.last
 
-    def _pageable(self, launch: Mapping[LivePart, Rows], numbers: Numbers | None, append: bool) -> list[PageableRows]:
+    def _pageable(
+        self, launch: Mapping[LivePart, RowMove], numbers: Numbers | None, append: bool
+    ) -> list[PageableRows]:
         """The launch's parts with their rows in pageable RAM, or nothing if it needs no such row."""
         if not self.has_pageable_rows(launch):
             return []
@@ -132,9 +177,9 @@ class Resident:
         return parts if any(each.spans.size.size for each in parts) else []
 
     def _read(
-        self, launch: Mapping[LivePart, Rows], numbers: Numbers | None, stream: int, after: Sequence[Event]
+        self, launch: Mapping[LivePart, RowMove], numbers: Numbers | None, stream: int, after: Sequence[Event]
     ) -> None:
-        """Call it with the device entered."""
+        """Queue a read: one launch, or one for each window of the bounce ring. Call it with the device entered."""
         pageable = self._pageable(launch, numbers, append=False) if self._any_pageable else []
         if not pageable:
             self._launch([*launch.values()], numbers, stream, after)
@@ -145,8 +190,8 @@ class Resident:
             bounce.fill(window.runs_to_ring())
             bounce.note_upload(self._launch(window.launch, numbers, stream, ()))
 
-    def _write(self, launch: Mapping[LivePart, Rows], stream: int) -> Event:
-        """Call it with the device entered. Rows for pageable RAM are there when it returns."""
+    def _write(self, launch: Mapping[LivePart, RowMove], stream: int) -> Event:
+        """Queue an append, with the device entered. Rows that go to pageable RAM are there when this returns."""
         pageable = self._pageable(launch, None, append=True) if self._any_pageable else []
         if not pageable:
             return self._launch([*launch.values()], None, stream, (), append=True)
@@ -161,40 +206,48 @@ class Resident:
 
     def append(self, lane: Lane, counts: Mapping[LivePart, int]) -> Event:
         """Write rows to RAM and to the window. The caller then adds them to `filled`, or on failure calls `cut`."""
-        launch, starts = {}, {}
+        launch = {}
+        starts = {}  # The oldest row that each ring could have after the append, if it had the room.
         for part, count in counts.items():
-            ring, end = self._rings[part], part.filled + count
+            ring = self._rings[part]
+            end = part.filled + count
             # If the host or another card has appended since, the ring's rows and the new ones are not adjacent.
             starts[part] = ring.start if ring.stop == part.filled else part.filled
-            ring.start = ring.stop = 0  # Until the launch is queued.
-            launch[part] = self.rows_of(part, lane.views[part.view], part.filled, count, end, end - ring.rows)
+            ring.start = ring.stop = 0  # If the launch fails, the ring must claim no rows.
+            launch[part] = self.row_move(
+                part, lane.views[part.view], first=part.filled, length=count, filled=end, keep_from=end - ring.rows
+            )
             self._tally["pcie_bytes"] += count * part.row_bytes
         with self.device:
             done = self._write(launch, lane.stream)
         for part, rows in launch.items():
-            self._rings[part].start, self._rings[part].stop = max(starts[part], rows.keep_from), rows.filled
+            ring = self._rings[part]
+            ring.start = max(starts[part], rows.keep_from)
+            ring.stop = rows.filled
         return done
 
     def read_ranges(self, lane: Lane, ranges: Mapping[LivePart, range], after: Sequence[Event], ahead: slice) -> None:
-        """Rows that belong in the window stay there as they pass. Then that slice of the next parts is fetched.
+        """Read a range of each part. Rows that belong in the window are stored there as they pass.
 
-        `after` are the latest appends on other cards.
+        `after` are the latest appends on other cards. `ahead` is the slice to fetch of the parts that are read next.
         """
-        launch, kept = {}, []
+        launch = {}
+        kept = []  # (A ring, its start, its stop), as they will be once the launch is queued.
         for part, rows in ranges.items():
-            ring, oldest = self._rings[part], part.filled - self._rings[part].rows
-            # The kernel does not see rows that are on disk, and the caller counts on those that the window has now.
+            ring = self._rings[part]
+            oldest = part.filled - ring.rows  # The first row that belongs in the ring.
+            # With rows on disk the ring stays as it is. The kernel does not see those rows, and the caller has left
+            # out of its disk read the rows that the ring has now.
             keep_from = NEVER if self._tables[part.table].has_rows_on_disk else max(rows.start, oldest)
             ring_has_them = ring.start <= keep_from <= rows.stop <= ring.stop
             if keep_from < rows.stop and not ring_has_them:
-                # Now the ring forgets the rows that the launch may overwrite. If the rest would not touch the rows
-                # that the launch stores, it forgets all. It learns of the stored rows once the launch is queued.
-                ring.start = max(ring.start, oldest)
+                ring.start = max(ring.start, oldest)  # The launch may overwrite older rows.
+                # A ring has one unbroken range. If its rows would not touch the new ones, it forgets them all.
                 if keep_from > ring.stop or rows.stop < ring.start or ring.start >= ring.stop:
                     ring.start = ring.stop = keep_from
                 kept.append((ring, min(ring.start, keep_from), max(ring.stop, rows.stop)))
-            view, length = lane.views[part.view], rows.stop - rows.start
-            launch[part] = self.rows_of(part, view, rows.start, length, part.filled, keep_from)
+            length = rows.stop - rows.start
+            launch[part] = self.row_move(part, lane.views[part.view], rows.start, length, part.filled, keep_from)
         with self.device:
             self._read(launch, None, lane.stream, after)
             for ring, start, stop in kept:
@@ -203,8 +256,9 @@ class Resident:
         self._count(launch.values(), None)
 
     def read_numbers(self, lane: Lane, parts: Iterable[LivePart], numbers: Numbers, after: Sequence[Event]) -> None:
+        """Read the same numbered rows of each part. `after` are the latest appends on other cards."""
         length = numbers.length if isinstance(numbers, DeviceNumbers) else len(numbers)
-        launch = {part: self.rows_of(part, lane.views[part.view], 0, length, part.filled, NEVER) for part in parts}
+        launch = {part: self.row_move(part, lane.views[part.view], 0, length, part.filled, NEVER) for part in parts}
         with self.device:
             self._read(launch, numbers, lane.stream, after)
         self._count(launch.values(), numbers)
@@ -213,17 +267,19 @@ class Resident:
 
     def fill_rings(self, parts: Collection[LivePart], stream: int) -> None:
         """Fetch the latest rows that the rings lack. Every row must be in pinned RAM, and no append under way."""
-        self._ahead, launch = {}, []
+        self._ahead = {}
+        launch = []
         for part in parts:
             ring = self._rings[part]
             first = max(0, part.filled - ring.rows)
+            # A ring that ends at the latest row lacks only the rows before its start.
             end = ring.start if ring.stop == part.filled else part.filled
             ring.start = ring.stop = 0  # So that the kernel reads from RAM.
             while first < end:  # Twice, if the rows wrap around the end of the ring.
                 place = first % ring.rows
                 count = min(end - first, ring.rows - place)
                 target = View(ring.address + place * part.row_bytes, count * part.row_bytes)
-                launch.append(self.rows_of(part, target, first, count, part.filled, NEVER))
+                launch.append(self.row_move(part, target, first, count, part.filled, NEVER))
                 self._tally["pcie_bytes"] += count * part.row_bytes
                 first += count
         if launch:
@@ -234,52 +290,66 @@ class Resident:
 
     def note_ring_is_full(self, part: LivePart) -> None:
         ring = self._rings[part]
-        ring.start, ring.stop = max(0, part.filled - ring.rows), part.filled
+        ring.start = max(0, part.filled - ring.rows)
+        ring.stop = part.filled
 
     # Counting, and fetching ahead.
 
-    def _count(self, launch: Iterable[Rows], numbers: Numbers | None) -> None:
-        """Rows whose numbers the host never saw count as read from RAM."""
+    def _count(self, launch: Iterable[RowMove], numbers: Numbers | None) -> None:
+        """Add a read to the usage figures. Rows whose numbers the host never saw count as read from RAM."""
         for rows in launch:
-            near = rows.in_vram(numbers)
-            self._tally["vram_bytes"] += near * rows.row_bytes
-            self._tally["ram_bytes"] += (rows.length - near) * rows.row_bytes
-            self._tally["pcie_bytes"] += (rows.length - near) * rows.row_bytes
-            self._link.arena.hits += -(-near // rows.entry_rows)
+            from_vram = rows.in_vram(numbers)
+            from_ram = rows.length - from_vram
+            self._tally["vram_bytes"] += from_vram * rows.row_bytes
+            self._tally["ram_bytes"] += from_ram * rows.row_bytes
+            self._tally["pcie_bytes"] += from_ram * rows.row_bytes
+            self._link.arena.hits += -(-from_vram // rows.entry_rows)
 
-    def _fetch_ahead(self, just_read: tuple[LivePart, ...], rows: slice) -> None:
+    def _fetch_ahead(self, just_read: _ReadParts, rows: slice) -> None:
         """While the engine computes, bring in the same rows of the parts that it will read next.
 
-        Those are the ones that came next last time, or at first those that follow in the layout.
+        The guess is the parts that came next last time, or at first the parts that follow in the layout.
         """
         self._read_after[self._just_read] = just_read
         self._just_read = just_read
-        if not self._window.ahead_bytes or not (following := self._read_after.get(just_read) or self._next_in_layout()):
+        if not self._window.ahead_bytes:
             return
-        share = self._window.ahead_bytes // len(following) // ALIGN_BYTES * ALIGN_BYTES
-        ahead, address = {}, self._window.ahead_address
+        following = self._read_after.get(just_read) or self._next_in_layout()
+        if not following:
+            return
+
+        share_bytes = self._window.ahead_bytes // len(following) // ALIGN_BYTES * ALIGN_BYTES
+        ahead: dict[LivePart, _FetchedAhead] = {}
+        address = self._window.ahead_address
         for part in following:
             wanted = range(part.filled)[rows]
-            stop = min(wanted.stop, part.filled - self._rings[part].rows, wanted.start + share // part.row_bytes)
+            first_in_ring = part.filled - self._rings[part].rows
+            stop = min(wanted.stop, first_in_ring, wanted.start + share_bytes // part.row_bytes)
             table = self._tables[part.table]
             is_reachable = table.stale_from is None and not table.has_rows_on_disk and not table.has_pageable_rows
             if wanted.start < stop and is_reachable:
                 ahead[part] = (address, wanted.start, stop)
-            address += share
-        if ahead and ahead != self._ahead:
-            self._ahead, launch = {}, []
-            for part, (address, start, stop) in ahead.items():
-                launch.append(self.rows_of(part, View(address, share), start, stop - start, part.filled, NEVER))
-                self._tally["pcie_bytes"] += (stop - start) * part.row_bytes
-            self._launch(launch, None, self.device.ahead_stream, ())
-            self._ahead = ahead
+            address += share_bytes
+        if not ahead or ahead == self._ahead:
+            return
 
-    def _next_in_layout(self) -> tuple[LivePart, ...]:
+        self._ahead = {}  # The launch overwrites those rows, so it must not read them.
+        launch = []
+        for part, (address, start, stop) in ahead.items():
+            launch.append(self.row_move(part, View(address, share_bytes), start, stop - start, part.filled, NEVER))
+            self._tally["pcie_bytes"] += (stop - start) * part.row_bytes
+        self._launch(launch, None, self.device.ahead_stream, ())
+        self._ahead = ahead
+
+    def _next_in_layout(self) -> _ReadParts:
+        """As many parts as were just read, from those that follow them. After the last layer comes the first."""
         order = [part for part in self._window.parts if not part.optional]
-        if (last := self._just_read[-1]) not in order:
+        last = self._just_read[-1]
+        if last not in order:
             return ()
         after = order.index(last) + 1
-        return tuple((order[after:] + order[:after])[: len(self._just_read)])
+        from_next_on = order[after:] + order[:after]
+        return tuple(from_next_on[: len(self._just_read)])
 
     def close(self) -> None:
         """Call once `last` is done."""

@@ -24,17 +24,23 @@ class DeviceNumbers(NamedTuple):
     stream: int
 
 
-Numbers = NDArray[np.int64] | DeviceNumbers
+Numbers = NDArray[np.int64] | DeviceNumbers  # The rows of a sparse read.
 
 
-class Rows(NamedTuple):
-    """A row is read from the nearest place that has it: the resident window, the rows fetched ahead, or RAM."""
+class RowMove(NamedTuple):
+    """What one launch reads or appends of one part, and where that part's rows are.
 
+    A row is read from the nearest place that has it: the resident window, the rows fetched ahead, or RAM. An append
+    writes to RAM and to the resident window.
+    """
+
+    # The rows to move.
     view: View  # The engine's array.
     first: int  # The first row, unless numbers are given.
     length: int
     filled: int  # A row from here on, or a negative one, reads as zeros.
 
+    # RAM.
     table: int  # The address of the block table, which has `entry_blocks` addresses for each entry.
     entry_blocks: int
     block_bytes: int
@@ -42,42 +48,56 @@ class Rows(NamedTuple):
     row_bytes: int
     entry_rows: int
 
-    ring: int = 0  # The resident window has row r at place r % ring_rows.
+    # The resident window.
+    ring: int = 0  # The address of the part's ring, which has row r at place r % ring_rows.
     ring_rows: int = 0
     resident_from: int = 0
     resident_to: int = 0
-    keep_from: int = NEVER  # Rows from here on are stored in the window as they pass.
+    keep_from: int = NEVER  # Rows from here on are stored in the ring as they pass.
 
-    ahead: int = 0
+    # The rows that were fetched ahead.
+    ahead: int = 0  # The address of row `ahead_from`.
     ahead_from: int = 0
     ahead_to: int = 0
 
+    # For rows in pageable RAM: see pageable_rows.py.
     from_byte: int = 0  # The launch moves only these bytes of the array.
     to_byte: int = NEVER
     bounce: int = 0  # Pinned memory that stands in for pageable blocks. It is laid out like the array from `from_byte`.
-    # The address of a count of the part's written rows. An append raises it, unless an earlier append is missing.
+
+    # For plans: the address of a count of the part's written rows. An append raises the count, unless an earlier
+    # append is missing.
     receipt: int = 0
 
     def words(self) -> list[int]:
-        """The `Rows` struct of native/kernels.cu."""
+        """The `RowMove` struct of native/kernels.cu."""
         return [*self.view.words(), *self[1:]]
 
     def in_vram(self, numbers: Numbers | None) -> int:
-        """How many of the rows that are read are known to be in the window or fetched ahead."""
-        count, first, end = 0, self.first, self.first + self.length
-        overlaps = self.resident_from < self.resident_to and self.resident_from < self.ahead_to
-        ahead_to = self.resident_from if overlaps else self.ahead_to
+        """How many of the rows that are read are known to be in the resident window or fetched ahead."""
+        ahead_to = self.ahead_to
+        if self.resident_from < self.resident_to and self.resident_from < ahead_to:
+            ahead_to = self.resident_from  # So that no row counts twice.
+        first = self.first
+        end = first + self.length
+        count = 0
         for start, stop in (self.resident_from, self.resident_to), (self.ahead_from, ahead_to):
-            if numbers is None and start < end and first < stop and start < stop:
-                count += (stop if stop < end else end) - (start if start > first else first)
-            elif start < stop and isinstance(numbers, np.ndarray):
+            if start >= stop:
+                continue
+            if numbers is None:
+                if start < end and first < stop:
+                    # This runs for each layer of each token, and `min` and `max` would be two more calls.
+                    low = start if start > first else first
+                    high = stop if stop < end else end
+                    count += high - low
+            elif isinstance(numbers, np.ndarray):
                 count += int(np.count_nonzero((numbers >= start) & (numbers < stop)))
         return count
 
 
-ROWS_WORDS = VIEW_WORDS + len(Rows._fields) - 1
+ROW_MOVE_WORDS = VIEW_WORDS + len(RowMove._fields) - 1  # Every field but the view is one word.
 
 
 def column_of(field: str) -> int:
-    """The place of a field among `Rows.words()`."""
-    return VIEW_WORDS + Rows._fields.index(field) - 1
+    """The place of a field among `RowMove.words()`."""
+    return VIEW_WORDS + RowMove._fields.index(field) - 1

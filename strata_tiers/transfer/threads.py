@@ -15,7 +15,7 @@ NO_THREADS = "cannot start a thread: raise this process's limit on threads or on
 
 
 def start_thread(run: Callable[[], None], name: str) -> threading.Thread:
-    """It is a daemon, so a read that hangs cannot hold up the exit."""
+    """Start a daemon thread, so that a read that hangs cannot hold up the exit. Raises ConfigError if none starts."""
     thread = threading.Thread(target=run, name=name, daemon=True)
     try:
         thread.start()
@@ -25,7 +25,7 @@ def start_thread(run: Callable[[], None], name: str) -> threading.Thread:
 
 
 def on_another_thread(function: Callable[[], T], name: str) -> T:
-    """Return what the function returns there, or raise what it raises.
+    """Call the function on a new thread, and return its result or raise its exception.
 
     An executor would refuse this once the main thread has returned, though the engine's other threads go on.
     """

@@ -30,7 +30,7 @@ def waiting_lines():
 
 def skip_waits_under(site):
     from strata_tiers.transfer.cuda import CudaDevice
-    from strata_tiers.transfer.cuda.context import Event
+    from strata_tiers.transfer.cuda.context import CudaEvent
 
     def unless_under_site(original):
         def wait(*arguments):
@@ -42,7 +42,7 @@ def skip_waits_under(site):
 
         return wait
 
-    CudaDevice.wait, Event.synchronize = map(unless_under_site, (CudaDevice.wait, Event.synchronize))
+    CudaDevice.wait, CudaEvent.synchronize = map(unless_under_site, (CudaDevice.wait, CudaEvent.synchronize))
 
 
 def run_scenarios(standin):

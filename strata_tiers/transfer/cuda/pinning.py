@@ -1,5 +1,7 @@
 """Decides which pieces of the RAM arena CUDA pins.
 
+A piece here is about 32 MiB of the arena, and has nothing to do with the pieces of a block's pattern.
+
 A piece is pinned when a transfer first reaches it, until the config's `pinned_ram` is used up or CUDA refuses. From
 then on live sequences come first: they read their rows for every token, where a park or a restore moves them once. So
 a live sequence takes the place of pieces that no live sequence uses.
@@ -30,36 +32,42 @@ if TYPE_CHECKING:
 log = logging.getLogger("strata_tiers")
 
 PIECE_BYTES = 32 << 20
-_MOST_PIECES_AHEAD = 8
-_TOUCH_BYTES = 8 << 20
+_MOST_PIECES_AHEAD = 8  # That are touched before they are needed.
+_TOUCH_BYTES = 8 << 20  # For each job, so that several threads share a piece.
 _CARD_TABLES_BYTES = 4 << 20  # What a card pins beside its bounce ring.
 
 PieceMask = NDArray[np.bool_]  # Has an item for each piece.
 
 
 class Pinning:
-    """Shared by all devices. cupy's own pinned pool is no use here: it rounds sizes up to a power of two.
+    """The RAM arena's pinned pieces, which all devices share.
+
+    cupy's own pinned pool is no use here: it rounds sizes up to a power of two.
 
     Locks are taken in this order: `_devices_lock`, the devices by their numbers, `_lock`.
     """
 
     def __init__(self, arena: RamArena, copier: Copier, most_bytes: int | None, on_refusal: Callable[[], None]) -> None:
-        self.arena, self._copier, self._on_refusal = arena, copier, on_refusal
+        self.arena = arena
+        self._copier = copier
+        self._on_refusal = on_refusal
         self.piece_bytes = max(1, PIECE_BYTES // arena.block_bytes) * arena.block_bytes
         self.piece_count = -(-arena.size // self.piece_bytes)
         self.is_pinned: PieceMask = np.zeros(self.piece_count, bool)
         self.releases = 0  # How often live sequences have let go of pieces.
-        is_capped = most_bytes is not None and most_bytes < arena.size
         # The config's cap, or as many as CUDA had pinned when it first refused.
-        self._most_pieces = (most_bytes or 0) // self.piece_bytes if is_capped else self.piece_count
-        self._pieces_left = self._most_pieces  # That may still be asked for.
-        self._live_pieces: dict[object, PieceMask] = {}
+        self._most_pieces = self.piece_count
+        if most_bytes is not None and most_bytes < arena.size:
+            self._most_pieces = most_bytes // self.piece_bytes
+        self._pieces_left = self._most_pieces  # How many more CUDA may be asked to pin.
+        self._live_pieces: dict[object, PieceMask] = {}  # By their owner.
         self._devices: list[CudaDevice] = []
-        self._spare = 0
+        self._spare = 0  # The address of the memory that `_set_spare_aside` holds back, or 0.
         self._needs_spare = True  # Until the arena has taken all that it may.
         self._was_refused = False
         self._touching: Batch | None = None
-        self._devices_lock, self._lock = threading.Lock(), threading.RLock()
+        self._devices_lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def add_device(self, device: CudaDevice) -> None:
         with self._devices_lock:
@@ -71,10 +79,11 @@ class Pinning:
     def pin(self, pieces: Iterable[int]) -> None:
         """Pin as many of these as there is room for. Call it with a device entered."""
         with self._lock:
-            new = sorted([piece for piece in pieces if not self.is_pinned[piece]])[: self._pieces_left]
+            unpinned = sorted([piece for piece in pieces if not self.is_pinned[piece]])
+            new = unpinned[: self._pieces_left]
             if not new:
                 return
-            self._touch(new[-1] + 1, min(2 * len(new), _MOST_PIECES_AHEAD))
+            self._touch(first=new[-1] + 1, count=min(2 * len(new), _MOST_PIECES_AHEAD))
             try:
                 for piece in new:
                     self._set_spare_aside()
@@ -82,7 +91,7 @@ class Pinning:
                     runtime.hostRegister(self.address_of(piece), size, PORTABLE_AND_MAPPED)
                     self.is_pinned[piece] = True
                     self._pieces_left -= 1
-            except runtime.CUDARuntimeError as error:  # cupy has cleared it, so the engine will not see it.
+            except runtime.CUDARuntimeError as error:  # cupy has cleared CUDA's last error, so the engine won't see it.
                 self._note_refusal(error)
             if not self._pieces_left:
                 self._needs_spare = False
@@ -93,10 +102,13 @@ class Pinning:
             self._most_pieces = int(self.is_pinned.sum())
             log.warning(
                 "CUDA pinned only %d of the RAM tier's %d MiB (%s): the rest goes through a small pinned ring",
-                self._most_pieces * self.piece_bytes >> 20, self.arena.size >> 20, error,
-            )  # fmt: skip
+                (self._most_pieces * self.piece_bytes) >> 20,
+                self.arena.size >> 20,
+                error,
+            )
             self._on_refusal()
-        self._was_refused, self._pieces_left = True, 0
+        self._was_refused = True
+        self._pieces_left = 0
 
     def _set_spare_aside(self) -> None:
         """Hold back some pinned memory while the arena takes more, so that a card which opens later gets its ring."""
@@ -122,7 +134,7 @@ class Pinning:
             if not len(addresses):
                 return
             self._live_pieces[owner] = wanted
-            # CUDA may have refused a piece in exchange for one that we gave up. The room may be back by now.
+            # After a piece was unpinned, CUDA may have refused the one that was to replace it. So ask again.
             self._pieces_left = self._most_pieces - int(self.is_pinned.sum())
             self.pin(np.flatnonzero(wanted & ~self.is_pinned).tolist())
             if not self._pieces_to_give_up(wanted):
@@ -131,14 +143,16 @@ class Pinning:
 
     def _pieces_to_give_up(self, wanted: PieceMask) -> list[int]:
         """Pinned pieces that no live sequence uses: one for each wanted piece that is not pinned, or all there are."""
-        if not (lacking := np.count_nonzero(wanted & ~self.is_pinned)):
+        lacking = np.count_nonzero(wanted & ~self.is_pinned)
+        if not lacking:
             return []
         is_live = np.logical_or.reduce(list(self._live_pieces.values()))
         return np.flatnonzero(self.is_pinned & ~is_live)[:lacking].tolist()
 
     def _take_from_others(self, wanted: PieceMask) -> None:
-        # A transfer finds its addresses and is queued in one stay inside its device. So with every device entered,
-        # and their queued work done, nothing uses a piece but the live sequences.
+        """Unpin pieces that no live sequence uses, and pin the wanted ones in their place."""
+        # A transfer finds its addresses and is queued without leaving its device in between. So with every device
+        # entered, and their queued work done, only the live sequences still rely on a piece being pinned.
         with self._devices_lock, ExitStack() as entered:
             for device in self._devices:
                 entered.enter_context(device)

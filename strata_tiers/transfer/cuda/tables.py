@@ -1,4 +1,7 @@
-"""Carries small tables to a device. An async copy from pageable memory may wait for the stream, so none is made."""
+"""Carries small tables, such as those that drive the kernels, to a device.
+
+An async copy from pageable memory may make the host wait for the stream. So each table goes through pinned memory.
+"""
 
 from __future__ import annotations
 
@@ -7,25 +10,32 @@ import ctypes
 from cupy.cuda import runtime
 
 from ..device import wait_for
-from .context import Context, Event
+from .context import CudaContext, CudaEvent
 
 HALF_BYTES = 1 << 20
 _ALIGN_BYTES = 256
 
 
 class TableRing:
-    """A pinned buffer and its twin on the device, in two halves. One is written while the other's readers finish."""
+    """A pinned buffer, and one of the same size on the device. A table has the same offset in both.
 
-    def __init__(self, context: Context) -> None:
+    The ring has two halves. New tables go into one half, while the work that reads the other half finishes.
+    """
+
+    def __init__(self, context: CudaContext) -> None:
         self._context = context
         self._allocate(HALF_BYTES)
-        # The last event of each stream while this half was written, and while the other was.
-        self.readers: dict[int, Event] = {}
-        self._earlier_readers: dict[int, Event] = {}
+        # By stream: the last event that was recorded while the current half was written, and while the other was.
+        self.readers: dict[int, CudaEvent] = {}
+        self._earlier_readers: dict[int, CudaEvent] = {}
 
     def _allocate(self, half_bytes: int) -> None:
-        self._host, self._device = (self._context.allocate(2 * half_bytes, pinned=pinned) for pinned in (True, False))
-        self._half_bytes, self._next, self._end = half_bytes, 0, half_bytes
+        host = self._context.allocate(2 * half_bytes, pinned=True)
+        device = self._context.allocate(2 * half_bytes, pinned=False)
+        self._host, self._device = host, device  # Only now, so that a failure leaves the ring as it was.
+        self._half_bytes = half_bytes
+        self._next = 0  # The offset of the next table.
+        self._end = half_bytes  # Of the current half.
 
     def wait_for_readers(self) -> None:
         """Every event of the device is noted here, so this waits for all the work that the cache has queued on it."""
@@ -33,25 +43,27 @@ class TableRing:
 
     def reserve(self, size: int) -> int:
         """Make room, and return the device address that the next table of this size will have."""
-        if size > self._half_bytes:
+        if size > self._half_bytes:  # The ring must grow.
             self.wait_for_readers()
             outgrown = self._host, self._device
             self._allocate(1 << size.bit_length())
             for address in outgrown:
                 self._context.free(address)
-        elif self._next + size > self._end:
+        elif self._next + size > self._end:  # Turn to the other half.
             wait_for(self._earlier_readers.values())
-            self._earlier_readers, self.readers = self.readers, {}
+            self._earlier_readers = self.readers
+            self.readers = {}
             self._next = self._end % (2 * self._half_bytes)
             self._end = self._next + self._half_bytes
         return self._device + self._next
 
     def send(self, table: bytes, stream: int, to: int = 0) -> int:
-        """Queue a copy of the table, to its place in the ring unless `to` is given. Returns where it goes."""
+        """Queue a copy of the table to the device: to `to`, or else to its place in the ring. Returns that address."""
         size = len(table)
-        own = self.reserve(size)
+        place_in_ring = self.reserve(size)
+        target = to or place_in_ring
         source = self._host + self._next
         self._next += -(-size // _ALIGN_BYTES) * _ALIGN_BYTES
         ctypes.memmove(source, table, size)
-        runtime.memcpyAsync(to or own, source, size, runtime.memcpyHostToDevice, stream)
-        return to or own
+        runtime.memcpyAsync(target, source, size, runtime.memcpyHostToDevice, stream)
+        return target
