@@ -1,4 +1,7 @@
-// CRC32C. The CPU's instruction has a latency of three cycles, so three stripes run side by side.
+// CRC32C, the checksum of blocks on disk.
+//
+// The CPU's instruction takes three cycles, but a new one can start in each cycle. So three stripes of the input are
+// summed side by side, and their CRCs are then joined. A CPU without the instruction goes byte by byte.
 #include <array>
 #include <cstring>
 
@@ -46,14 +49,14 @@ const std::array<Table, 4> SKIP_TABLES = [] {
     for (int bit = 0; bit < 32; bit++) {
         uint32_t skipped = bytewise(1u << bit, zeros, STRIPE_BYTES);
         for (int byte = 0; byte < 256; byte++)
-            if (byte >> bit % 8 & 1) tables[bit / 8][byte] ^= skipped;
+            if ((byte >> (bit % 8)) & 1) tables[bit / 8][byte] ^= skipped;
     }
     return tables;
 }();
 
 uint32_t skip_stripe(uint32_t crc) {
     uint32_t result = 0;
-    for (int i = 0; i < 4; i++) result ^= SKIP_TABLES[i][crc >> 8 * i & 0xFF];
+    for (int i = 0; i < 4; i++) result ^= SKIP_TABLES[i][(crc >> (8 * i)) & 0xFF];
     return result;
 }
 

@@ -1,7 +1,10 @@
-// Copies between blocks and strided arrays, driven by tables in device memory. NVRTC compiles tables.h, xxh3.h, this
-// file and digest.cu as one text, on first use. Threads never cooperate, so the tests can run the same code on a CPU.
+// The kernels that copy between blocks and the engine's strided arrays. Tables in device memory drive them.
+//
+// NVRTC compiles tables.h, xxh3.h, this file and digest.cu as one text, on first use. Threads never cooperate, so the
+// tests can run the same code on a CPU.
 
-constexpr int LOADS_IN_FLIGHT = 4;  // A load from pinned RAM takes microseconds, so one at a time leaves the bus idle.
+// A load from pinned RAM takes microseconds, so one at a time would leave the bus idle.
+constexpr int LOADS_IN_FLIGHT = 4;
 
 // A window of blocks, as one table: this header, then the views, the pieces and the blocks.
 struct Window {
@@ -16,9 +19,9 @@ struct Window {
 };
 
 // One part of a live sequence in one read or append. strata_tiers/transfer/rows.py says what the fields mean.
-struct Rows {
+struct RowMove {
     View view;
-    int64_t first, count, filled;
+    int64_t first, length, filled;
     int64_t table, entry_blocks, block_bytes, offset, row_bytes, entry_rows;
     int64_t ring, ring_rows, resident_from, resident_to, keep_from;
     int64_t ahead, ahead_from, ahead_to;
@@ -50,11 +53,12 @@ __device__ inline int64_t alignment_of(const View& view) {
     return bits;
 }
 
-// Where one word goes. From 0 come zeros, and nothing is stored to 0.
+// Where one word goes. A `from` of 0 reads as zeros, and a target of 0 is skipped.
 struct Route {
     int64_t from, to, also_to;
 };
 
+// This thread's share of a copy of `size` bytes. `route_of` gives the Route of the word at each offset.
 template <class Word, class Router>
 __device__ inline void copy_words(const Router& route_of, int64_t size, int64_t thread, int64_t threads) {
     const int64_t step = threads * int64_t(sizeof(Word));
@@ -73,7 +77,7 @@ __device__ inline void copy_words(const Router& route_of, int64_t size, int64_t 
     }
 }
 
-// Uses the widest word that divides `alignment`.
+// Copies with the widest word whose size divides `alignment`, which is all the addresses and sizes involved, ORed.
 template <class Router>
 __device__ inline void copy_bytes(const Router& route_of, int64_t size, int64_t alignment, int64_t thread, int64_t threads) {
     if (alignment % 16 == 0) copy_words<uint4>(route_of, size, thread, threads);
@@ -81,19 +85,24 @@ __device__ inline void copy_bytes(const Router& route_of, int64_t size, int64_t 
     else copy_words<unsigned char>(route_of, size, thread, threads);
 }
 
-// A window's blocks, in VRAM or pinned RAM, to or from the arrays. A thread block takes a tile of a piece at a time.
+// Gathers or scatters a window's blocks, which are in VRAM or in pinned RAM.
+//
+// A thread block takes one item at a time, and an item is one tile of one piece of one block. Items are numbered as if
+// every block had `most_pieces` pieces of `most_tiles` tiles. Those that do not exist are skipped.
 extern "C" __global__ void move_blocks(const Window* window, int64_t most_pieces, int64_t most_tiles, int64_t tile_bytes,
                                        int64_t gather) {
     for (int64_t item = blockIdx.x; item < window->block_count * most_pieces * most_tiles; item += gridDim.x) {
         const Window::Block block = window->blocks()[item / most_tiles / most_pieces];
-        const int64_t index = item / most_tiles % most_pieces, skipped = item % most_tiles * tile_bytes;
+        const int64_t index = item / most_tiles % most_pieces;
+        const int64_t skipped = item % most_tiles * tile_bytes;  // The piece's bytes before this tile.
         if (index >= block.piece_count) continue;
         const Piece piece = window->pieces()[block.first_piece + index];
         if (skipped >= piece.size || piece.view >= window->view_count) continue;
         const View view = window->views()[piece.view];
         if (!view.address) continue;
 
-        const int64_t start = piece.start_at(block.origin) + skipped, flat = block.address + piece.offset + skipped;
+        const int64_t start = piece.start_at(block.origin) + skipped;  // Among the array's bytes.
+        const int64_t flat = block.address + piece.offset + skipped;
         const int64_t size = piece.size - skipped < tile_bytes ? piece.size - skipped : tile_bytes;
         const auto route_of = [&](int64_t at) {
             const int64_t strided = address_in(view, start + at);
@@ -103,8 +112,8 @@ extern "C" __global__ void move_blocks(const Window* window, int64_t most_pieces
     }
 }
 
-// Where a kernel finds a row's byte in RAM, or 0 if its block is on disk. `at` is that byte's place in the array.
-__device__ inline int64_t address_in_ram(const Rows& rows, unsigned row, int64_t within, int64_t at) {
+// The address of byte `within` of a row in RAM, or 0 if its block is on disk. `at` is that byte's place in the array.
+__device__ inline int64_t address_in_ram(const RowMove& rows, unsigned row, int64_t within, int64_t at) {
     const unsigned entry = row / unsigned(rows.entry_rows);
     const uint64_t offset = rows.offset + (row - entry * rows.entry_rows) * rows.row_bytes + within;
     const uint64_t block = offset / uint64_t(rows.block_bytes);
@@ -115,21 +124,28 @@ __device__ inline int64_t address_in_ram(const Rows& rows, unsigned row, int64_t
 
 // Reads or appends rows of a live sequence. blockIdx.y picks the part. If there are `numbers`, of 4 or 8 bytes each
 // and `number_stride` apart, they say which rows are read.
-extern "C" __global__ void move_rows(const Rows* parts, int64_t numbers, int64_t number_bytes, int64_t number_stride,
+extern "C" __global__ void move_rows(const RowMove* parts, int64_t numbers, int64_t number_bytes, int64_t number_stride,
                                      int64_t append) {
-    const Rows rows = parts[blockIdx.y];
-    const int64_t thread = int64_t(blockIdx.x) * blockDim.x + threadIdx.x, threads = int64_t(gridDim.x) * blockDim.x;
-    if (rows.receipt && thread == threads - 1) {  // The last thread is the least likely to have rows to move.
+    const RowMove rows = parts[blockIdx.y];
+    const int64_t thread = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
+    const int64_t threads = int64_t(gridDim.x) * blockDim.x;
+    // Sign a planned append's receipt: see planned.py. The last thread is the least likely to have rows to move.
+    if (rows.receipt && thread == threads - 1) {
         int64_t& rows_written = *(int64_t*)rows.receipt;
         if (rows_written == rows.first) rows_written = rows.filled;
     }
     const auto route_of = [&](int64_t in_window) {
         const int64_t at = rows.from_byte + in_window;
-        const int64_t index = uint64_t(at) / uint64_t(rows.row_bytes), within = at - index * rows.row_bytes;
-        const int64_t array = address_in(rows.view, at), number = numbers + index * number_stride;
-        const int64_t row = !numbers ? rows.first + index : number_bytes == 4 ? *(const int*)number : *(const int64_t*)number;
+        const int64_t index = uint64_t(at) / uint64_t(rows.row_bytes);  // The row of the array.
+        const int64_t within = at - index * rows.row_bytes;
+        const int64_t array = address_in(rows.view, at);
+        const int64_t number = numbers + index * number_stride;  // The address of this row's number.
+        int64_t row;                                             // The row of the sequence.
+        if (!numbers) row = rows.first + index;
+        else row = number_bytes == 4 ? *(const int*)number : *(const int64_t*)number;
         if (row < 0 || row >= rows.filled) return Route{0, array, 0};
 
+        // The byte's address in the ring, if it is to be read from there or stored there.
         const bool resident = row >= rows.resident_from && row < rows.resident_to;
         const int64_t in_ring = resident || row >= rows.keep_from
             ? rows.ring + unsigned(row) % unsigned(rows.ring_rows) * rows.row_bytes + within : 0;
@@ -138,9 +154,10 @@ extern "C" __global__ void move_rows(const Rows* parts, int64_t numbers, int64_t
         if (row >= rows.ahead_from && row < rows.ahead_to)
             return Route{rows.ahead + (row - rows.ahead_from) * rows.row_bytes + within, array, in_ring};
         const int64_t in_ram = address_in_ram(rows, row, within, at);
-        return in_ram ? Route{in_ram, array, in_ring} : Route{};  // The host sees to a block that is on disk.
+        return in_ram ? Route{in_ram, array, in_ring} : Route{};  // The host fills in the rows that are on disk.
     };
-    const int64_t all_bytes = rows.count * rows.row_bytes, end = rows.to_byte < all_bytes ? rows.to_byte : all_bytes;
+    const int64_t all_bytes = rows.length * rows.row_bytes;
+    const int64_t end = rows.to_byte < all_bytes ? rows.to_byte : all_bytes;
     const int64_t alignment =
         alignment_of(rows.view) | rows.offset | rows.row_bytes | rows.ring | rows.ahead | rows.from_byte | rows.bounce;
     copy_bytes(route_of, end - rows.from_byte, alignment, thread, threads);
