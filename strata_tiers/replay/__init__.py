@@ -1,4 +1,7 @@
-"""Runs the product's tree and policies over a trace, on the trace's clock. Each trace block is one entry."""
+"""`strata-tiers replay`: the hit rate that a cache of some size would have had on a trace of requests.
+
+It runs the product's own tree and eviction policies, on the trace's clock. Each block of the trace is one entry.
+"""
 
 from __future__ import annotations
 
@@ -11,9 +14,13 @@ from ..blocks.policy import Lru
 from ..blocks.tree import PrefixTree
 from .traces import Request
 
+# The optimal policy's order of eviction, least first: (minus the block's next use, minus its depth, the block).
+# It is a plain tuple, because one is made for each block of each request.
+_Rank = tuple[int, int, int]
 
-def _found(blocks: Sequence[int], is_cached: Callable[[int], bool]) -> int:
-    """What is cached is always a prefix, so its end can be bisected."""
+
+def _cached_prefix(blocks: Sequence[int], is_cached: Callable[[int], bool]) -> int:
+    """How many of a prompt's blocks are cached. Those are always a prefix, so its end can be found by bisection."""
     return bisect_left(blocks, True, key=lambda block: not is_cached(block))
 
 
@@ -23,18 +30,24 @@ def _key(block: int) -> bytes:
 
 def hit_rate(requests: Sequence[Request], capacity_blocks: int, policy: Lru) -> float:
     """The share of prompt blocks found as a prefix."""
-    tree, hits, start_s = PrefixTree(policy), 0, requests[0].at_s
+    tree = PrefixTree(policy)
     cached: Container[bytes] = tree.entries
+    start_s = requests[0].at_s
+    hits = 0
     for at_s, blocks in requests:
-        now = max(int((at_s - start_s) * 1e9), tree.latest_stamp + 1)
-        hits += (found := _found(blocks, lambda block: _key(block) in cached))
+        now = max(int((at_s - start_s) * 1e9), tree.latest_stamp + 1)  # In nanoseconds, and never the same twice.
+        found = _cached_prefix(blocks, lambda block: _key(block) in cached)
+        hits += found
         last = tree.entries[_key(blocks[found - 1])] if found else None
         # A prompt's last block is partly filled, so the next turn has another in its place.
         cohort = policy.visit(lambda: blocks[:-1], now)  # noqa: B023 - called at once.
         end = min(len(blocks), capacity_blocks)
         for position in range(found, end):
-            entry = Entry(1, 1)
-            entry.key, entry.position, entry.used_at, entry.cohort = _key(blocks[position]), position, now, cohort
+            entry = Entry(size=1, block_bytes=1)
+            entry.key = _key(blocks[position])
+            entry.position = position
+            entry.used_at = now
+            entry.cohort = cohort
             tree.add(entry, last, has_children=position + 1 < end)
             last = entry
         if last:
@@ -44,24 +57,37 @@ def hit_rate(requests: Sequence[Request], capacity_blocks: int, policy: Lru) -> 
     return hits / sum(len(blocks) for _, blocks in requests)
 
 
-def optimal_hit_rate(requests: Sequence[Request], capacity_blocks: int) -> float:
-    """Evicts the block that is needed furthest in the future, and of those the deepest, which is always a leaf."""
-    never, next_use = len(requests), []
+def _next_uses(requests: Sequence[Request]) -> list[list[int]]:
+    """For each block of each request, the number of the next request that has the same block."""
+    never = len(requests)
     upcoming: dict[int, int] = {}
+    last_first = []
     for number in reversed(range(len(requests))):
-        next_use.append([upcoming.get(block, never) for block in requests[number].blocks])
-        upcoming.update(dict.fromkeys(requests[number].blocks, number))
-    cached: dict[int, tuple[int, int, int]] = {}
-    heap: list[tuple[int, int, int]] = []
+        blocks = requests[number].blocks
+        last_first.append([upcoming.get(block, never) for block in blocks])
+        upcoming.update(dict.fromkeys(blocks, number))
+    return last_first[::-1]
+
+
+def optimal_hit_rate(requests: Sequence[Request], capacity_blocks: int) -> float:
+    """The hit rate of a policy that knows the future.
+
+    It evicts the block that is needed furthest in the future, and of those the deepest, which is always a leaf.
+    """
+    cached: dict[int, _Rank] = {}
+    heap: list[_Rank] = []  # It also has outdated ranks, which are skipped as they come up.
     hits = 0
-    for (_, blocks), uses in zip(requests, reversed(next_use), strict=True):
-        hits += _found(blocks, cached.__contains__)
+    for (_, blocks), uses in zip(requests, _next_uses(requests), strict=True):
+        hits += _cached_prefix(blocks, cached.__contains__)
         for depth, (block, use) in enumerate(zip(blocks, uses, strict=True)):
-            cached[block] = rank = (-use, -depth, block)
+            rank = (-use, -depth, block)
+            cached[block] = rank
             heapq.heappush(heap, rank)
         while len(cached) > capacity_blocks:
-            if cached.get((rank := heapq.heappop(heap))[2]) is rank:
-                del cached[rank[2]]
-        if len(heap) > 4 * capacity_blocks:  # Most of it is outdated.
+            rank = heapq.heappop(heap)
+            _, _, victim = rank
+            if cached.get(victim) is rank:
+                del cached[victim]
+        if len(heap) > 4 * capacity_blocks:  # Most of the heap is outdated. A sorted list is a heap too.
             heap = sorted(cached.values())
     return hits / sum(len(blocks) for _, blocks in requests)

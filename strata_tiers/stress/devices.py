@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..layout import Layout
-from .synthetic import Arrays
+from .synthetic import NumpyArrays
 
 STAND_IN = "CUDA stand-in"  # The name of the devices that the tests emulate.
 
@@ -28,6 +28,8 @@ def cuda_devices() -> list[str]:
 
 
 class HostArrays:
+    """Has the same methods as `CudaArrays`, for numpy arrays."""
+
     @contextmanager
     def streams(self) -> Iterator[None]:
         yield
@@ -35,18 +37,22 @@ class HostArrays:
     def empty(self, name: str, shape: tuple[int, ...], dtype: Any) -> Any:
         return np.empty(shape, dtype)
 
-    def put(self, arrays: Arrays) -> dict[str, Any]:
+    def put(self, arrays: NumpyArrays) -> dict[str, Any]:
         return arrays
 
     def fill(self, target: Any, source: NDArray[Any]) -> None:
         target[...] = source
 
-    def get(self, arrays: Mapping[str, Any]) -> Arrays:
+    def get(self, arrays: Mapping[str, Any]) -> NumpyArrays:
         return dict(arrays)
 
 
 class CudaArrays:
-    """Uses none of cupy's own kernels, and leaves each copy queued on the engine's stream."""
+    """Makes and fills cupy arrays, each on the device of its part's stage.
+
+    It uses none of cupy's own kernels, which the stand-in cannot run. A copy to a device stays queued on the current
+    stream, as an engine's work would.
+    """
 
     def __init__(self, layout: Layout) -> None:
         import cupy
@@ -78,7 +84,9 @@ class CudaArrays:
             return self._cupy.empty(shape, dtype)
 
     def fill(self, target: Any, source: NDArray[Any]) -> None:
-        runtime, source = self._cupy.cuda.runtime, np.ascontiguousarray(source)
+        """Queue a copy from the host into an array on a device."""
+        runtime = self._cupy.cuda.runtime
+        source = np.ascontiguousarray(source)
         with target.device:
             stream = self._cupy.cuda.get_current_stream().ptr
             if source.nbytes:
@@ -86,17 +94,21 @@ class CudaArrays:
                     target.data.ptr, source.ctypes.data, source.nbytes, runtime.memcpyHostToDevice, stream
                 )
 
-    def put(self, arrays: Arrays) -> dict[str, Any]:
+    def put(self, arrays: NumpyArrays) -> dict[str, Any]:
+        """Copies of these host arrays, on the devices."""
         placed = {name: self.empty(name, array.shape, array.dtype) for name, array in arrays.items()}
         for name, array in arrays.items():
             self.fill(placed[name], array)
         return placed
 
-    def get(self, arrays: Mapping[str, Any]) -> Arrays:
-        cuda, fetched = self._cupy.cuda, {}
+    def get(self, arrays: Mapping[str, Any]) -> NumpyArrays:
+        """Copies of these arrays, on the host. It waits for the current stream of each array's device."""
+        cuda = self._cupy.cuda
+        fetched = {}
         for name, array in arrays.items():
             with array.device:
-                target = fetched[name] = np.empty(array.shape, array.dtype)
+                target = np.empty(array.shape, array.dtype)
+                fetched[name] = target
                 stream = cuda.get_current_stream()
                 if array.nbytes:
                     cuda.runtime.memcpyAsync(

@@ -1,4 +1,8 @@
-"""Scenarios in which a missing wait between streams gives wrong bytes. Each raises AssertionError if it does."""
+"""Scenarios in which a missing wait between streams gives wrong bytes. Each raises AssertionError if it gets any.
+
+A scenario calls `delay` to hold up the engine's stream. What is queued behind that then runs late, while the host and
+the other streams go on, and only the cache's waits keep them in order.
+"""
 
 from __future__ import annotations
 
@@ -15,30 +19,37 @@ from . import synthetic
 from .devices import CudaArrays
 
 _LAYOUT = Layout({"k": ((2, 64), "float16"), "v": ((2, 64), "float16")})
-_CHUNK = 32
-_BLOCK = _CHUNK * 512
+_TOKEN_BYTES = 512  # In that layout.
+_CHUNK = 32  # Tokens.
+_BLOCK = _CHUNK * _TOKEN_BYTES
 
 Delay = Callable[[], None]  # Keeps the current stream busy for a while.
 
 
 class _Rig:
+    """A small cache with no disk, and the means to make and check arrays on its device."""
+
     def __init__(self, cache: TieredCache, arrays: CudaArrays) -> None:
-        self.cache, self.arrays = cache, arrays
+        self.cache = cache
+        self.arrays = arrays
 
     @staticmethod
-    def conversation(seed: int, chunks: int) -> tuple[list[int], synthetic.Arrays]:
+    def conversation(seed: int, chunks: int) -> tuple[list[int], synthetic.NumpyArrays]:
+        """Its tokens, and their rows on the host."""
         tokens = np.random.default_rng(seed).integers(1, 50_000, chunks * _CHUNK).tolist()
         return tokens, synthetic.rows(_LAYOUT, synthetic.prefix_hashes(tokens))
 
     def blank(self, tokens: int) -> dict[str, Any]:
+        """Arrays on the device, to be filled."""
         return self.arrays.put(synthetic.blank_rows(_LAYOUT, tokens))
 
-    def expect(self, found: dict[str, Any], expected: synthetic.Arrays) -> None:
+    def expect(self, found: dict[str, Any], expected: synthetic.NumpyArrays) -> None:
         for name, array in self.arrays.get(found).items():
             if not synthetic.same_bytes(array, expected[name]):
                 raise AssertionError(f"wrong bytes in {name}")
 
-    def expect_parked(self, tokens: list[int], expected: synthetic.Arrays) -> None:
+    def expect_parked(self, tokens: list[int], expected: synthetic.NumpyArrays) -> None:
+        """Restore to the host and compare. A restore leaves out the prompt's last token, so one is added."""
         out = synthetic.blank_rows(_LAYOUT, len(tokens))
         self.cache.restore([*tokens, 0], out)
         if not all(synthetic.same_bytes(out[name], rows) for name, rows in expected.items()):
@@ -70,7 +81,7 @@ def _direct_and_staged(ram_blocks: int = 64) -> Callable[[Callable[[_Rig, Delay]
 
 @_direct_and_staged()
 def park_after_a_slow_kernel(rig: _Rig, delay: Delay) -> None:
-    tokens, rows = rig.conversation(0, 20)
+    tokens, rows = rig.conversation(0, chunks=20)
     kv = rig.blank(len(tokens))
     delay()
     _copy(kv, rig.arrays.put(rows))
@@ -81,9 +92,11 @@ def park_after_a_slow_kernel(rig: _Rig, delay: Delay) -> None:
 
 @_direct_and_staged()
 def restore_into_rows_still_being_read(rig: _Rig, delay: Delay) -> None:
-    (tokens, rows), (_, old_rows) = rig.conversation(0, 6), rig.conversation(1, 6)
+    tokens, rows = rig.conversation(0, chunks=6)
+    _, old_rows = rig.conversation(1, chunks=6)
     rig.cache.park(tokens, rows)
-    kv, seen = rig.arrays.put(old_rows), rig.blank(len(tokens))
+    kv = rig.arrays.put(old_rows)
+    seen = rig.blank(len(tokens))
     delay()
     _copy(seen, kv)
     rig.cache.restore([*tokens, 0], kv)
@@ -93,7 +106,7 @@ def restore_into_rows_still_being_read(rig: _Rig, delay: Delay) -> None:
 
 @_direct_and_staged()
 def two_restores_through_the_same_frames(rig: _Rig, delay: Delay) -> None:
-    conversations = [rig.conversation(seed, 20) for seed in range(2)]
+    conversations = [rig.conversation(seed, chunks=20) for seed in range(2)]
     outputs = [rig.blank(len(tokens)) for tokens, _ in conversations]
     for tokens, rows in conversations:
         rig.cache.park(tokens, rows)
@@ -106,26 +119,28 @@ def two_restores_through_the_same_frames(rig: _Rig, delay: Delay) -> None:
 
 @_direct_and_staged(ram_blocks=8)
 def ram_is_reused_while_uploads_are_queued(rig: _Rig, delay: Delay) -> None:
-    tokens, rows = rig.conversation(0, 6)
+    tokens, rows = rig.conversation(0, chunks=6)
     rig.cache.park(tokens, rows)
     out = rig.blank(len(tokens))
     delay()
     rig.cache.restore([*tokens, 0], out)
-    rig.cache.park(*rig.conversation(1, 7))
+    rig.cache.park(*rig.conversation(1, chunks=7))
     rig.expect(out, rows)
 
 
 @_direct_and_staged()
 def other_streams_use_the_frames_of_a_queued_restore(rig: _Rig, delay: Delay) -> None:
     for seed, way in enumerate(("restore", "park", "stream")):
-        (tokens, rows), (other, other_rows) = rig.conversation(seed, 8), rig.conversation(seed + 10, 16)
+        tokens, rows = rig.conversation(seed, chunks=8)
+        other, other_rows = rig.conversation(seed + 10, chunks=16)
         rig.cache.park(tokens, rig.arrays.put(rows) if way == "stream" else rows)
         out = rig.blank(len(tokens))
         delay()
         rig.cache.restore([*tokens, 0], out)
         with rig.arrays.streams():
             if way == "restore":
-                rig.cache.restore([*tokens, 0], again := rig.blank(len(tokens)))
+                again = rig.blank(len(tokens))
+                rig.cache.restore([*tokens, 0], again)
                 rig.expect(again, rows)
             elif way == "park":
                 rig.cache.park(other, rig.arrays.put(other_rows))
@@ -138,7 +153,7 @@ def other_streams_use_the_frames_of_a_queued_restore(rig: _Rig, delay: Delay) ->
 
 @_direct_and_staged()
 def closing_with_copies_queued(rig: _Rig, delay: Delay) -> None:
-    tokens, rows = rig.conversation(0, 3)
+    tokens, rows = rig.conversation(0, chunks=3)
     rig.cache.park(tokens, rig.arrays.put(rows))
     out = rig.blank(len(tokens))
     delay()
@@ -149,7 +164,7 @@ def closing_with_copies_queued(rig: _Rig, delay: Delay) -> None:
 
 def a_live_sequence_reads_what_it_just_wrote(delay: Delay) -> None:
     """Rows outside the window come from RAM, as soon as they are there, or are fetched ahead from it."""
-    tokens, rows = _Rig.conversation(0, 20)
+    tokens, rows = _Rig.conversation(0, chunks=20)
     for vram_blocks, way in itertools.product((0, 48), ("sparse", "dense", "host", "park", "other stream")):
         with _rig(vram_blocks, resident_tokens=2 * _CHUNK) as rig, rig.cache.open([]) as sequence:
             kv = rig.arrays.put(rows)
@@ -169,8 +184,9 @@ def a_live_sequence_reads_what_it_just_wrote(delay: Delay) -> None:
 
 
 def rows_are_rewritten_while_a_read_is_queued(delay: Delay) -> None:
-    with _rig(0) as rig, rig.cache.open([]) as sequence:
-        (tokens, rows), (_, other_rows) = rig.conversation(0, 4), rig.conversation(1, 4)
+    with _rig(vram_blocks=0) as rig, rig.cache.open([]) as sequence:
+        tokens, rows = rig.conversation(0, chunks=4)
+        _, other_rows = rig.conversation(1, chunks=4)
         sequence.append(rows)
         out = rig.blank(len(tokens))
         delay()
@@ -182,12 +198,14 @@ def rows_are_rewritten_while_a_read_is_queued(delay: Delay) -> None:
 
 def rows_pass_through_the_pinned_ring(delay: Delay) -> None:
     """As under WSL2. The conversation is longer than both halves of the ring, so each is used several times."""
-    with _rig(0, 192, pinned_ram=0) as rig, rig.cache.open([]) as sequence:
-        tokens, rows = rig.conversation(0, 50)
-        kv, out = rig.arrays.put(rows), rig.blank(len(tokens))
+    with _rig(vram_blocks=0, ram_blocks=192, pinned_ram=0) as rig, rig.cache.open([]) as sequence:
+        tokens, rows = rig.conversation(0, chunks=50)
+        kv = rig.arrays.put(rows)
+        out = rig.blank(len(tokens))
         delay()
         sequence.append(kv)
-        rig.cache.park(other := [1, *tokens[1:]], kv)
+        other = [1, *tokens[1:]]
+        rig.cache.park(other, kv)
         rig.expect_parked(other, rows)
         delay()
         sequence.read(out)
@@ -196,10 +214,14 @@ def rows_pass_through_the_pinned_ring(delay: Delay) -> None:
 
 def layers_arrive_beside_the_engines_work(delay: Delay) -> None:
     for way in ("waited for", "parked unawaited", "RAM reused", "not pinned"):
-        with _rig(0, 8 if way == "RAM reused" else 64, pinned_ram=0 if way == "not pinned" else None) as rig:
-            (tokens, rows), (other, old_rows) = rig.conversation(0, 6), rig.conversation(1, 6)
+        ram_blocks = 8 if way == "RAM reused" else 64
+        pinned_ram = 0 if way == "not pinned" else None
+        with _rig(vram_blocks=0, ram_blocks=ram_blocks, pinned_ram=pinned_ram) as rig:
+            tokens, rows = rig.conversation(0, chunks=6)
+            other, old_rows = rig.conversation(1, chunks=6)
             rig.cache.park(tokens, rows)
-            kv, seen = rig.blank(len(tokens)), rig.blank(len(tokens))
+            kv = rig.blank(len(tokens))
+            seen = rig.blank(len(tokens))
             old_kv = rig.arrays.put(old_rows)
             delay()
             _copy(kv, old_kv)
@@ -209,7 +231,7 @@ def layers_arrive_beside_the_engines_work(delay: Delay) -> None:
                 rig.cache.park(other, kv)
                 rig.expect_parked(other, rows)
             elif way == "RAM reused":
-                rig.cache.park(*rig.conversation(2, 7))
+                rig.cache.park(*rig.conversation(2, chunks=7))
             with rig.arrays.streams():  # The engine computes on another stream than it restores on.
                 restored.wait_for()
                 rig.expect(kv, rows)
@@ -217,11 +239,13 @@ def layers_arrive_beside_the_engines_work(delay: Delay) -> None:
 
 
 def a_graph_replays_between_plain_calls(delay: Delay) -> None:
-    with _rig(48, resident_tokens=_CHUNK) as rig, rig.cache.open([]) as sequence:
-        tokens, rows = rig.conversation(0, 4)
-        kv, out = rig.arrays.put(rows), rig.blank(len(tokens))
+    with _rig(vram_blocks=48, resident_tokens=_CHUNK) as rig, rig.cache.open([]) as sequence:
+        tokens, rows = rig.conversation(0, chunks=4)
+        kv = rig.arrays.put(rows)
+        out = rig.blank(len(tokens))
         with sequence.plan(len(tokens)) as plan:
-            append, read = plan.append({name: array[-1:] for name, array in kv.items()}), plan.read(out)
+            append = plan.append({name: array[-1:] for name, array in kv.items()})
+            read = plan.read(out)
             stream = _current_stream()
             stream.begin_capture()
             append()
@@ -245,6 +269,7 @@ def _current_stream() -> Any:
 
 
 def _copy(to: dict[str, Any], source: dict[str, Any]) -> None:
+    """Queue copies between arrays on the device. They stand for the engine's kernels."""
     for name, array in to.items():
         array.data.copy_from_device_async(source[name].data, array.nbytes, _current_stream())
 
