@@ -1,7 +1,14 @@
-// Stream capture, by the rules of the CUDA programming guide. runtime.cpp includes this, after its streams.
+// Stream capture, by the rules of the CUDA programming guide.
 //
 // Work that is sent to a capturing stream does not run. It becomes a node of a graph, with its arguments as they are
 // at that moment. A call that the rules forbid fails, and it also ruins the capture, whose end then fails too.
+#pragma once
+#include <algorithm>
+#include <thread>
+
+#include "scheduler.h"
+
+namespace {
 
 enum CaptureMode { GLOBAL, THREAD_LOCAL, RELAXED };
 
@@ -97,3 +104,5 @@ void replay(const Graph& graph) {
         done.insert(next);
     }
 }
+
+}  // namespace

@@ -3,244 +3,16 @@
 // Queued work runs as late as the stream rules allow (LAZY), or at random moments (RANDOM), so a missing wait gives
 // wrong bytes. Device memory faults when the host touches it. Kernels run as their CPU twins (twins.cpp).
 // It shows the order of operations. It says nothing of speed.
+//
+// This file has the functions that cupy and the tests call. Behind them are world.h, scheduler.h, capture.h and
+// allocations.h, each of which builds on the one before.
 #include <dlfcn.h>
 #include <sys/mman.h>
 
-#include <algorithm>
-#include <cstdint>
 #include <cstdlib>
 #include <cstring>
-#include <deque>
-#include <functional>
-#include <map>
-#include <mutex>
-#include <random>
-#include <set>
-#include <string>
-#include <thread>
-#include <vector>
 
-#include "twin_abi.h"
-
-namespace {
-
-using Address = uintptr_t;
-using Handle = uintptr_t;
-
-enum Error {
-    OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_DEVICE = 101, INVALID_IMAGE = 200, INVALID_HANDLE = 400,
-    ILLEGAL_STATE = 401, NOT_FOUND = 500, NOT_READY = 600, ALREADY_REGISTERED = 712, NOT_REGISTERED = 713,
-    UNSUPPORTED = 801, CAPTURE_UNSUPPORTED = 900, CAPTURE_INVALIDATED, CAPTURE_MERGE, CAPTURE_UNMATCHED,
-    CAPTURE_UNJOINED, CAPTURE_ISOLATION, CAPTURE_IMPLICIT, CAPTURED_EVENT, CAPTURE_WRONG_THREAD,
-};
-enum Schedule { LAZY, RANDOM };
-enum Memory { PAGEABLE, PINNED, DEVICE, OVERRUN };
-constexpr int DEVICES = 2, NON_BLOCKING = 1, COPY_DEFAULT = 4;
-constexpr size_t DEVICE_BYTES = size_t(24) << 30, PAGE = 4096;
-
-struct Stream;
-struct Capture;
-using Nodes = std::set<size_t>;  // Of a graph, by their numbers.
-
-// The moment at which a stream has run its first `count` operations.
-struct Moment {
-    Stream* stream = nullptr;
-    size_t count = 0;
-    bool passed() const;
-};
-
-struct Operation {
-    std::vector<Moment> after;
-    std::function<void()> work;
-    size_t age;
-};
-
-struct Stream {
-    int device;
-    unsigned flags = 0;
-    size_t done = 0;
-    Capture* capture = nullptr;
-    Nodes captured;  // What its next work follows, while it captures.
-    std::deque<Operation> queue;
-    Moment end() { return {this, done + queue.size()}; }
-};
-
-bool Moment::passed() const { return !stream || stream->done >= count; }
-
-struct Event { int device; Moment moment; Capture* capture; Nodes captured; };
-struct Region {
-    size_t size;
-    Memory kind;
-    int device;
-    bool owned;  // By the stand-in. Otherwise it is the program's own memory, which it has registered.
-    Address seen_at[DEVICES] = {};  // Where each device's kernels see registered memory.
-};
-
-struct World {
-    std::recursive_mutex mutex;
-    std::map<Address, Region> regions;
-    std::vector<Stream*> streams{new Stream{0}, new Stream{1}};  // Each device's default stream comes first.
-    std::map<Handle, Stream*> stream_handles;
-    std::map<Handle, Event> events;
-    std::mt19937 random;
-    Schedule schedule = LAZY;
-    Handle next_handle = 16;
-    size_t used[DEVICES] = {}, clock = 0;
-    int registrations_left = -1, running_device = 0;
-    size_t most_pinned_bytes = SIZE_MAX;
-    bool is_like_windows = false, checks_races = false;
-    std::map<std::string, size_t> counts;  // Of each call, by its name, and of a few other things.
-    void* twins = nullptr;
-}& world = *new World;  // Never destroyed: cupy calls in while the process exits.
-
-// The runtime uses the thread's current context. With none, it makes one on the device that was last set.
-constexpr Handle FIRST_CONTEXT = 8;
-thread_local Handle context = 0;
-thread_local int set_device = 0;
-thread_local int last_error = OK;
-
-int current_device() { return context ? context - FIRST_CONTEXT : set_device; }
-
-void count_call(const char* name) {
-    context = FIRST_CONTEXT + current_device();
-    world.counts[name]++, world.counts["calls"]++, world.counts["context " + std::to_string(current_device())]++;
-}
-
-int fail(Error error) { return last_error = error; }
-size_t whole_pages(size_t size) { return (size + PAGE - 1) / PAGE * PAGE; }
-
-Region region_of(Address address, size_t size) {
-    auto next = world.regions.upper_bound(address);
-    if (next == world.regions.begin()) return {0, PAGEABLE};
-    auto [start, region] = *--next;
-    if (address >= start + region.size) return {0, PAGEABLE};
-    if (address + size > start + region.size) region.kind = OVERRUN;
-    return region;
-}
-
-Stream* stream_of(Handle handle) {
-    if (handle <= 2) return world.streams[current_device()];
-    auto found = world.stream_handles.find(handle);
-    return found == world.stream_handles.end() ? nullptr : found->second;
-}
-
-// Work on one device sees that device's memory alone.
-void set_access(int device, int protection) {
-    for (auto& [start, region] : world.regions)
-        if (region.kind == DEVICE && region.device == device) mprotect((void*)start, whole_pages(region.size), protection);
-}
-
-using Goals = std::map<Stream*, size_t>;
-
-void add_goal(Goals& goals, Moment moment) {
-    if (moment.passed()) return;
-    size_t from = std::max(goals[moment.stream], moment.stream->done);
-    goals[moment.stream] = std::max(from, moment.count);
-    for (size_t i = from; i < moment.count; i++)
-        for (Moment earlier : moment.stream->queue[i - moment.stream->done].after) add_goal(goals, earlier);
-}
-
-// Runs what a moment needs and no more, newest first: the legal order that is least like the program's.
-void run_until(Moment moment) {
-    Goals goals;
-    add_goal(goals, moment);
-    for (int open_device = -1;;) {
-        Stream* chosen = nullptr;
-        for (auto [stream, count] : goals) {
-            if (stream->done >= count) continue;
-            Operation& next = stream->queue.front();
-            bool ready = true;
-            for (Moment earlier : next.after) ready &= earlier.passed();
-            if (ready && (!chosen || (world.schedule == RANDOM ? world.random() % 2 : next.age > chosen->queue.front().age)))
-                chosen = stream;
-        }
-        if (!chosen) return set_access(open_device, PROT_NONE);
-        if (auto& work = chosen->queue.front().work) {
-            if (open_device != chosen->device) {
-                set_access(open_device, PROT_NONE);
-                set_access(open_device = chosen->device, PROT_READ | PROT_WRITE);
-            }
-            world.running_device = chosen->device;
-            work();
-        }
-        chosen->queue.pop_front();
-        chosen->done++;
-    }
-}
-
-void run_everything() {
-    for (Stream* stream : world.streams) run_until(stream->end());
-}
-
-int enqueue(Stream* stream, std::function<void()> work, std::vector<Moment> after = {}) {
-    Stream* null = world.streams[stream->device];  // It orders with every blocking stream of its device.
-    for (Stream* other : world.streams)
-        if (other != stream && other->device == stream->device && !other->queue.empty() &&
-            (stream == null || other == null) && !((stream->flags | other->flags) & NON_BLOCKING))
-            after.push_back(other->end());
-    stream->queue.push_back({after, work, work ? ++world.clock : SIZE_MAX});
-    while (world.schedule == RANDOM && world.random() % 3 == 0) {
-        Stream* lucky = world.streams[world.random() % world.streams.size()];
-        if (!lucky->queue.empty()) run_until({lucky, lucky->done + 1});
-    }
-    return OK;
-}
-
-#include "capture.h"
-
-size_t pinned_bytes(bool only_registered) {
-    size_t total = 0;
-    for (auto& [start, region] : world.regions)
-        if (region.kind == PINNED && !(only_registered && region.owned)) total += region.size;
-    return total;
-}
-
-void count_bus_bytes(size_t size) {
-    world.counts["bus bytes"] += size;
-    world.counts["bus bytes " + std::to_string(world.running_device)] += size;
-}
-
-// What the running kernel may use. Under Windows it sees registered memory only at its device's own address for it.
-bool find_memory(Address address, Reachable* found) {
-    for (auto& [start, region] : world.regions) {
-        const Address seen_at = region.owned ? start : region.seen_at[world.running_device];
-        if (address - seen_at < region.size) return *found = {seen_at, seen_at + region.size, region.kind == PINNED}, true;
-    }
-    return false;
-}
-
-int allocate(Address* result, size_t size, Memory kind) {
-    if (int error = refuse_unsafe_call()) return error;
-    if (!size) return *result = 0, OK;
-    if (kind == PINNED && pinned_bytes(false) + size > world.most_pinned_bytes) return fail(OUT_OF_MEMORY);
-    size_t length = whole_pages(size);  // A guard page follows.
-    char* start = (char*)mmap(nullptr, length + PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (start == MAP_FAILED) return fail(OUT_OF_MEMORY);
-    mprotect(start, length, PROT_READ | PROT_WRITE);
-    if (size <= 64 << 20) memset(start, 0xCD, size);
-    if (kind == DEVICE) {
-        mprotect(start, length, PROT_NONE);
-        world.used[current_device()] += size;
-    }
-    world.regions[*result = Address(start)] = {size, kind, current_device(), true};
-    return OK;
-}
-
-// Nothing is run first. A real driver happens to wait here, but does not promise it for every call.
-int release(Address address, Memory kind, bool owned) {
-    if (int error = refuse_unsafe_call()) return error;
-    auto found = world.regions.find(address);
-    if (found == world.regions.end() || found->second.kind != kind || found->second.owned != owned)
-        return owned ? (address ? fail(INVALID_VALUE) : OK) : fail(NOT_REGISTERED);
-    if (kind == DEVICE) world.used[found->second.device] -= found->second.size;
-    if (owned) munmap((void*)address, whole_pages(found->second.size) + PAGE);
-    for (Address seen_at : found->second.seen_at)
-        if (seen_at && seen_at != address) munmap((void*)seen_at, found->second.size);
-    world.regions.erase(found);
-    return OK;
-}
-
-}  // namespace
+#include "allocations.h"
 
 #define API extern "C" __attribute__((visibility("default")))
 #define ONLY_LOCKED std::lock_guard lock(world.mutex)
@@ -332,7 +104,7 @@ API int cudaHostRegister(Address address, size_t size, unsigned) {
     UNSAFE_IN_A_CAPTURE;
     if (!address || !size) return fail(INVALID_VALUE);
     if (pinned_bytes(false) + size > world.most_pinned_bytes) return fail(OUT_OF_MEMORY);
-    if (world.registrations_left >= 0 && !world.registrations_left--) return fail(OUT_OF_MEMORY);
+    if (world.registrations_left >= 0 && world.registrations_left-- == 0) return fail(OUT_OF_MEMORY);
     for (auto& [start, region] : world.regions)
         if (address < start + region.size && start < address + size) return fail(ALREADY_REGISTERED);
     Region& region = world.regions[address] = {size, PINNED, current_device(), false};
@@ -360,8 +132,8 @@ API int cudaMemcpyAsync(Address to, Address from, size_t size, int direction, Ha
     WITH_STREAM(handle);
     if (!size) return OK;
     Memory target = region_of(to, size).kind, source = region_of(from, size).kind;
-    if (target == OVERRUN || source == OVERRUN || (direction != COPY_DEFAULT && direction != (source == DEVICE) * 2 + (target == DEVICE)))
-        return fail(INVALID_VALUE);
+    if (target == OVERRUN || source == OVERRUN) return fail(INVALID_VALUE);
+    if (direction != COPY_DEFAULT && direction != direction_of(source, target)) return fail(INVALID_VALUE);
     std::string staged = source == PAGEABLE ? std::string((char*)from, size) : "";  // Read before the call returns.
     world.counts["pageable copies"] += source == PAGEABLE || target == PAGEABLE;
     if (stream->capture && (source == PAGEABLE || target == PAGEABLE)) return ruin(stream->capture, CAPTURE_UNSUPPORTED);
@@ -379,8 +151,10 @@ API int cudaMemcpy2DAsync(Address to, size_t to_pitch, Address from, size_t from
     if (width > to_pitch || width > from_pitch || region_of(to, (height - 1) * to_pitch + width).kind == OVERRUN ||
         region_of(from, (height - 1) * from_pitch + width).kind == OVERRUN)
         return fail(INVALID_VALUE);
-    for (size_t row = 0; row < height; row++, world.counts["cudaMemcpyAsync"]--)
+    for (size_t row = 0; row < height; row++) {
         if (int error = cudaMemcpyAsync(to + row * to_pitch, from + row * from_pitch, width, direction, handle)) return error;
+        world.counts["cudaMemcpyAsync"]--;  // The program made one call, not one for each row.
+    }
     return OK;
 }
 API int cudaMemcpy(Address to, Address from, size_t size, int direction) {
@@ -417,7 +191,10 @@ API int cudaStreamIsCapturing(Handle handle, int* capturing) {
     LOCKED;
     world.counts["calls"]--;  // It makes a context like any other, but is harmless during a capture.
     WITH_STREAM(handle);
-    return *capturing = !stream->capture ? 0 : stream->capture->is_ruined ? 2 : 1, OK;
+    enum { NONE, ACTIVE, INVALIDATED };
+    if (!stream->capture) *capturing = NONE;
+    else *capturing = stream->capture->is_ruined ? INVALIDATED : ACTIVE;
+    return OK;
 }
 API int cudaStreamSynchronize(Handle handle) {
     LOCKED;
