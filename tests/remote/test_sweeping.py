@@ -45,17 +45,17 @@ def test_a_thinned_state_that_is_parked_again_stays(machine, no_waiting, length,
 @pytest.mark.parametrize("restarts", [False, True], ids=["goes on", "writes every page again"])
 def test_a_state_that_another_machine_keeps_is_not_thinned(machine, keep, restarts):
     thinner = machine(HYBRID, checkpoints=4)
-    share(thinner, IDS[:50], keep=True)
-    for end in (56, 200):
+    share(thinner, IDS[:60], keep=True)
+    for end in (64, 200):
         share(thinner, IDS[:end])
-    share(machine(HYBRID), IDS[:56], keep=keep)
+    share(machine(HYBRID), IDS[:64], keep=keep)
     if restarts:
         thinner.close()
         thinner = machine(HYBRID, checkpoints=4, directory=thinner.config.directory)
     for end in (260, 330, 400):
         share(thinner, IDS[:end])
     thinner.close()
-    assert machine(HYBRID).reach(IDS[:56]) == (56 if keep else 50)
+    assert machine(HYBRID).reach(IDS[:64]) == (64 if keep else 60)
 
 
 def test_a_state_that_is_no_longer_kept_is_swept(bucket, machine):
