@@ -22,7 +22,7 @@ from .geometry import Column, Rows
 from .index import Match, states_along
 from .prompt import Prompt
 
-_HEAD_WINDOWS = 2  # These keep a fast bus busy for 2 ms, which is about what a long lookup takes.
+_HEAD_WINDOWS = 2  # These keep a fast PCIe bus busy for 2 ms, which is about what a long lookup takes.
 
 
 def row_moves(entries: Sequence[Entry], rows: Rows, tokens: int, first: int = 0) -> list[Move]:
@@ -75,7 +75,7 @@ class Delivery:
         self._has_written_state = False
 
     def send_head(self, lease: Lease) -> None:
-        """Start the bus on the first chunks of a long prompt, while the host looks up the rest.
+        """Start copying a long prompt's first chunks, its head, to the card, while the host looks up the rest.
 
         The whole match nearly always begins with these chunks. If it does not, `load` overwrites them.
         """

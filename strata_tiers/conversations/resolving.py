@@ -17,7 +17,7 @@ from .elsewhere import Recipient
 from .index import Match
 from .prompt import Prompt
 
-_MOST_TIMEOUTS = 2  # Each costs the caller `io_timeout_s`. After these, the match is empty.
+_MOST_TIMEOUTS = 2  # Each costs the caller `io_timeout_s`. After more than these, the match is empty.
 
 
 class Resolver:

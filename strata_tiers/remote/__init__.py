@@ -1,7 +1,9 @@
 """The remote tier: a bucket in object storage, through which machines share what they have parked.
 
-It uses the block manager as any caller does, and the manager does not know of it. The layers above reach it through
-the verbs of conversations/elsewhere.py and values/elsewhere.py. docs/remote-internals.md explains the design.
+It uses the block manager as any caller does, and the manager does not know of it. The backend hands it to the code
+for conversations and for values, which knows only the verbs in its own elsewhere.py.
+
+docs/remote-internals.md explains the design.
 
     tier.py             what the backend holds
     conversations/      ask, fetch, publish and forget, for tokens

@@ -44,9 +44,6 @@ class Health:
         self.reads = Backoff()
         self.writes = Backoff()
         self.refusals = Refusals()
-        # A caller that waits for the uploader watches these, and raises the error if the count rises.
-        self.failures = 0
-        self.last_error = ""
 
     @property
     def is_away(self) -> bool:
@@ -56,15 +53,13 @@ class Health:
     def report(self, error: Exception) -> None:
         """Count and log an error that need not hold anything up."""
         reason = error.reason if isinstance(error, RemoteError) else "failed"
-        self.refusals.add(reason, _message_of(error))
+        self.refusals.add(reason, message_of(error))
 
     def fail(self, error: Exception, backoff: Backoff) -> None:
         """Count and log an error, and leave the bucket alone for a while."""
         self.report(error)
         backoff.fail()
-        self.last_error = _message_of(error)
-        self.failures += 1
 
 
-def _message_of(error: Exception) -> str:
+def message_of(error: Exception) -> str:
     return "there is no memory for an upload" if isinstance(error, MemoryError) else str(error)

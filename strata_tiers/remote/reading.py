@@ -6,7 +6,8 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing
+from typing import TypeVar
 
 from ..blocks.entry import blocks_for
 from ..blocks.interrupts import deferred
@@ -19,6 +20,8 @@ from .client.requests import WIDTH, Requests, Stopped
 from .health import ANSWER_S, Health
 from .objects import Object, is_intact
 from .uploader import Uploader
+
+T = TypeVar("T")
 
 _IN_FLIGHT_BYTES = 64 << 20
 _BATCHES_IN_FLIGHT = 4
@@ -42,9 +45,8 @@ class Call:
         self._has_had_a_reply = False
         self.has_failed = False
 
-    @contextmanager
-    def asking(self, *, for_data: bool = False) -> Iterator[Requests]:
-        """A fault ends the `with` block early and sets `has_failed`. The code after the block then runs as usual.
+    def attempt(self, work: Callable[[Requests], T], *, for_data: bool = False) -> T | None:
+        """Returns what `work` does. After a fault it returns None, and sets `has_failed`.
 
         Anything but data should come quickly, and gets a shorter deadline.
         """
@@ -52,7 +54,7 @@ class Call:
         seconds = self._seconds_left if for_data else min(self._seconds_left, ANSWER_S)
         requests = Requests(self._bucket, seconds, self._must_stop)
         try:
-            yield requests
+            return work(requests)
         except RemoteError as error:
             self.has_failed = True
             self._note_failure(error, has_had_a_reply=self._has_had_a_reply or requests.has_had_a_reply)
@@ -61,6 +63,7 @@ class Call:
         finally:
             self._has_had_a_reply |= requests.has_had_a_reply
             self._seconds_left -= time.monotonic() - started
+        return None
 
     def _note_failure(self, error: RemoteError, *, has_had_a_reply: bool) -> None:
         if error.reason == "timeout" and has_had_a_reply:

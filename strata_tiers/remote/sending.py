@@ -82,10 +82,12 @@ class Sender:
         """On a thin uplink, requests that share it can all time out. So after a failure they go one by one."""
         self._width = 1
 
-    def send_missing(self, objects: Sequence[Outgoing]) -> None:
-        """Ask the bucket about each object, and send those that it lacks."""
+    def send_missing(self, objects: Sequence[Outgoing]) -> list[Outgoing]:
+        """Ask the bucket about each object, and send those that it lacks. Returns those."""
         present = self.requests.have(each.name for each in objects)
-        self.send([each for each, is_there in zip(objects, present, strict=True) if not is_there])
+        missing = [each for each, is_there in zip(objects, present, strict=True) if not is_there]
+        self.send(missing)
+        return missing
 
     def send(self, objects: Sequence[Outgoing]) -> None:
         """All have arrived when this returns."""

@@ -1,7 +1,7 @@
 """The thread that does all writing to the bucket, and the calls that wait for it.
 
-It has uploads to do (uploads.py), and chores, which are all other changes: deleting, and noting damage in the index.
-Its lock may be taken inside a transaction of the manager, and never the other way round.
+uploads.py has its two kinds of task. Its lock may be taken inside a transaction of the manager, and never the other
+way round.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -22,12 +22,12 @@ from ..transfer.threads import start_thread
 from .client.bucket import Bucket
 from .client.faults import RemoteError
 from .client.requests import Requests, Stopped
-from .health import ANSWER_S, Backoff, Health
+from .health import ANSWER_S, Backoff, Health, message_of
 from .objects import TOP
 from .sending import Sender
 from .sweeping import Garbage
 from .trust import Trust
-from .uploads import Publish, Unsent, Upload, UploadQueue
+from .uploads import Chore, Send, Unsent, Upload, UploadQueue
 
 _TICK_S = 0.1
 _POLL_S = 0.05
@@ -35,14 +35,16 @@ _MOST_CHORES = 1024
 
 
 @dataclass(eq=False)
-class Chore:
-    """It goes before any upload, except for those in `after`."""
+class _Waiter:
+    """A caller that waits for one task, or with no task for all of them."""
 
-    run: Callable[[Requests], None]
-    is_vital: bool  # It is tried until it succeeds, and not just once.
-    after: Sequence[Upload]
-    backoff: Backoff
-    is_done: bool = False
+    task: Upload | Chore | None
+    error: str = ""  # Set by the thread when a try has failed that this caller depends on.
+
+    def depends_on(self, task: Upload | Chore) -> bool:
+        if self.task is None:  # A vital chore has a pause of its own, so the uploads can go on without it.
+            return not (isinstance(task, Chore) and task.is_vital)
+        return task is self.task or (isinstance(self.task, Upload) and task in self.task.after)
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class _Leftovers:
     """The uploads that earlier processes have left under some roots, and that are yet to be looked for."""
 
     is_ours: Callable[[Entry], bool]
-    publish: Publish
+    send: Send
 
 
 class Uploader:
@@ -65,7 +67,7 @@ class Uploader:
         self._sender = Sender(manager, config, Requests(bucket, stop=self._must_yield))
         self._lock = threading.Condition()  # It guards the fields below.
         self._queue = UploadQueue()
-        self._awaited: list[Upload] = []  # These go first, and even if a later upload has taken their place.
+        self._waiters: list[_Waiter] = []
         self._chores: deque[Chore] = deque()
         self._leftovers: deque[_Leftovers] = deque()
         self._running: Upload | Chore | None = None
@@ -75,68 +77,70 @@ class Uploader:
 
     # Giving it work.
 
-    def add(self, end: Entry, ends: Sequence[Entry], publish: Publish, *, is_retry: bool = False) -> Upload:
-        """The thread is not woken, because it has to wait for the disk anyway."""
-        upload = Upload(end, ends, publish, is_retry)
+    def add(self, upload: Upload) -> Upload:
+        """Returns the upload to wait for. The thread is not woken, because it has to wait for the disk anyway."""
         with self._manager.transaction() as tree, self._lock:
-            if not end.flags & BOOKMARK:
-                tree.set_flags(end, end.flags | BOOKMARK)
+            if not upload.end.flags & BOOKMARK:
+                tree.set_flags(upload.end, upload.end.flags | BOOKMARK)
+            earlier = self._queue.same_as(upload)
+            if earlier and earlier is not self._running:  # One that is running has not seen a new title or mark.
+                upload = earlier
             self._queue.add(upload)
         return upload
 
-    def resume(self, is_ours: Callable[[Entry], bool], publish: Publish) -> None:
+    def resume(self, is_ours: Callable[[Entry], bool], send: Send) -> None:
         """Take up the uploads that an earlier process has left under the roots that `is_ours` accepts."""
         with self._lock:
-            self._leftovers.append(_Leftovers(is_ours, publish))
+            self._leftovers.append(_Leftovers(is_ours, send))
             self._lock.notify_all()
 
     def add_chore(
         self, run: Callable[[Requests], None], *, is_vital: bool = False, after_uploads: bool = False
     ) -> Chore:
+        """With `after_uploads`, it waits for all the uploads that are queued now."""
         with self._lock:
-            after = list(self._queue.newest_first()) if after_uploads else []
-            chore = Chore(run, is_vital, after, Backoff() if is_vital else self._health.writes)
+            after_ends = [upload.end for upload in self._queue.newest_first()] if after_uploads else []
+            chore = Chore(run, Backoff() if is_vital else self._health.writes, is_vital, after_ends)
             if is_vital or len(self._chores) < _MOST_CHORES:
                 self._chores.append(chore)
                 self._lock.notify_all()
         return chore
 
-    # Waiting for it. Each wait has the bucket tried at once, and raises StorageError if a try fails.
+    # Waiting for it. A wait cuts short the pause after an earlier failure, and raises StorageError at the next one.
 
     def wait_for_upload(self, upload: Upload) -> None:
         """Return once other machines can restore the park."""
         while not upload.is_done:
             with deferred, self._lock:  # A signal ends the wait, which goes on if its handler does not raise.
-                self._awaited.append(upload)
-                try:
-                    self._wait(lambda: upload.is_done, give_up=lambda: bool(deferred.waiting))
-                finally:
-                    self._awaited.remove(upload)
+                self._wait(_Waiter(upload), lambda: upload.is_done or bool(deferred.waiting))
         if upload.is_whole:
             return
-        if any(entry.state is LOST for entry in upload.ends):
+        if any(entry.state is LOST for entry in (upload.end, *upload.attached)):
             raise StorageError("the conversation was lost to a disk fault before it was uploaded")
         raise StorageError("the park was evicted, thinned or dropped here before it was uploaded: park it again")
 
     def wait_for_chore(self, chore: Chore) -> None:
+        """An engine's call waits here. So this does not wait for a bucket that is known to be away."""
         deadline = time.monotonic() + self._timeout_s
         with self._lock:
             if not self._health.is_away:
-                self._wait(lambda: chore.is_done, give_up=lambda: time.monotonic() > deadline)
+                self._wait(_Waiter(chore), lambda: chore.is_done or time.monotonic() > deadline)
         if not chore.is_done:
             raise StorageError(f"{self._sender.requests.bucket.url} does not answer")
 
     def finish(self, give_up: Callable[[], bool]) -> None:
-        """Return once nothing is left to send or to sweep."""
+        """Return once all is sent and swept, except for a vital chore that fails, and the uploads that wait for it."""
 
         def is_idle() -> bool:
-            return not (self._queue or self._chores or self._leftovers or self._running)
+            if self._running or self._leftovers or self._due_chore():
+                return False
+            return all(upload.is_blocked for upload in self._queue.newest_first())
 
         with self._lock:
-            self._wait(is_idle, give_up)
+            self._wait(_Waiter(None), lambda: is_idle() or give_up())
             if is_idle() and not self._garbage.is_empty:
                 self.add_chore(self._garbage.sweep_all)
-                self._wait(is_idle, give_up)
+                self._wait(_Waiter(None), lambda: is_idle() or give_up())
 
     def close(self, give_up: Callable[[], bool]) -> None:
         """Go on until all is sent, a try fails, or `give_up`."""
@@ -148,20 +152,25 @@ class Uploader:
             self._lock.notify_all()
         self._thread.join(_TICK_S)
 
-    def _wait(self, is_done: Callable[[], bool], give_up: Callable[[], bool]) -> None:
-        health = self._health
-        failures_before = health.failures
-        for backoff in (health.reads, health.writes, *(chore.backoff for chore in self._chores)):
-            backoff.cut_short()
+    def _wait(self, waiter: _Waiter, until: Callable[[], bool]) -> None:
+        self._health.reads.cut_short()
+        self._health.writes.cut_short()
+        for chore in self._chores:
+            if waiter.task is None or waiter.depends_on(chore):
+                chore.backoff.cut_short()
+        self._waiters.append(waiter)
         self._lock.notify_all()
-        while not is_done():
-            if self._is_stopped:
-                raise StorageError("the cache is closed" if self._is_closing else "uploads have stopped: see the log")
-            if health.failures > failures_before:
-                raise StorageError(health.last_error)
-            if give_up():
-                return
-            self._lock.wait(_POLL_S)
+        try:
+            while not waiter.error and not until():
+                if self._is_stopped:
+                    raise StorageError(
+                        "the cache is closed" if self._is_closing else "uploads have stopped: see the log"
+                    )
+                self._lock.wait(_POLL_S)
+        finally:
+            self._waiters.remove(waiter)
+        if waiter.error:
+            raise StorageError(waiter.error)
 
     # Metrics.
 
@@ -197,7 +206,7 @@ class Uploader:
         if self._garbage.take_turn():
             self.add_chore(self._garbage.sweep_due)
         if self._health.is_away and self._health.reads.is_over:
-            self._attempt(self._probe, self._health.reads)
+            self._attempt(self._probe, self._health.reads, task=None)
         with self._lock:
             task = self._running = self._next_task()
             if not task and not self._leftovers and not self._is_stopped:
@@ -214,7 +223,7 @@ class Uploader:
             with self._manager.transaction(), self._lock:
                 if not self._queue.has_one_for(end):
                     attached = [each for child in end.children if child.kind != end.kind for each in child.subtree()]
-                    self.add(end, [end, *attached], leftovers.publish, is_retry=True)
+                    self.add(Upload(end, leftovers.send, attached, is_retry=True))
         with self._lock:
             self._leftovers.popleft()
             self._lock.notify_all()
@@ -228,21 +237,23 @@ class Uploader:
             return None
         if chore := self._due_chore():
             return chore
+        # What someone waits for goes first, and even if a later upload has taken its place in the queue.
+        for waiter in self._waiters:
+            awaited = waiter.task
+            if isinstance(awaited, Upload) and not (waiter.error or awaited.is_done or awaited.is_blocked):
+                return awaited
         if not self._health.writes.is_over:
             return None
-        for upload in self._awaited:
-            if not upload.is_done:
-                return upload
         # The disk comes first. If the disk has failed, the bucket still gets what is left at the end.
         waits_for_disk = self._manager.has_disk and not self._is_closing
         for upload in self._queue.newest_first():
-            if not waits_for_disk or upload.is_on_disk():
+            if not upload.is_blocked and (not waits_for_disk or upload.is_on_disk()):
                 return upload
         return None
 
     def _due_chore(self) -> Chore | None:
         for chore in self._chores:
-            if chore.backoff.is_over and not any(upload in self._queue for upload in chore.after):
+            if chore.backoff.is_over and not any(map(self._queue.has_one_for, chore.after_ends)):
                 return chore
         return None
 
@@ -256,8 +267,8 @@ class Uploader:
             chore = self._due_chore()
             return self._health.is_away or (chore is not None and chore.is_vital)
 
-    def _attempt(self, run: Callable[[], object], backoff: Backoff, *, is_vital: bool = True) -> bool:
-        """Returns whether `run` has succeeded."""
+    def _attempt(self, run: Callable[[], object], backoff: Backoff, task: Upload | Chore | None) -> bool:
+        """Returns whether `run` has succeeded. With no `task` it is the probe, on which every waiter depends."""
         try:
             run()
         except Stopped:
@@ -265,17 +276,25 @@ class Uploader:
         except (OSError, MemoryError) as error:
             if self._is_stopped:  # The cache was closed under it, which is no fault.
                 return False
-            self._sender.slow_down()
-            if not is_vital and isinstance(error, RemoteError) and error.reason == "denied":
-                self._health.report(error)  # Keys that may write but not delete must not hold up the uploads.
-            else:
-                self._health.fail(error, backoff)
+            self._note_failure(error, backoff, task)
             return False
         backoff.succeed()
         return True
 
+    def _note_failure(self, error: Exception, backoff: Backoff, task: Upload | Chore | None) -> None:
+        self._sender.slow_down()
+        is_dispensable = isinstance(task, Chore) and not task.is_vital
+        if is_dispensable and isinstance(error, RemoteError) and error.reason == "denied":
+            self._health.report(error)  # Keys that may write but not delete must not hold up the uploads.
+            return
+        with self._lock:
+            self._health.fail(error, backoff)
+            for waiter in self._waiters:
+                if task is None or waiter.depends_on(task):
+                    waiter.error = message_of(error)
+
     def _do_chore(self, chore: Chore) -> None:
-        is_done = self._attempt(lambda: chore.run(self._sender.requests), chore.backoff, is_vital=chore.is_vital)
+        is_done = self._attempt(lambda: chore.run(self._sender.requests), chore.backoff, chore)
         with self._lock:
             if is_done or not chore.is_vital:
                 self._chores.remove(chore)
@@ -283,16 +302,22 @@ class Uploader:
             self._running = None
             self._lock.notify_all()
 
-    def _do_upload(self, upload: Upload) -> None:
+    def _present_end(self, upload: Upload) -> Entry | None:
         with self._manager.transaction() as tree:
-            # An end that was evicted may have been parked again since, as a new entry with the same key.
-            end = upload.end.replacement() or tree.get(upload.end.key) or upload.present_end()
+            if longer_chunk := upload.end.replacement():
+                return longer_chunk
+            if same_key := tree.get(upload.end.key):  # The end itself, or a new entry if it was parked again.
+                return same_key
+            return upload.end.survivor()  # What eviction has left of its path.
 
-        def publish() -> None:
+    def _do_upload(self, upload: Upload) -> None:
+        end = self._present_end(upload)
+
+        def send() -> None:
             if end and end.state is not LOST and end.parent:  # Otherwise nothing is left of it to send.
-                upload.is_whole = upload.publish(end, self._sender, is_retry=upload.is_retry)
+                upload.is_whole = upload.send(upload, end, self._sender)
 
-        is_done = self._attempt(publish, self._health.writes)
+        is_done = self._attempt(send, self._health.writes, upload)
         with self._manager.transaction() as tree, self._lock:
             if is_done:
                 self._queue.discard(upload)

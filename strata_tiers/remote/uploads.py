@@ -1,4 +1,4 @@
-"""The parks that are waiting to be uploaded.
+"""The uploader's tasks: uploads, and chores, which are all other changes to the bucket.
 
 1. An upload is known by its end: the last chunk of a park, or a value. That entry has a BOOKMARK in the catalog until
    the upload is done, so a later process can take it up.
@@ -8,40 +8,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from ..blocks.entry import CACHED, DIRTY, Entry
+from .client.requests import Requests
+from .health import Backoff
 from .sending import Sender
 from .trust import Trust
 
 _TIDY_SLACK = 16
 
 
-class Publish(Protocol):
-    def __call__(self, end: Entry, sender: Sender, *, is_retry: bool) -> bool:
-        """Send all that leads up to `end`. With `is_retry`, an earlier try may have sent some of it.
+@dataclass(eq=False)
+class Chore:
+    """A deletion, or a report of damage. Chores go before uploads."""
 
-        Returns whether other machines can now restore all that was parked, or only what eviction has left of it.
+    run: Callable[[Requests], None]
+    backoff: Backoff
+    is_vital: bool  # It is tried until it succeeds, and not just once.
+    after_ends: Sequence[Entry]  # It waits while an upload with one of these ends is queued.
+    is_done: bool = False
+
+
+class Send(Protocol):
+    def __call__(self, upload: Upload, end: Entry, sender: Sender) -> bool:
+        """Send all that leads up to `end`, which is what stands for the upload's end now.
+
+        Returns whether other machines can then restore all that was parked, and not only what eviction has left.
         """
 
 
 @dataclass(eq=False)
 class Upload:
     end: Entry
-    ends: Sequence[Entry]  # With the ends of its state and its optional parts.
-    publish: Publish
-    is_retry: bool = False
+    send: Send
+    attached: Sequence[Entry] = ()  # The last piece of the park's state, and its sides.
+    tokens: int = 0  # How many the park has. It is 0 for a value, and for what an earlier process has left.
+    after: Sequence[Chore] = ()  # Earlier deletions of the same things. Run later, they would undo the upload.
+    is_retry: bool = False  # An earlier try may have sent some of it.
     is_done: bool = False
-    is_whole: bool = False  # Once it is done: what `publish` has said.
+    is_whole: bool = False  # Once it is done: what `send` has returned.
 
-    def present_end(self) -> Entry | None:
-        """The end, or the longer chunk that takes its place, or what eviction has left of its path."""
-        return self.end.replacement() or self.end.survivor()
+    @property
+    def is_blocked(self) -> bool:
+        return not all(chore.is_done for chore in self.after)
 
     def is_on_disk(self) -> bool:
-        survivors = (entry.survivor() for entry in self.ends)
+        survivors = (entry.survivor() for entry in (self.end, *self.attached))
         return not any(entry and entry.state is DIRTY for entry in survivors)
 
 
@@ -70,8 +85,19 @@ class UploadQueue:
     def newest_first(self) -> Iterator[Upload]:
         return reversed(self._by_end.values())
 
+    def same_as(self, upload: Upload) -> Upload | None:
+        """The queued upload of an earlier park that was just like this one."""
+        earlier = self._by_end.get(upload.end)
+        if earlier and (earlier.tokens, earlier.attached, earlier.after) == (
+            upload.tokens,
+            upload.attached,
+            upload.after,
+        ):
+            return earlier
+        return None
+
     def add(self, upload: Upload) -> None:
-        """It takes the place of an earlier upload with the same end."""
+        """It takes the place of an earlier upload with the same end, and is now the newest."""
         if earlier := self._by_end.pop(upload.end, None):
             upload.is_retry |= earlier.is_retry
         self._by_end[upload.end] = upload
@@ -98,7 +124,7 @@ class UploadQueue:
                 continue
             end = old.end.survivor()
             if end and end.state in CACHED and end not in before:
-                self._by_end[end] = Upload(end, [end], old.publish, is_retry=True)
+                self._by_end[end] = replace(old, end=end, attached=(), is_retry=True)
         self._tidy_at = 2 * len(self._by_end) + _TIDY_SLACK
 
     def unsent(self, trust: Trust) -> Unsent:
@@ -106,11 +132,11 @@ class UploadQueue:
         ends: set[Entry] = set()
         entries: set[Entry] = set()
         for upload in self._by_end.values():
-            end = upload.present_end()
+            end = upload.end.replacement() or upload.end.survivor()
             if not end or end.state not in CACHED or not end.parent:
                 continue
             ends.add(end)
-            for last in (end, *(each for each in upload.ends if each.state in CACHED)):
+            for last in (end, *(each for each in upload.attached if each.state in CACHED)):
                 for entry in last.lineage():
                     if entry in entries:
                         break

@@ -8,6 +8,7 @@ first stays.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import xxhash
@@ -23,6 +24,7 @@ from .client.requests import Requests
 from .context import RemoteContext
 from .objects import DATA, ROOT, VALUES, ListedPiece, Object, id_of, name_of, pack_pieces
 from .sending import Outgoing, Sender
+from .uploads import Chore, Upload
 
 _VALUES_AT_ONCE = 256
 
@@ -51,7 +53,7 @@ class ValuesInBucket(ValuesElsewhere):
         self._root_key = space.root_key
         self._remote = remote
         self._reader = remote.reader
-        self._being_deleted: list[bytes] = []  # Keys that count as missing already.
+        self._deletions: dict[bytes, Chore] = {}  # For each key that is to be deleted for good, the latest chore.
         remote.uploader.resume(space.space.owns, self._send)
 
     def _name(self, key: bytes) -> str:
@@ -67,20 +69,21 @@ class ValuesInBucket(ValuesElsewhere):
     # Ask.
 
     def has(self, keys: Sequence[bytes]) -> list[bool]:
-        with self._reader.call().asking() as requests:
-            present = requests.have(map(self._name, keys))
-            return [is_there and key not in self._being_deleted for key, is_there in zip(keys, present, strict=True)]
-        return [False] * len(keys)
+        present = self._reader.call().attempt(lambda requests: requests.have(map(self._name, keys)))
+        if present is None:
+            return [False] * len(keys)
+        return [is_there and not self._pending_deletion(key) for key, is_there in zip(keys, present, strict=True)]
 
     def reach(self, chain: Sequence[bytes]) -> int:
         """By a binary search, which begins with the first key because most chains miss altogether.
 
         A gap among the keys shows only when they are loaded.
         """
-        known_present = 0
-        known_missing = len(chain) + 1
-        count = 1
-        with self._reader.call().asking() as requests:
+
+        def search(requests: Requests) -> int:
+            known_present = 0
+            known_missing = len(chain) + 1
+            count = 1
             while known_missing - known_present > 1:
                 if requests.has(self._name(chain[count - 1])):
                     known_present = count
@@ -88,46 +91,47 @@ class ValuesInBucket(ValuesElsewhere):
                     known_missing = count
                 count = (known_present + known_missing) // 2
             return known_present
-        return 0
+
+        return self._reader.call().attempt(search) or 0
 
     def size_of_blob(self, key: bytes) -> int | None:
-        with self._reader.call().asking() as requests:
-            if listing := self._read_list(requests, key):
-                return sum(piece.size for piece in listing.pieces())
-        return None
+        listing = self._reader.call().attempt(partial(self._read_list, key))
+        return sum(piece.size for piece in listing.pieces()) if listing else None
 
-    def _read_list(self, requests: Requests, key: bytes) -> Object | None:
-        return None if key in self._being_deleted else self._reader.read_one(requests, self._name(key))
+    def _read_list(self, key: bytes, requests: Requests) -> Object | None:
+        return None if self._pending_deletion(key) else self._reader.read_one(requests, self._name(key))
 
     # Fetch.
 
     def fetch_chunks(self, buffers: Mapping[bytes, memoryview], tally: Tally) -> dict[bytes, Record]:
+        names = [self._name(key) for key in buffers]
         targets = list(buffers.values())
         filling = _Filling(targets)
-        with self._reader.call().asking(for_data=True) as requests:
-            self._reader.receive(requests, [self._name(key) for key in buffers], len(targets[0]), filling.take, tally)
-        return dict(zip(buffers, filling.records, strict=False))
+
+        def receive(requests: Requests) -> None:
+            self._reader.receive(requests, names, len(targets[0]), filling.take, tally)
+
+        self._reader.call().attempt(receive, for_data=True)
+        return dict(zip(buffers, filling.records, strict=False))  # Those that came before any fault.
 
     def fetch_blob(self, key: bytes, buffer: memoryview, tally: Tally) -> Record | None:
-        with self._reader.call().asking(for_data=True) as requests:
-            listing = self._read_list(requests, key)
-            if not listing:
-                return None
-            pieces = listing.pieces()
-            targets = []
-            offset = 0
-            for piece in pieces:
-                targets.append(buffer[offset : offset + piece.size])
-                offset += piece.size
-            if offset != len(buffer):  # Another machine has replaced the blob since its size was asked for.
-                return None
-            names = self._piece_names(pieces)
-            block_bytes = self._remote.manager.block_bytes
-            if self._reader.receive(requests, names, block_bytes, _Filling(targets).take, tally) == len(names):
-                return listing.record
-            # A piece is missing or damaged. While the list is there, no machine would send the blob again.
-            self.forget([key], superseded=False)
-        return None
+        return self._reader.call().attempt(partial(self._receive_blob, key, buffer, tally), for_data=True)
+
+    def _receive_blob(self, key: bytes, buffer: memoryview, tally: Tally, requests: Requests) -> Record | None:
+        listing = self._read_list(key, requests)
+        if not listing:
+            return None
+        pieces = listing.pieces()
+        targets = []
+        offset = 0
+        for piece in pieces:
+            targets.append(buffer[offset : offset + piece.size])
+            offset += piece.size
+        if offset != len(buffer):  # Another machine has replaced the blob since its size was asked for.
+            return None
+        names = self._piece_names(pieces)
+        count = self._reader.receive(requests, names, self._remote.manager.block_bytes, _Filling(targets).take, tally)
+        return listing.record if count == len(names) else None
 
     # Publish.
 
@@ -137,12 +141,13 @@ class ValuesInBucket(ValuesElsewhere):
             continued = {entry.parent for entry in entries}  # These go with the upload of a later value in their chain.
             for end in entries:
                 if end not in continued:
-                    self._remote.uploader.add(end, [end], self._send)
+                    deletion = self._pending_deletion(end.key)
+                    self._remote.uploader.add(Upload(end, self._send, after=[deletion] if deletion else []))
 
     def note_fetched(self, ends: Iterable[Entry]) -> None:
         self._remote.trust.add(ends)
 
-    def _send(self, end: Entry, sender: Sender, *, is_retry: bool) -> bool:
+    def _send(self, upload: Upload, end: Entry, sender: Sender) -> bool:
         """Send a value, and those before it in its chain. This runs on the uploader's thread."""
         trust = self._remote.trust
         with self._remote.manager.transaction():
@@ -155,10 +160,18 @@ class ValuesInBucket(ValuesElsewhere):
         for first in range(0, len(values), _VALUES_AT_ONCE):
             some = values[first : first + _VALUES_AT_ONCE]
             present = sender.requests.have(self._name(value.key) for value in some)
-            lacking = [value for value, is_there in zip(some, present, strict=True) if not is_there]
-            self._send_values({value: pieces[value] for value in lacking}, sender, is_retry)
+            lacking = {}
+            for value, is_there in zip(some, present, strict=True):
+                if not is_there or (pieces[value] and not self._has_all_pieces(sender.requests, value.key)):
+                    lacking[value] = pieces[value]
+            self._send_values(lacking, sender, upload.is_retry)
             trust.add(some)
         return True
+
+    def _has_all_pieces(self, requests: Requests, key: bytes) -> bool:
+        """A blob that has lost a piece is of no use to anyone, so ours takes its place."""
+        listing = self._reader.read_one(requests, self._name(key))
+        return listing is not None and all(requests.have(self._piece_names(listing.pieces())))
 
     def _send_values(self, pieces: Mapping[Entry, Sequence[Entry]], sender: Sender, is_retry: bool) -> None:
         """All pieces go first, so that no reader finds a list whose pieces have not arrived."""
@@ -184,16 +197,19 @@ class ValuesInBucket(ValuesElsewhere):
             # A blob that has been stored again meanwhile is wanted after all.
             self._delete(requests, [key for key in keys if not self._remote.manager.get(key)])
 
-        def delete_for_good(requests: Requests) -> None:
-            self._delete(requests, keys)
-            for key in keys:
-                self._being_deleted.remove(key)
-
+        uploader = self._remote.uploader
         if superseded:
-            self._remote.uploader.add_chore(delete_superseded, after_uploads=True)
-        else:
-            self._being_deleted += keys
-            self._remote.uploader.add_chore(delete_for_good, is_vital=True)
+            uploader.add_chore(delete_superseded, after_uploads=True)
+            return
+        chore = uploader.add_chore(lambda requests: self._delete(requests, keys), is_vital=True)
+        with self._remote.manager.transaction():  # It serves as the lock of `_deletions`.
+            pending = {key: earlier for key, earlier in self._deletions.items() if not earlier.is_done}
+            self._deletions = pending | dict.fromkeys(keys, chore)
+
+    def _pending_deletion(self, key: bytes) -> Chore | None:
+        """Until that is done, the key counts as missing, and a new value for it has to wait."""
+        chore = self._deletions.get(key)
+        return chore if chore and not chore.is_done else None
 
     def _delete(self, requests: Requests, keys: Sequence[bytes]) -> None:
         names = [self._name(key) for key in keys]

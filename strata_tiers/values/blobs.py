@@ -91,7 +91,7 @@ class BlobStore:
         A blob that stands for some `tokens` of a conversation is shown by `strata-tiers ls`, with its title.
         """
         end = self._put_here(key, buffer, tokens, pack_title(title, with_text=self._space.keeps_titles))
-        if end:
+        if end and key not in self._rejected:
             self._elsewhere.publish([end])
         return end is not None
 
@@ -227,7 +227,8 @@ class BlobStore:
     def reject(self, key: bytes) -> None:
         """This machine's engine cannot use a blob. Drop it here, and do not fetch it again.
 
-        That is no evidence against the blob: another machine's engine may take it. So its shared copy is left alone.
+        That is no evidence against the blob: another machine's engine may take it. So its shared copy is left alone,
+        and from now on this key concerns only this machine.
         """
         self._rejected.add(key)
         with self._manager.gate:

@@ -48,6 +48,16 @@ def test_a_bad_chunk_shortens_the_hit_and_the_next_park_sends_only_that(bucket, 
     assert machine().reach(ids) == 300
 
 
+@pytest.mark.parametrize("length", [300, 4 * PAGE], ids=["within a page", "at the end of one"])
+def test_a_hole_that_a_shorter_prompt_has_met_is_healed_by_the_next_turn(bucket, machine, length):
+    share(writer := machine(), (ids := tokens(320))[:length])
+    bucket.harm(names(writer)[2], "flipped")
+    with machine() as reader:
+        assert reader.reach(ids[:100]) == 2 * CHUNK
+    share(writer, ids)
+    assert machine().reach(ids) == 320
+
+
 def test_a_machine_with_other_bytes_heals_it_too(bucket, machine):
     share(writer := machine(), ids := tokens(600))
     bucket.harm(names(writer)[1], "missing")
@@ -346,6 +356,47 @@ def test_without_the_right_to_delete_it_still_uploads(bucket, machine):
         engine.park(ids[:end])
         engine.come_to_rest()
     assert engine.stats().remote.refusals == {"denied": 2} and machine().reach(ids) == 300
+
+
+def test_a_drop_that_keeps_failing_holds_up_only_its_own_conversation(bucket, machine):
+    share(engine := machine(), dropped := tokens(100))
+    bucket.network.fault = lambda request: 403 if request.method == "POST" else None
+    with pytest.raises(StorageError, match="not yet from the bucket"):
+        engine.cache.drop(dropped[:1])
+    share(engine, tokens(50, 1))
+    with pytest.raises(StorageError, match="denied"):
+        share(engine, dropped)  # The drop would delete it as soon as it can.
+    engine.park(tokens(50, 2))
+    assert engine.close().unsent_conversations == 1
+    assert [machine().reach(tokens(50, seed)) for seed in (1, 2)] == [50, 50]
+
+
+def test_a_drop_that_succeeds_late_does_not_undo_a_later_park(bucket, machine):
+    share(engine := machine(), ids := tokens(100))
+    bucket.network.fault = lambda request: 403 if request.method == "POST" else None
+    with pytest.raises(StorageError):
+        engine.cache.drop(ids[:1])
+    engine.park(ids).wait()
+    time.sleep(0.3)  # An upload that did not wait for the drop would run now.
+    bucket.network.heal()
+    engine.close()
+    assert machine().reach(ids) == 100
+
+
+def test_a_drop_that_a_damaged_page_leads_astray_says_so(bucket, machine):
+    share(machine(), ids := tokens(300))
+    for name in bucket.sizes("index"):
+        bucket.harm(name, "flipped")
+    with pytest.raises(StorageError, match="index is damaged, so some of the conversation may still be there"):
+        machine().cache.drop(ids[:100])
+
+
+def test_both_of_two_equal_parks_are_acknowledged_after_close(machine):
+    with machine(save="shutdown") as engine:
+        both = [engine.park(tokens(50)) for _ in range(2)]
+    for parked in both:
+        parked.wait(remote=True)
+    assert machine().reach(tokens(50)) == 50
 
 
 def test_the_bandwidth_cap_paces_each_object(machine, monkeypatch):

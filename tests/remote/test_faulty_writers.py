@@ -99,6 +99,17 @@ def test_a_malformed_page_is_written_anew_by_the_next_park(machine, folder):
     assert machine(WITH_DRAFT).reach(IDS) == 150
 
 
+def test_a_malformed_object_is_replaced_by_the_next_park(machine, folder):
+    share(machine(WITH_DRAFT), IDS[:CHUNK], draft=False)
+    (path,) = folder.glob("*/*/data/*")
+    found = Object.parse(path.relative_to(folder).as_posix(), memoryview(path.read_bytes()))
+    path.write_bytes(header_of(found.record._replace(position=7)) + found.payload)
+    with machine(WITH_DRAFT) as reader:
+        assert reader.reach(IDS) == 0
+    share(machine(WITH_DRAFT), IDS)
+    assert machine(WITH_DRAFT).reach(IDS) == 150
+
+
 def test_a_page_that_lies_has_no_sound_object_deleted(machine, folder):
     def swap_chunks(document):
         (branch,) = document["branches"]

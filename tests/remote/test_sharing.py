@@ -2,10 +2,11 @@
 
 import random
 import tracemalloc
+from contextlib import suppress
 
 import pytest
 
-from strata_tiers import Layout, Media, UsageError
+from strata_tiers import Layout, Media, StorageError, UsageError
 from strata_tiers.blocks.keys import STATE
 from strata_tiers.conversations.prompt import Prompt
 from strata_tiers.remote.index import pages
@@ -245,7 +246,8 @@ def test_random_work_on_three_machines_gives_only_whole_conversations(bucket, ma
         chats.append(ids)
         parked = engine.park(ids, variant=(rng.random() < 0.2 and 1) or 0, draft=rng.random() < 0.8)
         if rng.random() < 0.1:
-            engine.cache.drop(ids[: rng.randrange(len(ids))])
+            with suppress(StorageError):  # It may meet a page that an earlier step has harmed.
+                engine.cache.drop(ids[: rng.randrange(len(ids))])
         elif rng.random() < 0.1 and (objects := list(bucket.sizes())):
             try:
                 bucket.harm(rng.choice(objects), rng.choice(["missing", "flipped", "truncated"]))

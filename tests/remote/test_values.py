@@ -68,6 +68,25 @@ def test_a_damaged_value_is_a_miss_and_is_healed(bucket, blobs, folder, how):
     assert blobs("three").get(b"key") == value(0)
 
 
+def test_one_readers_missing_piece_deletes_nothing(bucket, blobs):
+    store(blobs("one"), {b"key": value(0)})
+    bucket.network.fault = lambda request: 404 if "/data/" in request.path else None
+    assert (unlucky := blobs("two")).get(b"key") is None
+    unlucky.close()
+    bucket.network.heal()
+    assert blobs("three").get(b"key") == value(0)
+
+
+def test_a_superseded_blob_stays_until_its_successor_has_arrived(bucket, blobs):
+    store(one := blobs("one"), {b"old": value(0)})
+    bucket.network.fault = lambda request: 403 if request.method == "PUT" else None
+    one.put(b"new", value(1))
+    one.drop([b"old"], superseded=True)
+    one.put(b"new", value(1))
+    one.close()
+    assert blobs("two").get(b"old") == value(0)
+
+
 def test_a_rejected_blob_is_not_fetched_again_and_stays_for_others(blobs):
     store(blobs("one"), {b"key": value(0)})
     assert (other := blobs("two")).get(b"key") == value(0)

@@ -22,7 +22,10 @@ _FIRST_PAUSE_S = 0.02
 
 
 class Stopped(Exception):
-    """The caller has no more use for the answer. That says nothing of the bucket."""
+    """The work is given up for a reason on this machine, which says nothing of the bucket.
+
+    The cache is closing, a signal has come, more urgent work is waiting, or an entry to be sent has left the cache.
+    """
 
 
 class Requests:

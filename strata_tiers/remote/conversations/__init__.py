@@ -12,9 +12,9 @@ from ...conversations.prompt import Prompt
 from ..context import RemoteContext
 from ..uploader import Uploader
 from ..uploads import Upload
-from .dropping import Drop
+from .dropping import Drop, PendingDrops
 from .fetching import Fetch
-from .publishing import publish
+from .publishing import send_conversation
 
 
 class _UploadReceipt(Receipt):
@@ -31,25 +31,27 @@ class ConversationsInBucket(Elsewhere):
     def __init__(self, context: Context, remote: RemoteContext) -> None:
         self._context = context
         self._remote = remote
-        self._being_dropped: list[Prompt] = []  # Dropped here, though the bucket may still have them.
-        remote.uploader.resume(context.space.owns, partial(publish, context, remote, 0, ()))
+        self._drops = PendingDrops()
+        self._send = partial(send_conversation, context, remote)
+        remote.uploader.resume(context.space.owns, self._send)
 
     def ask(self, prompt: Prompt, *, with_sides: bool) -> Inquiry:
         most_tokens = prompt.length - 1
         step = self._context.geometry.chunk.tokens
-        for dropped in list(self._being_dropped):
-            if prompt.shared_with(dropped) == dropped.length:  # What was dropped must not come back meanwhile.
-                most_tokens = min(most_tokens, (dropped.length - 1) // step * step)
+        for drop in self._drops.current():
+            if prompt.shared_with(drop.prompt) == drop.prompt.length:  # What was dropped must not come back meanwhile.
+                most_tokens = min(most_tokens, (drop.prompt.length - 1) // step * step)
         return Fetch(self._context, self._remote, prompt, most_tokens, with_sides)
 
     def publish(self, tokens: int, ends: Sequence[Entry]) -> Receipt:
         uploader = self._remote.uploader
         if not tokens:
             return _UploadReceipt(uploader, None)
-        upload = uploader.add(ends[0], ends, partial(publish, self._context, self._remote, tokens, ends))
-        return _UploadReceipt(uploader, upload)
+        last_chunk, *attached = ends
+        upload = Upload(last_chunk, self._send, attached, tokens, after=self._drops.that_would_delete(last_chunk))
+        return _UploadReceipt(uploader, uploader.add(upload))
 
     def forget(self, prompt: Prompt) -> Forgetting:
         if not prompt.length:
             return Forgetting()
-        return Drop(self._context, self._remote, prompt, self._being_dropped)
+        return Drop(self._context, self._remote, prompt, self._drops)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from ...blocks.manager import Lease
 from ...conversations.admission import admit
@@ -25,6 +25,7 @@ _MOST_THINNED_STATES = 8
 # Two machines can compute slightly different KV for the same tokens. We never mix them, so in that case the whole
 # conversation is fetched, and not only its end. That pays if fetching a token is this much quicker than reading it.
 _SPEEDUP = 8
+_NO_ANSWER: Reason = "timeout"  # The one public reason for whatever keeps a fetch from ending, a refusal too.
 
 
 class Fetch(Inquiry):
@@ -57,8 +58,7 @@ class Fetch(Inquiry):
 
     def begin(self, have: int) -> None:
         if self._is_worth_asking(have):
-            with self._call.asking() as requests:
-                self._search.ask_ahead(requests, have, have + self._least_gain)
+            self._call.attempt(lambda requests: self._search.ask_ahead(requests, have, have + self._least_gain))
 
     def better_match(self, have: int) -> Matched | None:
         offer = self._best_offer(have)
@@ -87,18 +87,21 @@ class Fetch(Inquiry):
         """None if no offer is worth more than the `have` tokens that are here."""
         if not self._is_worth_asking(have):
             return None
+        offer = self._call.attempt(partial(self._find_best_offer, have))
+        if self._call.has_failed:
+            self._fault = _NO_ANSWER
+        return offer
+
+    def _find_best_offer(self, have: int, requests: Requests) -> Offer | None:
         search = self._search
         least = have + self._least_gain
-        with self._call.asking() as requests:
-            search.read_index(requests, least)
-            for _ in range(_MOST_THINNED_STATES):
-                offers = [each if self._with_sides else self._without_sides(each) for each in search.offers()]
-                self._furthest = max(offers, key=lambda each: each.matched, default=None)
-                best = self._choose([each for each in offers if each.tokens >= least], have)
-                if not best or search.has_state(requests, best):
-                    return best
-        if self._call.has_failed:
-            self._fault = "timeout"
+        search.read_index(requests, least)
+        for _ in range(_MOST_THINNED_STATES):
+            offers = [each if self._with_sides else self._without_sides(each) for each in search.offers()]
+            self._furthest = max(offers, key=lambda each: each.matched, default=None)
+            best = self._choose([each for each in offers if each.tokens >= least], have)
+            if not best or search.has_state(requests, best):
+                return best
         return None
 
     def _choose(self, offers: Sequence[Offer], have: int) -> Offer | None:
@@ -140,15 +143,15 @@ class Fetch(Inquiry):
                 break
             self._tried_tokens = max(self._tried_tokens, offer.tokens)
             imported = Import(self._context, self._remote, self._prompt, offer, lease)
-            if self._receive(offer, imported, recipient):
+            if self._call.attempt(partial(self._receive, offer, imported, recipient), for_data=True):
                 break
-            self._fault = "timeout" if self._call.has_failed else "damaged"
+            self._fault = _NO_ANSWER if self._call.has_failed else "damaged"
             if imported.path and not offer.state and imported.path[-1].position < offer.tokens:
                 have = max(have, imported.path[-1].position)  # The next offer has to beat what did come.
         return self._tried_tokens > 0
 
-    def _receive(self, offer: Offer, imported: Import, recipient: Recipient) -> bool:
-        """Returns whether the chunks and the state have come, and in time. Sides are optional."""
+    def _receive(self, offer: Offer, imported: Import, recipient: Recipient, requests: Requests) -> bool:
+        """Returns whether the chunks and the state have come. Sides are optional."""
         geometry = self._context.geometry
 
         def take_chunks(objects: list[Object]) -> int:
@@ -157,20 +160,18 @@ class Fetch(Inquiry):
             recipient.take_chunks(imported.path, first_new, offer.tokens)
             return count
 
-        def receive_all(requests: Requests, ids: Sequence[bytes], object_bytes: int, take: Take) -> bool:
+        def receive_all(ids: Sequence[bytes], object_bytes: int, take: Take) -> bool:
             names = [self._search.data_name(id) for id in ids]
             count = self._remote.reader.receive(requests, names, object_bytes, take, recipient.tally)
             if count < len(ids):
                 self._search.note_missing(offer, ids[count])
             return count == len(ids)
 
-        with self._call.asking(for_data=True) as requests:
-            chunks = offer.branch.chunks[len(imported.path) : offer.chunks]
-            if not receive_all(requests, chunks, geometry.chunk.whole_size, take_chunks):
-                return False
-            pieces = offer.state.pieces if offer.state else ()
-            if not receive_all(requests, pieces, geometry.block_bytes, imported.take_pieces):
-                return False
-            sides = [side.id for side in offer.sides[len(imported.sides) :]]
-            receive_all(requests, sides, geometry.block_bytes, imported.take_sides)
-        return not self._call.has_failed
+        chunks = offer.branch.chunks[len(imported.path) : offer.chunks]
+        if not receive_all(chunks, geometry.chunk.whole_size, take_chunks):
+            return False
+        if offer.state and not receive_all(offer.state.pieces, geometry.block_bytes, imported.take_pieces):
+            return False
+        sides = [side.id for side in offer.sides[len(imported.sides) :]]
+        receive_all(sides, geometry.block_bytes, imported.take_sides)
+        return True

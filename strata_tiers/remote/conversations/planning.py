@@ -56,7 +56,11 @@ class KnownPages:
 def plan_upload(
     outline: Outline, known: KnownPages, unsure: set[Entry], positions: Iterable[int], is_retry: bool
 ) -> UploadPlan:
-    """`unsure` are the entries that are not trusted. The pages of `positions` are brought up to date in any case."""
+    """`unsure` are the entries that are not trusted. The pages of `positions` are brought up to date in any case.
+
+    For example, the last turn ended in page 7, and this one ends in page 8. Its new entries are unsure, so pages 7 and
+    8 are written. Page 7 is read first. If it names the trusted entries that lie in it, the new ones are just sent.
+    """
     chain = outline.chain
     numbers = {chain.number_of(entry.position) for entry in unsure}
     numbers.add(outline.last_page)
@@ -65,21 +69,31 @@ def plan_upload(
         first -= 1  # The last turn ended there, and has the branch that this one takes over.
         numbers.add(first)
     numbers.update(min(chain.number_of(position), outline.last_page) for position in positions)
+    first_page = known.page(first)
 
-    doubted: set[Entry] = set()
+    # If a chunk has gone, so may all that is before and after it. A state or a side goes alone, when it is retired.
+    unnamed = _trusted_but_not_named(outline, known, unsure, numbers)
+    if _reports_one_of_ours(first_page, outline) or any(entry.kind == CHUNK for entry in unnamed):
+        all_pages = list(range(outline.last_page + 1))
+        return UploadPlan(set(outline.entries), all_pages, asks_first=True, checks_everything=True)
+
+    # An ordinary turn's objects are new, and asking about each would double its requests.
+    is_turn = len(numbers) <= _TURN_PAGES and outline.path[0] not in unsure and not is_retry and not unnamed
+    named = first_page.named_ids()
+    another_has_sent_some = any(id_of(entry.key) in named for entry in unsure)
+    return UploadPlan(unsure | unnamed, sorted(numbers), asks_first=not is_turn or another_has_sent_some)
+
+
+def _trusted_but_not_named(outline: Outline, known: KnownPages, unsure: set[Entry], numbers: set[int]) -> set[Entry]:
+    """The entries of these pages that we believe to be in the bucket, though their own page does not name them."""
+    unnamed: set[Entry] = set()
     for number in numbers:
         trusted = [entry for entry in outline.by_home_page[number] if entry not in unsure]
         if trusted:
             named = known.page(number).named_ids()
-            doubted.update(entry for entry in trusted if id_of(entry.key) not in named)
-    missed = set(known.page(first).missing)
-    has_been_missed = bool(missed) and any(id_of(entry.key) in missed for entry in outline.entries)
-    if has_been_missed or any(entry.kind == CHUNK for entry in doubted):
-        all_pages = list(range(outline.last_page + 1))
-        return UploadPlan(set(outline.entries), all_pages, asks_first=True, checks_everything=True)
+            unnamed.update(entry for entry in trusted if id_of(entry.key) not in named)
+    return unnamed
 
-    # An ordinary turn's objects are new. Asking about each would double its requests.
-    is_turn = len(numbers) <= _TURN_PAGES and outline.path[0] not in unsure and not is_retry and not doubted
-    listed = known.page(first).named_ids()
-    asks_first = not is_turn or any(id_of(entry.key) in listed for entry in unsure)
-    return UploadPlan(unsure | doubted, sorted(numbers), asks_first)
+
+def _reports_one_of_ours(page: Page, outline: Outline) -> bool:
+    return bool(page.missing) and any(id_of(entry.key) in page.missing for entry in outline.entries)

@@ -27,34 +27,30 @@ from ..index.pages import Branch, Page
 from ..objects import DATA, ROOT, id_of, name_of
 from ..sending import Outgoing, Sender
 from ..sweeping import Retired, outwait_sweepers
+from ..uploads import Upload
 from .outline import Outline
 from .planning import KnownPages, UploadPlan, plan_upload
 
 _PAGES_AT_ONCE = 8  # Other machines can use a long upload as it goes on, and one that is cut off loses little.
 
 
-def publish(
-    context: Context,
-    remote: RemoteContext,
-    tokens: int,
-    ends: Sequence[Entry],
-    end: Entry,
-    sender: Sender,
-    *,
-    is_retry: bool,
-) -> bool:
-    """A `Publish`, once it has been given its first four arguments. `tokens` and `ends` are those of the park."""
-    outline = Outline(context, end)
-    _Publication(context, remote, outline, sender).run(tokens, is_retry)
-    if not context.geometry.per_state:
-        return end.position >= tokens
-    if any(state.position == tokens for state in outline.states.values()):
+def send_conversation(context: Context, remote: RemoteContext, upload: Upload, end: Entry, sender: Sender) -> bool:
+    """The `Send` for conversations, once it has been given its first two arguments."""
+
+    def send_path_to(chunk: Entry) -> bool:
+        outline = Outline(context, chunk)
+        _Publication(context, remote, outline, sender).run(upload.tokens, upload.is_retry)
+        if context.geometry.per_state:
+            return any(state.position == upload.tokens for state in outline.states.values())
+        return chunk.position >= upload.tokens
+
+    if send_path_to(end):
         return True
     # A park that was given no state resumes from an earlier one, which may hang on another conversation's chunk.
-    for state in ends:
-        host = state_chain(state)[0].parent if state.kind == STATE and state.state in CACHED else None
-        if host and host not in outline.path:
-            return publish(context, remote, tokens, (), host, sender, is_retry=True)
+    for last_piece in upload.attached:
+        if last_piece.kind == STATE and last_piece.state in CACHED and last_piece.position == upload.tokens:
+            host = state_chain(last_piece)[0].parent
+            return host is not None and send_path_to(host)
     return False
 
 
@@ -74,6 +70,7 @@ class _Publication:
         ]
         self._merger = Merger(context.config.checkpoints, sides_end, self._no_longer_kept, self._covers_tail)
         self._own_chunks = set(outline.chunk_ids)
+        self._checked: dict[bytes, Entry] = {}  # By id, the entries that were sent or found to be there.
         self._sent_ids: set[bytes] = set()
         # These two are by home page, and are dealt with after the last page has been written.
         self._outgrown = defaultdict[int, list[Outgrown]](list)
@@ -107,12 +104,14 @@ class _Publication:
             numbers = plan.pages[first : first + _PAGES_AT_ONCE]
             at_home = (entry for number in numbers for entry in self._outline.by_home_page[number])
             entries = [entry for entry in at_home if entry in plan.entries]
+            outgoing = self._outgoing(entries)
             if plan.asks_first:
-                self._sender.send_missing(self._outgoing(entries))
+                outgoing = self._sender.send_missing(outgoing)
                 self._known.read(numbers)
             else:
-                self._sender.send(self._outgoing(entries))
-            self._sent_ids.update(id_of(entry.key) for entry in entries)
+                self._sender.send(outgoing)
+            self._sent_ids.update(id_of(each.entry.key) for each in outgoing)
+            self._checked.update((id_of(entry.key), entry) for entry in entries)
             for number in numbers:
                 written[number] = self._write_page(number, before=written.pop(number - 1, None))
             self._trust.add(entries)
@@ -130,7 +129,7 @@ class _Publication:
         def change(stored: Stored | None) -> bytes | None:
             nonlocal result
             old = self._chain.parse(self._requests, number, stored).page or self._chain.empty_page(number)
-            merged = self._merger.merge(old.without_missing(self._sent_ids), mine, before)
+            merged = self._merger.merge(self._heal(old), mine, before)
             result = merged.branch
             new = self._retire_or_defer(merged.page, number, merged.outgrown)
             if revived := own_ids.intersection(old.retired):
@@ -148,6 +147,13 @@ class _Publication:
                 raise
             return mine  # Others keep writing the page, so it exists. That is all which our later pages need of it.
         return result
+
+    def _heal(self, page: Page) -> Page:
+        """An object that a reader could not use may be there, and be wrong. So ours is sent in any case."""
+        reported = [id for id in page.missing if id in self._checked and id not in self._sent_ids]
+        self._sender.send(self._outgoing(self._checked[id] for id in reported))
+        self._sent_ids.update(reported)
+        return page.without_missing(self._sent_ids)
 
     # Retiring and reviving. sweeping.py has the rules.
 

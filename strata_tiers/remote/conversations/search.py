@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 
 from ...conversations.context import Context
 from ...conversations.prompt import Prompt, equal_tokens
@@ -12,8 +13,9 @@ from ...results import Reason
 from ..client.bucket import Stored
 from ..client.requests import Requests
 from ..context import RemoteContext
-from ..index.access import PageChain, change_page
+from ..index.access import PageChain
 from ..index.pages import Branch, ListedSide, ListedState, Page
+from ..index.reporting import report_missing, report_to_page
 from ..objects import DATA, name_of
 
 # Most prompts add one turn to what is stored. So the search first tries the pages this far from the end, all at once.
@@ -52,20 +54,18 @@ class Search:
         return name_of(self._chain.root_key, DATA, id)
 
     def note_missing(self, offer: Offer, id: bytes) -> None:
-        """Later offers do without this object. The page is told too, so that the next park which has it sends it."""
-
-        def report(requests: Requests) -> None:
-            change_page(requests, offer.page_name, lambda page: page.with_missing([id]))
-
+        """Later offers do without this object. The index is told too, so that the next park which has it sends it."""
         self._missing.add(id)
-        self._remote.uploader.add_chore(report)
+        self._remote.uploader.add_chore(partial(report_missing, offer.page_name, id))
 
     def has_state(self, requests: Requests, offer: Offer) -> bool:
         """An offer's state may have been thinned. That is better known before its rows are fetched."""
-        if offer.state and not requests.has(self.data_name(offer.state.pieces[0])):
-            self.note_missing(offer, offer.state.pieces[0])
-            return False
-        return True
+        if not offer.state or requests.has(self.data_name(offer.state.pieces[0])):
+            return True
+        self._missing.add(offer.state.pieces[0])
+        # Thinning is no damage, so it is not worth a search for the conversation's last page.
+        self._remote.uploader.add_chore(partial(report_to_page, offer.page_name, offer.state.pieces[0]))
+        return False
 
     # Reading the index.
 

@@ -54,24 +54,25 @@ class Merger:
         predecessors = earlier_turns
         if before and not earlier_turns and not later_turns:  # The conversation has just grown into this page.
             predecessors = [before]
-        twins = [old for old in earlier_turns if old.chunks == mine.chunks]
-        merged = self._inherit(mine, predecessors, twins)
+        # These have exactly our chunks, so the conversation has not grown in this page.
+        unchanged = [old for old in earlier_turns if old.chunks == mine.chunks]
+        merged = self._inherit(mine, predecessors, unchanged)
 
         # Where another machine has gone further already, its branch stands for ours, and gets our states.
         own = [self._add_to_later_turn(old, mine) for old in later_turns] or [merged]
         # A conversation outgrows nothing in a page in which it has not grown. Later pages may need all that is there.
-        outgrown = [] if twins else _outgrown(page, predecessors, [merged, *own, *others])
+        outgrown = [] if unchanged else _outgrown(page, predecessors, [merged, *own, *others])
         return Merged(page.with_branches([*own, *others], spared=own[0]), merged, outgrown)
 
-    def _inherit(self, mine: Branch, predecessors: Sequence[Branch], twins: Sequence[Branch]) -> Branch:
+    def _inherit(self, mine: Branch, predecessors: Sequence[Branch], unchanged: Sequence[Branch]) -> Branch:
         inherited_states = [state for old in predecessors for state in old.states]
         own_states = self._with_marks_of(inherited_states, mine.states)
         merged = replace(mine, states=_thinned(own_states, inherited_states, self.most_states))
-        if twins and not mine.title:
-            merged = replace(merged, title=twins[0].title)
+        if unchanged and not mine.title:
+            merged = replace(merged, title=unchanged[0].title)
         for old in predecessors:
             # A side that ours will replace in a later page goes now, which saves writing this page again.
-            if twins or old.sides_end > self.sides_end:
+            if unchanged or old.sides_end > self.sides_end:
                 merged = _with_longer_sides(merged, old)
         return merged
 
