@@ -1,4 +1,8 @@
-"""TieredCache: the public calls that park and restore conversations by their tokens."""
+"""TieredCache: the public calls that park and restore conversations by their tokens.
+
+Each call checks its arguments and hands over to conversations/, whose `__init__.py` has a map. A call runs inside the
+manager's `gate`, which refuses it if the cache is closed, and holds signal handlers back until it is over.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ from .blocks.manager import Get
 from .config import Config
 from .conversations import checkpoints
 from .conversations.arguments import Named, require_rows, row_arrays, state_views, views_of
-from .conversations.context import Chain
+from .conversations.context import Base, Reservation
 from .conversations.index import path_to
 from .conversations.live import LiveSequence
 from .conversations.parking import Parking
@@ -57,18 +61,6 @@ class TieredCache:
         with self._gate, self._manager.lease() as lease:
             return Resolver(self._context, Prompt(prompt, media, salt), lease).preview()
 
-    @contextmanager
-    def _reserving(self, prompt: Any, media: Iterable[Media] | None, salt: Salt) -> Iterator[None]:
-        """Keep a prompt's match from being evicted by the parks that come before its restore."""
-        with self._gate, self._manager.lease() as lease:
-            checked = Prompt(prompt, media, salt)
-            reservation = (checked, Resolver(self._context, checked, lease).look_up())
-            self._context.reserved.append(reservation)
-            try:
-                yield
-            finally:
-                self._context.reserved.remove(reservation)
-
     def restore(
         self,
         prompt: Any,
@@ -108,29 +100,19 @@ class TieredCache:
             rows = row_arrays(self._geometry, kv, writing=False, complete=True)
             require_rows(rows, prompt.length)
             views = state_views(self._geometry, state, writing=False)
-            chain = None if base is None else self._chain_of(base, "base")
-            optional = [each for each in self._geometry.optional if each in rows]
+            checked_base = None if base is None else self._base_of(base, "base")
+            optional = [column for column in self._geometry.optional if column in rows]
             parking = Parking(self._context, prompt, views, optional, keep, title)
-            return parking.run(ArraySource(self._context.arrays(views_of(rows))), chain)
+            source = ArraySource(self._context.arrays(views_of(rows)))
+            return parking.run(source, checked_base)
 
-    def _unkeep_earlier(self, parked: Parked, *, after: int) -> None:
-        """Leave to thinning the kept states that lie past `after` tokens and before this park's."""
-        with self._gate, self._manager.transaction() as tree:
-            checkpoints.unkeep(tree, path_to(self._chain_of(parked, "parked").last_chunk), after, parked.tokens)
-
-    def _trace(self, prompt: Any, media: Iterable[Media], salt: Salt) -> None:
-        self._context.trace(Prompt(prompt, media, salt))
-
-    def _require_rows(self, kv: Named, tokens: int) -> None:
-        require_rows(row_arrays(self._geometry, kv, writing=False, complete=True), tokens)
-
-    def _chain_of(self, result: Restored | Parked, name: str) -> Chain:
-        chain = getattr(result, "_chain", None)
-        if not isinstance(chain, Chain):
-            raise UsageError(f"{name} must be a result of restore or park, not a {type(result).__name__}")
-        if chain.space != self._context.space.digest:
-            raise UsageError(f"{name} comes from a cache with another identity or layout")
-        return chain
+    def _base_of(self, result: Restored | Parked, argument: str) -> Base:
+        base = getattr(result, "_chain", None)
+        if not isinstance(base, Base):
+            raise UsageError(f"{argument} must be a result of restore or park, not a {type(result).__name__}")
+        if base.space != self._context.space.digest:
+            raise UsageError(f"{argument} comes from a cache with another identity or layout")
+        return base
 
     def open(
         self, prompt: Any, state: Named | None = None, *, media: Iterable[Media] | None = None, salt: Salt = None
@@ -150,9 +132,10 @@ class TieredCache:
         stops = list(boundaries)
         if not all(map(is_count, (position, end, *stops))) or position > end:
             raise UsageError(f"positions must be token counts, in order, not {position!r}, {end!r} and {stops!r:.80}")
-        every = self._context.config.checkpoint_every
-        forks, images = self._context.forks, checked_media(media, end)
-        stop = checkpoints.next_checkpoint(position, end, every, stops + forks.ahead_of(position, end), images)
+        images = checked_media(media, end)
+        forks = self._context.forks
+        stops += forks.ahead_of(position, end)
+        stop = checkpoints.next_checkpoint(position, end, self._context.config.checkpoint_every, stops, images)
         forks.advance(position, stop)
         return stop
 
@@ -189,3 +172,31 @@ class TieredCache:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    # The rest is for slots.py and the adapters in engines/.
+
+    @contextmanager
+    def _reserving(self, prompt: Any, media: Iterable[Media] | None, salt: Salt) -> Iterator[None]:
+        """Keep a prompt's match from being evicted by the parks that come before its restore."""
+        with self._gate, self._manager.lease() as lease:
+            checked = Prompt(prompt, media, salt)
+            reservation = Reservation(checked, Resolver(self._context, checked, lease).look_up())
+            self._context.reserved.append(reservation)
+            try:
+                yield
+            finally:
+                self._context.reserved.remove(reservation)
+
+    def _unkeep_earlier(self, parked: Parked, *, after: int) -> None:
+        """Leave to thinning the kept states that lie past `after` tokens and before this park's."""
+        with self._gate, self._manager.transaction() as tree:
+            path = path_to(self._base_of(parked, "parked").last_chunk)
+            checkpoints.unkeep(tree, path, after, parked.tokens)
+
+    def _trace(self, prompt: Any, media: Iterable[Media], salt: Salt) -> None:
+        """Record a request in the config's `trace`, for an adapter that counts its own requests."""
+        self._context.trace(Prompt(prompt, media, salt))
+
+    def _require_rows(self, kv: Named, tokens: int) -> None:
+        """Raise now if a later park of so many tokens would refuse these arrays."""
+        require_rows(row_arrays(self._geometry, kv, writing=False, complete=True), tokens)

@@ -1,4 +1,8 @@
-"""A restore's `by_layer`, and its result's `wait_for`. transfer/arrival.py moves the bytes."""
+"""A restore's `by_layer`, and its result's `wait_for`.
+
+By layer, the parts reach the card one after another, so the engine can run its first layers while the later ones are
+still on the bus. It calls `wait_for` before it touches a part. transfer/arrival.py moves the bytes.
+"""
 
 from __future__ import annotations
 
@@ -34,21 +38,25 @@ def nothing_to_wait_for(layout: Layout) -> Waiter:
 def waiter_for(context: Context, by_layer: Arrival | None, arrays: Arrays, kv: Named, state: Named) -> Waiter:
     """Call it once a restore by layer has queued all of its work.
 
-    What did not go by layer was queued on the restore's stream. The engine may call `wait_for` on another, and must
-    get the same whichever way the bytes took. So that work gets an event too.
+    What did not go by layer was queued on the restore's stream. The engine may call `wait_for` on another stream, and
+    must see the same bytes whichever way they took. So that work, the `rest`, gets an event too.
     """
-    geometry, rest = context.geometry, Arrival([], {})
+    geometry = context.geometry
+    rest = Arrival([], {})
     for lane in arrays.lanes:
         for given, columns in ((kv, geometry.per_token), (state, geometry.per_state)):
-            own = {name: array for name, array in given.items() if columns[name].view in lane.views}
-            rest.note_queued(lane, {name: array for name, array in own.items() if is_on_device(array)})
+            on_lane = {}
+            for name, array in given.items():
+                if columns[name].view in lane.views and is_on_device(array):
+                    on_lane[name] = array
+            rest.note_queued(lane, on_lane)
     if rest.is_under_way:
         context.manager.wait_at_close(rest)
 
     def wait_for(names: Sequence[str]) -> None:
         _check_names(geometry.layout, names)
         for arrival in (rest, by_layer):
-            if arrival and arrival.is_under_way:  # Closing the cache ends them, and the gate would then refuse.
+            if arrival and arrival.is_under_way:  # False once the cache is closed, when the gate would refuse.
                 with context.manager.gate:
                     arrival.hand_over(names or [*geometry.per_token, *geometry.per_state])
 

@@ -1,4 +1,4 @@
-"""What restoring, parking and live sequences share."""
+"""What the restores, parks and live sequences of one identity and layout share."""
 
 from __future__ import annotations
 
@@ -23,37 +23,51 @@ from .prompt import Prompt
 from .tracing import Tracer
 
 
-class Chain(NamedTuple):
-    """What a `base` stands for: the caller's first `tokens` rows are the bytes of these entries."""
+class Base(NamedTuple):
+    """What a result promises when it is passed to `park` as `base`.
+
+    The first `tokens` rows of the caller's arrays are the bytes of these entries, so they need not be copied again.
+    """
 
     prompt: Prompt
     tokens: int
-    space: bytes
+    space: bytes  # The digest of the identity and layout.
     last_chunk: Entry | None = None
     sides: Sequence[Entry] = ()
 
 
+class Reservation(NamedTuple):
+    """A match that is leased because it is about to be restored. A park that comes first has to fit beside it."""
+
+    prompt: Prompt
+    match: Match
+
+
 class Context:
+    """One for each TieredCache. Caches of several identities may have the same manager."""
+
     def __init__(self, manager: BlockManager, config: Config, identity: Identity, layout: Layout) -> None:
-        self.manager, self.config = manager, config
+        self.manager = manager
+        self.config = config
         self.geometry = Geometry(layout, manager.block_bytes)
-        self.space, self.forks = self._space_of(identity), Forks()
+        self.space = self._space_of(identity)
         self.index = Index(self.geometry)
-        # What is about to be restored, and is leased. A park has to fit beside it.
-        self.reserved: list[tuple[Prompt, Match]] = []
+        self.forks = Forks()
+        self.reserved: list[Reservation] = []
+        self._tracer = Tracer(Path(config.trace)) if config.trace else None
         # The backend that makes a context may change these two.
         self.elsewhere = Elsewhere()
         self.counts_restores = True  # Off where an adapter counts its own requests, not all of which restore.
-        self._tracer = Tracer(Path(config.trace)) if config.trace else None
 
     def _space_of(self, identity: Identity) -> Space:
         geometry = self.geometry
-        # Only a model with a state has anything for `rm` to move from one chunk to another.
+        # `strata-tiers rm` needs the row sizes to move a state to another chunk. Other models do not store them.
         columns = geometry.chunk.columns if geometry.per_state else ()
         row_sizes = [RowSize(column.row_bytes, column.part.every) for column in columns]
         return Space(identity, self.config.identity_text, geometry.describe(), self.manager.block_bytes, row_sizes)
 
     def root(self, prompt: Prompt, get: Get) -> Entry | None:
+        """The root of the prompt's salt, if anything is stored under it."""
         return get(self.space.root_key(prompt.salt))
 
     def find(self, prompt: Prompt, limit: int, with_sides: bool, get: Get) -> Match:
@@ -68,6 +82,7 @@ class Context:
         return self.index.match(self.root(prompt, get), prompt, prompt.length, need_state=False)
 
     def title(self, title: str | Label | None) -> bytes:
+        """A title and its thread, as an entry's `description` stores them."""
         return pack_title(title, with_text=self.config.titles)
 
     def trace(self, prompt: Prompt) -> None:

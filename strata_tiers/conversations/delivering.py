@@ -17,7 +17,7 @@ from ..transfer.jobs import Pattern, Piece
 from ..transfer.views import Described, View
 from .arguments import require_rows, views_of
 from .by_layer import nothing_to_wait_for
-from .context import Chain, Context
+from .context import Base, Context
 from .geometry import Column, Rows
 from .index import Match, states_along
 from .prompt import Prompt
@@ -169,7 +169,7 @@ class Delivery:
             reason=match.reason,
             missing={column.name: first for column, first in missing.items()},
             usage=self._manager.account(self.tally, tokens_restored=match.tokens, restore_s=seconds),
-            _chain=Chain(self._prompt, match.tokens, context.space.digest, last_chunk, match.sides),
+            _chain=Base(self._prompt, match.tokens, context.space.digest, last_chunk, match.sides),
             _wait_for=nothing_to_wait_for(self._geometry.layout),
         )
 

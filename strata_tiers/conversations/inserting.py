@@ -1,4 +1,19 @@
-"""Gives a conversation's entries their keys and their places in the prefix tree."""
+"""Gives a conversation's entries their keys and their places in the prefix tree.
+
+Chunks, a state's pieces and sides all go in by `Insertion.run`, which takes three functions:
+
+    produce   yields new entries whose blocks are filled and hashed
+    name      gives one entry its kind, position and key; a key covers the key before it, so they come in order
+    place     hangs one entry in the tree, and returns the entry that is now cached, or None if there is no room
+
+The cached entry need not be the new one. Say chunks have 4 tokens, `abcd ef` is stored, and the bytes agree:
+
+    park `abcd ef`      both keys are in the tree already, and those *twins* are used
+    park `abcd efgh i`  `efgh` and `i` are new, and `efgh` replaces the tail `ef` and takes over its states
+    park `abcd e`       `ef` stands in for the tail `e`, which is not stored (stand_ins.py)
+
+`name` and `place` run for each block of a park, so they are closures that call as little as they can.
+"""
 
 from __future__ import annotations
 
@@ -10,9 +25,9 @@ from ..blocks.entry import CACHED, PARTIAL, Entry
 from ..blocks.insertion import Insertion
 from ..blocks.keys import CHUNK, SIDE, STATE, chunk_key, side_key, state_key
 from ..blocks.moves import Move
-from ..blocks.promotion import Load
 from ..transfer.devices import Arrays
-from .children import attachments, near, newest_end
+from . import stand_ins
+from .children import attachments, near
 from .context import Context
 from .geometry import Rows
 from .index import NO_KEY, carriers, start_of
@@ -20,170 +35,192 @@ from .prompt import Prompt, media_before
 from .sources import Source
 
 
-def _replace_shorter(insertion: Insertion, entry: Entry, rows: Rows, start: int, shorter: Sequence[Entry]) -> None:
-    for other in shorter:
-        if entry.digest_of(rows.ranges(entry.position - start, other.position - start)) == other.digest:
-            insertion.replace(other, entry)
-
-
-def replace_tails(insertion: Insertion, chunk: Entry, rows: Rows, thread: ThreadId | None) -> None:
-    """A new chunk, still in RAM, takes the place of the siblings with whose tokens and bytes it begins.
-
-    The end of another thread stays, or that thread would vanish into this one, and be removed with it.
-    """
-    assert chunk.parent
-    tails = [
-        other
-        for other in near(chunk.parent, chunk.token_ids, chunk.media_hashes)
-        if other.kind == CHUNK and other.position < chunk.position and chunk.token_ids.startswith(other.token_ids)
-        and media_before(chunk.media_hashes, other.position) == other.media_hashes
-        and unpack_thread(other.description) in (None, thread)
-    ]  # fmt: skip
-    _replace_shorter(insertion, chunk, rows, start_of(chunk), tails)
-
-
-def replace_shorter_sides(insertion: Insertion, side: Entry, rows: Rows, path: list[Entry], chunk_tokens: int) -> None:
-    start = (side.position - 1) // rows.tokens * rows.tokens
-    hosts = carriers(path[start // chunk_tokens : (side.position - 1) // chunk_tokens + 1])
-    shorter = [
-        other for chunk in hosts for other in attachments(chunk)
-        if other.kind == SIDE and other.media_hashes == side.media_hashes and start < other.position < side.position
-    ]  # fmt: skip
-    _replace_shorter(insertion, side, rows, start, shorter)
-
-
 class Inserter:
-    """`path` and `sides` begin with what is known to be cached, and grow entry by entry."""
+    """Inserts the entries of one park: first the chunks, then the state, then the sides."""
 
     def __init__(
-        self, context: Context, insertion: Insertion, prompt: Prompt, tokens: int, root: Entry, path: list[Entry],
-        sides: list[Entry], thread: ThreadId | None,
-    ) -> None:  # fmt: skip
-        self._context, self._manager, self._geometry = context, context.manager, context.geometry
-        self._insertion, self._prompt, self._root, self._rows = insertion, prompt, root, context.geometry.chunk
-        self.tokens = tokens  # It gets shorter if room runs out.
-        self.path, self.sides = path, sides
+        self,
+        context: Context,
+        insertion: Insertion,
+        prompt: Prompt,
+        *,
+        tokens: int,
+        root: Entry,
+        path: list[Entry],
+        sides: list[Entry],
+        thread: ThreadId | None,
+    ) -> None:
+        """`path` and `sides` begin with the whole entries that are known to be cached, and grow entry by entry."""
+        self._context = context
+        self._geometry = context.geometry
+        self._insertion = insertion
+        self._prompt = prompt
+        self._root = root
+        self._thread = thread
+        self.tokens = tokens  # It gets smaller if room runs out.
+        self.path = path
+        self.sides = sides
         self.pieces: list[Entry] = []  # Of the state.
-        self.branch: Entry | None = None  # The first new chunk, if it has siblings.
-        self._end_key, self._thread = b"", thread
+        self.branch: Entry | None = None  # The first new chunk that has siblings.
+        # The key of the chunk that was named last. Where a longer chunk stands in for the tail, this is still the
+        # tail's key. The state's and the last side's keys derive from it, so they hold whichever chunk carries them.
+        self._end_key = path[-1].key if path else root.key
 
     @property
     def state(self) -> Entry | None:
-        """The state's last entry, if all of it is cached."""
-        return next((last for last in self.pieces[-1:] if last.state in CACHED and not last.flags & PARTIAL), None)
+        """The state's last piece, if all of the state is cached."""
+        if not self.pieces:
+            return None
+        last = self.pieces[-1]
+        if last.state in CACHED and not last.flags & PARTIAL:
+            return last
+        return None
 
     def insert_chunks(self, source: Source) -> None:
-        rows, prompt = self._rows, self._prompt
-        self._end_key = (self.path[-1] if self.path else self._root).key
-        origins = iter(range(len(self.path) * rows.tokens, self.tokens, rows.tokens))
-        longer = self._longer_chunks()
+        rows = self._geometry.chunk
+        prompt = self._prompt
+        path = self.path
+        starts = iter(range(len(path) * rows.tokens, self.tokens, rows.tokens))
+        longer_chunks = stand_ins.for_tail(self._context, prompt, self.tokens, self._root, path, self._thread)
+        flags = PARTIAL if self._geometry.per_state else 0  # Such a model's rows are useless with no state after them.
 
         def name(entry: Entry) -> None:
-            start = next(origins)
-            entry.kind, entry.position = CHUNK, min(start + rows.tokens, self.tokens)
-            entry.token_ids, entry.media_hashes = (
-                prompt.token_ids(start, entry.position),
-                prompt.media_hashes(start, entry.position),
-            )
-            entry.flags = PARTIAL if self._geometry.per_state else 0
-            entry.key = self._end_key = chunk_key(self._end_key, entry.token_ids, entry.media_hashes, entry.digest)
+            start = next(starts)
+            entry.kind = CHUNK
+            entry.position = min(start + rows.tokens, self.tokens)
+            entry.token_ids = prompt.token_ids(start, entry.position)
+            entry.media_hashes = prompt.media_hashes(start, entry.position)
+            entry.flags = flags
+            entry.key = chunk_key(self._end_key, entry.token_ids, entry.media_hashes, entry.digest)
+            self._end_key = entry.key
 
         def place(entry: Entry) -> Entry | None:
-            parent = self.path[-1] if self.path else self._root
-            is_tail, cover = entry.position % rows.tokens, None
-            if is_tail:
-                covers = longer.get(entry.digest, ())
-                cover = next((chunk for chunk in covers if chunk.parent is parent and chunk.state in CACHED), None)
-            if not (cached := cover or self._insertion.add(entry, parent)):
+            parent = path[-1] if path else self._root
+            is_whole = entry.position % rows.tokens == 0
+            if not is_whole:
+                for longer in longer_chunks.get(entry.digest, ()):
+                    if longer.parent is parent and longer.state in CACHED:
+                        path.append(longer)
+                        return longer
+            cached = self._insertion.add(entry, parent)
+            if not cached:
                 return None
             if cached is entry and len(parent.children) > 1:
-                self.branch = self.branch or entry
+                if not self.branch:
+                    self.branch = entry
                 replace_tails(self._insertion, entry, rows, self._thread)
-            if not is_tail:
-                source.inserted(rows, len(self.path), cached)
-            self.path.append(cached)
+            if is_whole:
+                source.inserted(rows, len(path), cached)
+            path.append(cached)
             return cached
 
-        self._insertion.run(partial(source.produce, self._insertion, rows, len(self.path), self.tokens), name, place)
-        self.tokens = min(self.tokens, self.path[-1].position if self.path else 0)
-
-    def _longer_chunks(self) -> dict[bytes, list[Entry]]:
-        """Stored chunks that go on past this conversation's tail, by the digest of their rows up to its end."""
-        rows, start = self._rows, self.tokens - self.tokens % self._rows.tokens
-        if start == self.tokens:
-            return {}
-        with self._manager.transaction():
-            chunks = self._context.index.chunks_past(self._root, self.path, self._prompt, self.tokens)
-            if self._thread:  # Its end must not be a chunk that has another conversation's tokens too.
-                chunks = [chunk for chunk in chunks if unpack_thread(newest_end(chunk).description) == self._thread]
-        return self._by_prefix_digest(chunks, rows, start)
-
-    def _by_prefix_digest(self, entries: Sequence[Entry], rows: Rows, start: int) -> dict[bytes, list[Entry]]:
-        found: dict[bytes, list[Entry]] = {}
-
-        def hash_prefixes(moves: list[Move]) -> None:
-            for entry, _, _ in moves:
-                digest = entry.digest_of(rows.ranges(entry.position - start, self.tokens - start))
-                found.setdefault(digest, []).append(entry)
-
-        if entries:
-            self._manager.load(map(Move, entries), Load(while_pinned=hash_prefixes))
-        return found
+        produce = partial(source.produce, self._insertion, rows, len(path), self.tokens)
+        self._insertion.run(produce, name, place)
+        self.tokens = min(self.tokens, path[-1].position) if path else 0
 
     def insert_state(self, arrays: Arrays) -> None:
+        """A state is a chain of pieces of one block each. The first piece hangs on the last chunk."""
         patterns = self._geometry.state_patterns
-        # The key derives from that of a chunk ending here. So it stays valid when a longer chunk takes the state over.
-        keys = [self._end_key]
+        keys = [self._end_key]  # And then the key of each piece that has been named.
 
         def name(entry: Entry) -> None:
-            entry.kind, entry.position = STATE, self.tokens
-            entry.flags = PARTIAL if len(keys) < len(patterns) else 0
+            is_last = len(keys) >= len(patterns)
+            entry.kind = STATE
+            entry.position = self.tokens
+            entry.flags = 0 if is_last else PARTIAL
             entry.key = state_key(keys[-1], entry.digest)
             keys.append(entry.key)
 
         def place(entry: Entry) -> Entry | None:
-            if cached := self._insertion.add(entry, self.pieces[-1] if self.pieces else self.path[-1]):
+            parent = self.pieces[-1] if self.pieces else self.path[-1]
+            cached = self._insertion.add(entry, parent)
+            if cached:
                 self.pieces.append(cached)
             return cached
 
         moves = [Move(Entry(pattern.size, self._geometry.block_bytes), [pattern]) for pattern in patterns]
-        self._insertion.run(partial(self._insertion.gather, moves, arrays), name, place)
+        produce = partial(self._insertion.gather, moves, arrays)
+        self._insertion.run(produce, name, place)
 
     def insert_sides(self, source: Source, rows: Rows) -> None:
-        chunk_tokens, signatures = self._rows.tokens, rows.signatures
-        del self.sides[self.tokens // rows.tokens :]
-        keys = [self.sides[-1].key if self.sides else NO_KEY]
-        origins = iter(range(len(self.sides) * rows.tokens, self.tokens, rows.tokens))
-        last_start = self.tokens - self.tokens % rows.tokens
-        with self._manager.transaction():
-            past = self._context.index.sides_past(self.path[-1], self.tokens, last_start + rows.tokens, signatures)
-        longer = self._by_prefix_digest(past if last_start < self.tokens else [], rows, last_start)
+        """Each side hangs on its *host*, the chunk in which it ends."""
+        chunk_tokens = self._geometry.chunk.tokens
+        sides = self.sides
+        del sides[self.tokens // rows.tokens :]  # Fewer chunks may have fitted than these were known for.
+        previous_key = sides[-1].key if sides else NO_KEY
+        starts = iter(range(len(sides) * rows.tokens, self.tokens, rows.tokens))
+        longer_sides = stand_ins.for_last_side(self._context, rows, self.tokens, self.path[-1])
 
         def name(entry: Entry) -> None:
-            entry.kind, entry.position = SIDE, min(next(origins) + rows.tokens, self.tokens)
-            entry.media_hashes = keys[-1] + signatures
-            host = self._end_key if entry.position == self.tokens else self.path[entry.position // chunk_tokens - 1].key
-            entry.key = side_key(host, entry.position, entry.media_hashes, entry.digest)
-            keys.append(entry.key)
+            nonlocal previous_key
+            entry.kind = SIDE
+            entry.position = min(next(starts) + rows.tokens, self.tokens)
+            entry.media_hashes = previous_key + rows.signatures  # See `signatures_of`.
+            if entry.position == self.tokens:
+                host_key = self._end_key
+            else:
+                host_key = self.path[entry.position // chunk_tokens - 1].key
+            entry.key = side_key(host_key, entry.position, entry.media_hashes, entry.digest)
+            previous_key = entry.key
 
         def place(entry: Entry) -> Entry | None:
-            host = (entry.position - 1) // chunk_tokens
-            is_tail = entry.position % rows.tokens
-            cover = next(
-                (
-                    side
-                    for side in longer.get(entry.digest, ())
-                    if side.media_hashes == entry.media_hashes and side.state in CACHED
-                ),
-                None,
-            )
-            if not (cached := cover if cover and is_tail else self._insertion.add(entry, self.path[host])):
+            is_whole = entry.position % rows.tokens == 0
+            if not is_whole:
+                for longer in longer_sides.get(entry.digest, ()):
+                    if longer.media_hashes == entry.media_hashes and longer.state in CACHED:
+                        sides.append(longer)
+                        return longer
+            host = self.path[(entry.position - 1) // chunk_tokens]
+            cached = self._insertion.add(entry, host)
+            if not cached:
                 return None
             if cached is entry:
                 replace_shorter_sides(self._insertion, entry, rows, self.path, chunk_tokens)
-            if not is_tail:
-                source.inserted(rows, len(self.sides), cached)
-            self.sides.append(cached)
+            if is_whole:
+                source.inserted(rows, len(sides), cached)
+            sides.append(cached)
             return cached
 
-        self._insertion.run(partial(source.produce, self._insertion, rows, len(self.sides), self.tokens), name, place)
+        produce = partial(source.produce, self._insertion, rows, len(sides), self.tokens)
+        self._insertion.run(produce, name, place)
+
+
+def replace_tails(insertion: Insertion, chunk: Entry, rows: Rows, thread: ThreadId | None) -> None:
+    """A new chunk, still in RAM, takes the place of the shorter siblings with whose tokens and bytes it begins.
+
+    The end of another thread stays, or that thread would vanish into this one, and be removed with it.
+    """
+    assert chunk.parent
+    tails = []
+    for other in near(chunk.parent, chunk.token_ids, chunk.media_hashes):
+        if (
+            other.kind == CHUNK
+            and other.position < chunk.position
+            and chunk.token_ids.startswith(other.token_ids)
+            and media_before(chunk.media_hashes, other.position) == other.media_hashes
+            and unpack_thread(other.description) in (None, thread)
+        ):
+            tails.append(other)
+    _replace_if_same_bytes(insertion, chunk, rows, start_of(chunk), tails)
+
+
+def replace_shorter_sides(insertion: Insertion, side: Entry, rows: Rows, path: list[Entry], chunk_tokens: int) -> None:
+    """A new side, still in RAM, takes the place of the shorter sides with whose bytes it begins."""
+    start = (side.position - 1) // rows.tokens * rows.tokens
+    spanned_chunks = path[start // chunk_tokens : (side.position - 1) // chunk_tokens + 1]
+    shorter = []
+    for chunk in carriers(spanned_chunks):
+        for other in attachments(chunk):
+            # Sides with equal `media_hashes` follow the same side, and hold the same parts.
+            is_alike = other.kind == SIDE and other.media_hashes == side.media_hashes
+            if is_alike and start < other.position < side.position:
+                shorter.append(other)
+    _replace_if_same_bytes(insertion, side, rows, start, shorter)
+
+
+def _replace_if_same_bytes(insertion: Insertion, new: Entry, rows: Rows, start: int, shorter: Sequence[Entry]) -> None:
+    """The new entry and the shorter ones all begin at the position `start`."""
+    for old in shorter:
+        first_rows = rows.ranges(new.position - start, old.position - start)
+        if new.digest_of(first_rows) == old.digest:
+            insertion.replace(old, new)

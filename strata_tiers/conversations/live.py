@@ -1,4 +1,8 @@
-"""A conversation whose KV lives in the tiers while the engine works on it."""
+"""LiveSequence: a conversation whose KV lives in the tiers while the engine works on it.
+
+The engine has no arrays for the whole conversation. It appends each step's new rows, and reads what a layer needs.
+This file checks those calls. live_blocks.py keeps the entries that hold the rows, and blocks/streamer.py moves them.
+"""
 
 from __future__ import annotations
 
@@ -18,13 +22,13 @@ from ..errors import UsageError
 from ..identity import Media
 from ..layout import is_count
 from ..results import Parked, Restored, Usage
+from ..transfer.address_table import LivePart
 from ..transfer.devices import Arrays
-from ..transfer.rows import DeviceNumbers
 from ..transfer.views import Described, View
 from . import selection
 from .arguments import Named, row_arrays, state_views, views_of
 from .block_table import BlockTable
-from .context import Chain, Context
+from .context import Base, Context
 from .delivering import Delivery
 from .geometry import Column
 from .live_blocks import LiveBlocks
@@ -45,12 +49,20 @@ class LiveSequence:
     restored: Restored
 
     def __init__(self, context: Context, prompt: Prompt, state: Mapping[int, View]) -> None:
-        self._context, self._geometry, self._gate = context, context.geometry, context.manager.gate
-        self._blocks = blocks = LiveBlocks(context)
-        self._main, self._side, self._parts, self._pinned = blocks.main, blocks.side, blocks.parts, blocks.pinned
-        self._streamer, self._lock = blocks.pinned.streamer, blocks.pinned.lock
-        # The tokens that the first `_known` rows are known to stand for.
-        self._prompt, self._known = prompt, 0
+        self._context = context
+        self._geometry = context.geometry
+        self._gate = context.manager.gate
+        self._blocks = LiveBlocks(context)
+        self._main = self._blocks.main
+        self._side = self._blocks.side
+        self._parts = self._blocks.parts
+        self._pinned = self._blocks.pinned
+        self._streamer = self._pinned.streamer
+        self._lock = self._pinned.lock
+        # An append does not say which tokens its rows are of. Only an opening or a park does. So the sequence knows
+        # this much: its first `_known_tokens` are those of `_prompt`.
+        self._prompt = prompt
+        self._known_tokens = 0
         with ExitStack() as on_failure:
             on_failure.callback(self._pinned.close)
             self._resume(state)
@@ -72,8 +84,10 @@ class LiveSequence:
         delivery = Delivery(self._context, self._prompt, None, state, while_pinned=pin)
         match = resume(Resolver(self._context, self._prompt, self._pinned.lease), delivery)
         if self._side and list(match.side_columns) != self._geometry.optional:
-            match.sides, match.side_columns = [], ()
-        self._known = match.tokens
+            # Sides that lack a part are laid out otherwise than the sequence's own, so they cannot be used in place.
+            match.sides = []
+            match.side_columns = ()
+        self._known_tokens = match.tokens
         with self._lock:
             self._blocks.adopt(match)
         self.restored = delivery.result(match)
@@ -82,7 +96,7 @@ class LiveSequence:
     def _begin_call(self) -> None:
         if not self._pinned.is_open:
             raise UsageError("this live sequence is closed")
-        if self._streamer.stepping:
+        if self._streamer.stepping:  # A plan has been running, and any other call interrupts it.
             self._streamer.end_steps()
 
     @property
@@ -100,21 +114,26 @@ class LiveSequence:
         with self._gate, self._lock:
             self._begin_call()
             described = row_arrays(self._geometry, kv, writing=False, complete=False)
-            arrays, counts = self._context.arrays(views_of(described)), {}
-            longer: dict[BlockTable, int] = {}
+            arrays = self._context.arrays(views_of(described))
+            new_rows = {}
+            must_grow_to: dict[BlockTable, int] = {}
             for column, found in described.items():
-                if count := found.shape[0]:
-                    part = self._parts[column]
-                    table = self._side if self._side and part.optional else self._main
-                    if (part.filled + count) * part.every > limits.MAX_TOKENS:
-                        raise UsageError(f"kv[{column.name!r}] would pass the limit of {limits.MAX_TOKENS} tokens")
-                    if (entries := -(-(part.filled + count) // part.entry_rows)) > len(table.entries):
-                        longer[table] = max(entries, longer.get(table, 0))
-                    counts[part] = count
-            if longer:
-                self._blocks.grow(longer)
+                count = found.shape[0]
+                if not count:
+                    continue
+                part = self._parts[column]
+                total_rows = part.filled + count
+                if total_rows * part.every > limits.MAX_TOKENS:
+                    raise UsageError(f"kv[{column.name!r}] would pass the limit of {limits.MAX_TOKENS} tokens")
+                new_rows[part] = count
+                table = self._side if self._side and part.optional else self._main
+                entries = -(-total_rows // part.entry_rows)
+                if entries > len(table.entries):
+                    must_grow_to[table] = max(entries, must_grow_to.get(table, 0))
+            if must_grow_to:
+                self._blocks.grow(must_grow_to)
             self._blocks.update_addresses()
-            self._streamer.append(counts, arrays)
+            self._streamer.append(new_rows, arrays)
 
     def read(self, kv: Named, rows: Any = None, *, check: bool = True) -> None:
         """Fill each given array with rows of its part: all of them, a slice, or a list or array of row numbers.
@@ -133,35 +152,49 @@ class LiveSequence:
                 self._read_numbered(described, rows, check, arrays)
 
     def _read_slice(self, described: Mapping[Column, Described], rows: slice, arrays: Arrays) -> None:
+        start = rows.start or 0
+        stop = rows.stop or 0
         wanted = {}
         for column, found in described.items():
             part = self._parts[column]
-            if not -part.filled <= (rows.start or 0) or not -part.filled <= (rows.stop or 0) <= part.filled:
+            if start < -part.filled or not -part.filled <= stop <= part.filled:
                 raise UsageError(f"{rows} is outside the {part.filled} rows of {column.name!r}")
-            if own := range(part.filled)[rows]:
-                if found.shape[0] < len(own):
-                    raise _no_room(column, found, len(own))
-                wanted[part] = own
+            numbers = range(part.filled)[rows]
+            if numbers:
+                if found.shape[0] < len(numbers):
+                    raise _no_room(column, found, len(numbers))
+                wanted[part] = numbers
         if rows.step in (None, 1):
             self._streamer.read_ranges(wanted, arrays, rows)
         else:
-            for part, own in wanted.items():  # Each part may have other numbers.
-                self._streamer.read_numbers([part], np.array(own, np.int64), arrays)
+            for part, numbers in wanted.items():  # Parts can differ in length, so each has numbers of its own.
+                self._streamer.read_numbers([part], np.array(numbers, np.int64), arrays)
 
     def _read_numbered(self, described: Mapping[Column, Described], rows: Any, check: bool, arrays: Arrays) -> None:
-        numbers = (None if check else selection.left_on_device(rows)) or selection.on_host(rows, check=check)
-        count = numbers.length if isinstance(numbers, DeviceNumbers) else len(numbers)
-        highest = numbers.max() if check and count and isinstance(numbers, np.ndarray) else -1
+        on_device = None if check else selection.left_on_device(rows)
+        if on_device:
+            parts = self._parts_to_read(described, on_device.length)
+            if not self._streamer.read_unseen(parts, on_device, arrays):  # The host has to see the numbers after all.
+                self._streamer.read_numbers(parts, selection.on_host(rows, check=False), arrays)
+        else:
+            numbers = selection.on_host(rows, check=check)
+            count = len(numbers)
+            highest = numbers.max() if check and count else None
+            self._streamer.read_numbers(self._parts_to_read(described, count, highest), numbers, arrays)
+
+    def _parts_to_read(
+        self, described: Mapping[Column, Described], count: int, highest: int | None = None
+    ) -> list[LivePart]:
+        """Check that each array has room for `count` rows, and that each part has a row with the `highest` number."""
         for column, found in described.items():
-            if highest >= (filled := self._parts[column].filled):
+            filled = self._parts[column].filled
+            if highest is not None and highest >= filled:
                 raise UsageError(f"row {highest} is outside the {filled} rows of {column.name!r}")
             if found.shape[0] < count:
                 raise _no_room(column, found, count)
-        parts = [self._parts[column] for column in described] if count else []
-        if isinstance(numbers, np.ndarray):
-            self._streamer.read_numbers(parts, numbers, arrays)
-        elif not self._streamer.read_unseen(parts, numbers, arrays):
-            self._streamer.read_numbers(parts, selection.on_host(rows, check=False), arrays)
+        if not count:
+            return []
+        return [self._parts[column] for column in described]
 
     def plan(self, max_tokens: int) -> StepPlan:
         """Begin to plan the appends and reads of a decoding step, for a CUDA graph.
@@ -181,12 +214,17 @@ class LiveSequence:
             if not is_count(tokens) or tokens > max(self._main.reaches()):
                 raise UsageError(f"cannot truncate a sequence of {self.tokens} tokens to {tokens!r}")
             self._blocks.truncate(tokens)
-            self._known = min(self._known, tokens)
+            self._known_tokens = min(self._known_tokens, tokens)
 
     def park(
-        self, tokens: Any, state: Named | None = None, *, media: Iterable[Media] | None = None, keep: bool = False,
+        self,
+        tokens: Any,
+        state: Named | None = None,
+        *,
+        media: Iterable[Media] | None = None,
+        keep: bool = False,
         title: str | Label | None = None,
-    ) -> Parked:  # fmt: skip
+    ) -> Parked:
         """Cache the rows of `tokens`, which count from the conversation's start. The sequence stays open."""
         with self._gate, self._lock:
             self._begin_call()
@@ -194,21 +232,27 @@ class LiveSequence:
             views = state_views(self._geometry, state, writing=False)
             if not self._main.has(prompt.length):
                 raise UsageError(f"cannot park {prompt.length} tokens: the sequence has rows for {self.tokens}")
-            if (shared := prompt.shared_with(self._prompt)) < min(self._known, prompt.length):
+            shared = prompt.shared_with(self._prompt)
+            if shared < min(self._known_tokens, prompt.length):
                 raise UsageError(f"token or media {shared} is not what its row was computed from: truncate first")
             self._streamer.settle()
-            main, side = self._main, self._side
-            optional = self._geometry.optional if side and side.has(prompt.length) else []
-            base = Chain(
-                self._prompt, self._known, self._context.space.digest,
-                main.entries[main.cached - 1] if main.cached else None, side.entries[: side.cached] if side else (),
-            )  # fmt: skip
-            if prompt.length >= self._known:
-                self._prompt, self._known = prompt, prompt.length
+            has_optional_rows = self._side and self._side.has(prompt.length)
+            optional = self._geometry.optional if has_optional_rows else []
+            base = self._base()
+            if prompt.length >= self._known_tokens:
+                self._prompt = prompt
+                self._known_tokens = prompt.length
             parking = Parking(self._context, prompt, views, optional, keep, title)
-            parked = parking.run(self._blocks, base, self._blocks.keep_only_what_is_used)
+            parked = parking.run(self._blocks, base, while_leased=self._blocks.keep_only_what_is_used)
             self._usage += parked.usage
             return parked
+
+    def _base(self) -> Base:
+        """The sequence's entries that are cached already, and so need not be parked again."""
+        main = self._main
+        last_chunk = main.entries[main.cached - 1] if main.cached else None
+        sides = self._side.entries[: self._side.cached] if self._side else []
+        return Base(self._prompt, self._known_tokens, self._context.space.digest, last_chunk, sides)
 
     def close(self) -> None:
         """Give back the sequence's blocks. Rows that were not parked are gone."""

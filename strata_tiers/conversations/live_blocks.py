@@ -1,4 +1,7 @@
-"""A live sequence's block tables, kept in step with its pinned blocks. They are also the source of its parks."""
+"""A live sequence's block tables, kept in step with the blocks that the manager has pinned for it.
+
+They are also the `Source` of the sequence's parks. A whole private entry simply becomes a cached one, with no copy.
+"""
 
 from __future__ import annotations
 
@@ -20,13 +23,11 @@ class LiveBlocks:
         geometry = context.geometry
         self.main = BlockTable(geometry.chunk)
         self.side = BlockTable(geometry.side(geometry.optional)) if geometry.optional else None
-        self.tables = [table for table in (self.main, self.side) if table]
+        self.tables = [self.main, self.side] if self.side else [self.main]
         self.parts = {column: part for table in self.tables for column, part in table.parts.items()}
-        self.pinned = context.manager.open_sequence(
-            [self.parts[geometry.per_token[name]] for name in geometry.layout.per_token],
-            {table.addresses: table.entries for table in self.tables},
-            self._left_ram,
-        )
+        in_layout_order = [self.parts[geometry.per_token[name]] for name in geometry.layout.per_token]
+        entries_of_table = {table.addresses: table.entries for table in self.tables}
+        self.pinned = context.manager.open_sequence(in_layout_order, entries_of_table, self._left_ram)
         self._reservations: dict[object, int] = {}  # For each open plan, the tokens that it needs entries for.
 
     def _left_ram(self, entry: Entry) -> None:
@@ -40,35 +41,54 @@ class LiveBlocks:
 
     def adopt(self, match: Match) -> None:
         """Begin with a match's entries."""
-        for table, entries in zip(self.tables, (match.chunks, match.sides), strict=False):
-            covered = min(match.tokens, entries[-1].position) if entries else 0
-            table.replace_from(0, entries)
-            table.cached = len(entries)
-            if rest := covered % table.rows.tokens:
-                self._copy_on_write(table, len(entries) - 1, rest, zeroed=covered < match.tokens)
-            never_parked = self.grow({table: table.entries_for(match.tokens)})  # Only optional rows can be.
-            for entry in never_parked:
-                entry.clear()
-            for part in table.parts.values():
-                part.filled = match.tokens // part.every
+        self._adopt(self.main, match.chunks, match.tokens)
+        if self.side:
+            self._adopt(self.side, match.sides, match.tokens)
         self.keep_only_what_is_used()
 
+    def _adopt(self, table: BlockTable, entries: list[Entry], tokens: int) -> None:
+        """Sides may cover fewer than `tokens`. The rows that they lack become zeros."""
+        covered = min(tokens, entries[-1].position) if entries else 0
+        table.replace_from(0, entries)
+        table.cached = len(entries)
+        last_entry_tokens = covered % table.rows.tokens
+        if last_entry_tokens:
+            self._copy_on_write(table, len(entries) - 1, last_entry_tokens, zeroed=covered < tokens)
+        for never_parked in self.grow({table: table.entries_for(tokens)}):
+            never_parked.clear()
+        for part in table.parts.values():
+            part.filled = tokens // part.every
+
     def keep_only_what_is_used(self) -> None:
+        """Give up the pins and leases of entries that are in no table."""
         used = {entry for table in self.tables for entry in table.entries}
         self.pinned.unpin([entry for entry in self.pinned.entries if entry not in used])
-        sides = self.side.entries[: self.side.cached] if self.side else []
-        self.pinned.lease_only([*self.main.entries[: self.main.cached][-1:], *sides])
+        leased = []
+        if self.main.cached:  # A lease on the last chunk keeps those before it.
+            leased.append(self.main.entries[self.main.cached - 1])
+        if self.side:
+            leased += self.side.entries[: self.side.cached]
+        self.pinned.lease_only(leased)
 
     def grow(self, wanted: Mapping[BlockTable, int]) -> list[Entry]:
-        """Bring tables to these numbers of entries, or change nothing. Returns the new ones."""
-        takers = [table for table, count in wanted.items() for _ in range(count - len(table.entries))]
-        entries = self.pinned.allocate([table.rows.whole_size for table in takers])
-        for table, entry in zip(takers, entries, strict=True):
+        """Bring tables up to these numbers of entries, and return the new entries. If that fails, nothing changes."""
+        table_of_each = []
+        for table, count in wanted.items():
+            missing = max(0, count - len(table.entries))
+            table_of_each += [table] * missing
+        entries = self.pinned.allocate([table.rows.whole_size for table in table_of_each])
+        for table, entry in zip(table_of_each, entries, strict=True):
             table.replace_from(len(table.entries), [entry])
         return entries
 
+    def _shrink(self, table: BlockTable, count: int) -> None:
+        self.pinned.unpin(table.entries[count:])
+        table.replace_from(count, ())
+
     def _reserved_entries(self, table: BlockTable) -> int:
-        return min(len(table.entries), table.entries_for(max(self._reservations.values(), default=0)))
+        """How many of a table's entries the open plans need."""
+        tokens = max(self._reservations.values(), default=0)
+        return min(len(table.entries), table.entries_for(tokens))
 
     def reserve(self, plan: object, tokens: int) -> None:
         """Have entries for this many tokens until `release`, so that the plan's steps need allocate none."""
@@ -80,32 +100,31 @@ class LiveBlocks:
         """Give back the entries that were reserved for a plan, and have no rows."""
         del self._reservations[plan]
         for table in self.tables:
-            used = max([-(-part.filled // part.entry_rows) for part in table.parts.values()])
-            kept = max(used, table.cached, self._reserved_entries(table))
-            self.pinned.unpin(table.entries[kept:])
-            table.replace_from(kept, ())
+            with_rows = max([-(-part.filled // part.entry_rows) for part in table.parts.values()])
+            self._shrink(table, max(with_rows, table.cached, self._reserved_entries(table)))
 
     def truncate(self, tokens: int) -> None:
         lost_cached = False
         for table in self.tables:
-            whole, rest = divmod(tokens, table.rows.tokens)
-            lost_cached |= whole < table.cached
+            whole_entries, rest_tokens = divmod(tokens, table.rows.tokens)
             kept = table.entries_for(tokens)
             if kept >= table.cached:  # The later entries are private, so a plan can write to them again.
                 kept = max(kept, self._reserved_entries(table))
-            if rest and whole < table.cached:
-                self._copy_on_write(table, whole, rest)
-            self.pinned.unpin(table.entries[kept:])
-            table.replace_from(kept, ())
-            table.cached = min(table.cached, whole)
+            if whole_entries < table.cached:
+                lost_cached = True
+                if rest_tokens:
+                    self._copy_on_write(table, whole_entries, rest_tokens)
+            self._shrink(table, kept)
+            table.cached = min(table.cached, whole_entries)
             table.cut(tokens)
             self.pinned.streamer.cut()
         if lost_cached:
             self.keep_only_what_is_used()
 
     def _copy_on_write(self, table: BlockTable, index: int, tokens: int, *, zeroed: bool = False) -> None:
-        """Put a private copy of its first `tokens` in a cached entry's place, so that rows can be added."""
-        rows, source = table.rows, table.entries[index]
+        """Replace a cached entry by a private copy of its first `tokens`, so that rows can be added to it."""
+        rows = table.rows
+        source = table.entries[index]
         (copy,) = self.pinned.allocate([rows.whole_size])
         if zeroed:
             copy.clear()
@@ -116,22 +135,28 @@ class LiveBlocks:
         table.replace(index, copy)
         table.cached = min(table.cached, index)
 
-    # As the source of a park.
+    # The methods of a `Source`, for a park.
 
     def _table(self, rows: Rows) -> BlockTable:
-        return next(table for table in self.tables if table.rows is rows)
+        if self.side and rows is self.side.rows:
+            return self.side
+        return self.main
 
     def produce(self, insertion: Insertion, rows: Rows, first: int, tokens: int, skip: Skip) -> Windows:
         """Whole private entries go as they are. The sequence still needs the others, so the cache gets copies."""
-        table, index = self._table(rows), first
-        whole = min(tokens // rows.tokens, len(table.entries))
-        while (count := min(rows.tokens, tokens - index * rows.tokens)) > 0:
-            if table.cached <= index < whole:
-                taking = self.pinned.window(table.entries[index:whole])
+        table = self._table(rows)
+        whole_entries = min(tokens // rows.tokens, len(table.entries))
+        index = first
+        while index * rows.tokens < tokens:
+            if table.cached <= index < whole_entries:
+                taking = self.pinned.window(table.entries[index:whole_entries])
             else:
+                # There is no entry yet if the last tokens are too few for any part to have a row.
                 source = table.entries[index] if index < len(table.entries) else None
-                ranges, packed = rows.ranges(rows.tokens, count), rows.ranges(count, count)
-                taking = self.pinned.copy_of(source, ranges, rows.size(count), packed)
+                count = min(rows.tokens, tokens - index * rows.tokens)
+                source_ranges = rows.ranges(rows.tokens, count)
+                packed_ranges = rows.ranges(count, count)
+                taking = self.pinned.copy_of(source, source_ranges, rows.size(count), packed_ranges)
             with taking as window:
                 if not window:
                     return
@@ -140,8 +165,9 @@ class LiveBlocks:
 
     def inserted(self, rows: Rows, index: int, entry: Entry) -> None:
         table = self._table(rows)
-        own, table.cached = table.entries[index], max(table.cached, index + 1)
-        if own is not entry:
+        table.cached = max(table.cached, index + 1)
+        own = table.entries[index]
+        if own is not entry:  # The cache has these bytes in another entry, so share that one.
             table.replace(index, entry)
             self.pinned.unpin([own])
             self.pinned.try_pin(entry)

@@ -24,12 +24,21 @@ class _Launch:
     """What `StepPlan.append` and `StepPlan.read` return. Calling it queues one kernel on the current stream."""
 
     def __init__(
-        self, plan: StepPlan, uses: Sequence[Use], queue: Callable[[int], None], current_stream: Callable[[], Stream],
+        self,
+        plan: StepPlan,
+        uses: Sequence[Use],
+        queue: Callable[[int], None],
+        current_stream: Callable[[], Stream],
         earlier: Sequence[_Launch],
-    ) -> None:  # fmt: skip
-        self._plan, self._queue, self._current_stream = plan, queue, current_stream
-        self._names, self._is_append, self._calls = {use.part.name for use in uses}, uses[0].is_append, 0
-        # A read's table says whether the step's new rows exist yet. So it must keep its place beside their append.
+    ) -> None:
+        self._plan = plan
+        self._queue = queue
+        self._current_stream = current_stream
+        self._names = {use.part.name for use in uses}
+        self._is_append = uses[0].is_append
+        self._calls = 0
+        # A read's table says whether the step's new rows exist yet. So a read and an append of the same part must be
+        # called in the order in which they were planned.
         self._must_follow = [
             other for other in earlier if other._names & self._names and (other._is_append or self._is_append)
         ]
@@ -37,7 +46,7 @@ class _Launch:
     def __call__(self) -> None:
         self._plan._require_open()
         for other in self._must_follow:
-            if other._calls <= self._calls:  # In each round, the earlier launch is called first, and so is ahead.
+            if other._calls <= self._calls:  # It has not been called yet in this step.
                 name = min(other._names & self._names)
                 raise UsageError(f"the append and the reads of {name!r} must be called in the order of the plan")
         self._queue(self._current_stream().handle)
@@ -48,8 +57,12 @@ class StepPlan:
     """Made by `LiveSequence.plan`. Plan a step's appends and reads, capture them, and `advance` before each replay."""
 
     def __init__(self, sequence: object, context: Context, blocks: LiveBlocks, max_tokens: int) -> None:
-        self._context, self._gate, self._blocks, self._max_tokens = context, context.manager.gate, blocks, max_tokens
-        self._pinned, self._streamer = blocks.pinned, blocks.pinned.streamer
+        self._context = context
+        self._gate = context.manager.gate
+        self._blocks = blocks
+        self._pinned = blocks.pinned
+        self._streamer = blocks.pinned.streamer
+        self._max_tokens = max_tokens
         # A graph has the addresses of the sequence's blocks and of the planned arrays, so none may be collected.
         self._kept_alive: list[object] = [sequence]
         self._cards: list[CardPlan] = []
@@ -57,7 +70,7 @@ class StepPlan:
         self._launches: list[_Launch] = []
         self._next_position = 0  # Where the latest step ended.
         self._is_open = True
-        self._reservation = object()
+        self._reservation = object()  # Stands for this plan in `blocks`, which must not keep the plan alive.
         blocks.reserve(self._reservation, max_tokens)
 
     def _require_open(self) -> None:
@@ -100,15 +113,19 @@ class StepPlan:
 
             current_stream = stream_finder(next(iter(kv.values())))
             if link not in self._card_of_link:
-                self._card_of_link[link] = self._streamer.new_plan(link, current_stream)
-                self._cards.append(self._card_of_link[link])
+                card = self._streamer.new_plan(link, current_stream)
+                self._card_of_link[link] = card
+                self._cards.append(card)
             queue = self._card_of_link[link].add(uses)
-            self._launches.append(_Launch(self, uses, queue, current_stream, self._launches))
+            launch = _Launch(self, uses, queue, current_stream, earlier=self._launches)
+            self._launches.append(launch)
             self._kept_alive += [*kv.values(), rows]
-            return self._launches[-1]
+            return launch
 
     def _check(self, use: Use, link: Link) -> None:
-        name, least_rows = use.part.name, use.numbers.length if use.numbers else 1
+        """A part is planned on one device only, and with at most one append."""
+        name = use.part.name
+        least_rows = use.numbers.length if use.numbers else 1
         if use.array_rows < least_rows:
             raise UsageError(f"kv[{name!r}] has {use.array_rows} rows, and the plan needs at least {least_rows}")
         for other_link, card in self._card_of_link.items():
@@ -123,12 +140,13 @@ class StepPlan:
 
         If the plan does not hold for that step, this raises UsageError, and a replay would move nothing.
         """
-        streamer, cards = self._streamer, self._cards
+        streamer = self._streamer
+        cards = self._cards
         with self._gate, self._pinned.lock:
             self._require_open()
             try:
                 self._check_step(position, tokens)
-                # This plan ran the step before, and nothing else has used the sequence since.
+                # Whether this plan ran the step before, and nothing else has used the sequence since.
                 goes_on = streamer.stepping is cards and position == self._next_position
                 if not goes_on or not all(card.is_on_its_stream for card in cards):
                     self._begin_steps()
@@ -151,7 +169,8 @@ class StepPlan:
 
     def _begin_steps(self) -> None:
         self._streamer.end_steps()
-        self._blocks.reserve(self._reservation, self._max_tokens)  # A truncation into parked rows gives entries back.
+        # Reserve again, because a truncation into parked rows gives the reserved entries back.
+        self._blocks.reserve(self._reservation, self._max_tokens)
         self._streamer.begin_steps(self._cards)
 
     def close(self) -> None:

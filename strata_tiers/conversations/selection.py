@@ -1,4 +1,4 @@
-"""Which rows of a live sequence a read asks for."""
+"""Which rows of a live sequence a read asks for: a slice, or row numbers on the host or on a device."""
 
 from __future__ import annotations
 
@@ -20,20 +20,22 @@ def checked_slice(rows: slice | None) -> slice:
     if rows is None:
         return slice(None)
     with suppress(TypeError, ValueError):  # Bounds that are no integers, or a step of 0.
-        if rows.indices(0)[2] > 0 and bool not in (type(rows.start), type(rows.stop), type(rows.step)):
+        _, _, step = rows.indices(0)
+        if step > 0 and bool not in (type(rows.start), type(rows.stop), type(rows.step)):
             return rows
     raise UsageError(f"{rows} must have whole numbers for bounds, and a positive step")
 
 
 def on_host(rows: Any, *, check: bool) -> Integers:
+    """Row numbers as an array on the host. If they are on a device, the host waits for them."""
     numbers = integers(rows, "rows")
     if check:
         require_32_bits(numbers, "rows")
-    return numbers.astype(np.int64, copy=False)  # One that wraps around becomes negative, and so stays bad.
+    return numbers.astype(np.int64, copy=False)  # A uint64 that wraps around turns negative, so still names no row.
 
 
 def left_on_device(rows: Any) -> DeviceNumbers | None:
-    """The numbers as a kernel reads them, if it can."""
+    """Row numbers for a kernel to read where they are, or None if they are not in a form that it can read."""
     if not is_on_device(rows):
         return None
     try:

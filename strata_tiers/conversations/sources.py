@@ -1,4 +1,4 @@
-"""Where a park gets its bytes."""
+"""Where a park gets its rows: from the engine's arrays, or from a live sequence's blocks (live_blocks.py)."""
 
 from __future__ import annotations
 
@@ -13,10 +13,13 @@ from .geometry import Rows
 
 class Source(Protocol):
     def produce(self, insertion: Insertion, rows: Rows, first: int, tokens: int, skip: Skip) -> Windows:
-        """Entries with the rows from entry number `first` up to `tokens`. They end early if there is no RAM."""
+        """Filled and hashed entries, from entry number `first` up to the position `tokens`.
+
+        They come a window at a time, and end early if there is no RAM.
+        """
 
     def inserted(self, rows: Rows, index: int, entry: Entry) -> None:
-        """A whole entry is now cached as `entry`, which may be an older twin."""
+        """The whole entry number `index` is now cached as `entry`, which may be an older one with the same key."""
 
 
 class ArraySource:
@@ -26,11 +29,14 @@ class ArraySource:
         self._arrays = arrays
 
     def produce(self, insertion: Insertion, rows: Rows, first: int, tokens: int, skip: Skip) -> Windows:
-        whole, rest = rows.patterns(rows.tokens, rows.tokens), tokens % rows.tokens
-        origins = range(first * rows.tokens, tokens - rest, rows.tokens)
-        moves = [Move(Entry(rows.whole_size, rows.block_bytes), whole, origin) for origin in origins]
-        if rest and first * rows.tokens < tokens:
-            moves.append(Move(Entry(rows.size(rest), rows.block_bytes), rows.patterns(rest, rest), tokens - rest))
+        tail_tokens = tokens % rows.tokens
+        tail_start = tokens - tail_tokens
+        whole_patterns = rows.patterns(rows.tokens, rows.tokens)
+        starts = range(first * rows.tokens, tail_start, rows.tokens)
+        moves = [Move(Entry(rows.whole_size, rows.block_bytes), whole_patterns, start) for start in starts]
+        if tail_tokens and first * rows.tokens < tokens:
+            tail = Entry(rows.size(tail_tokens), rows.block_bytes)
+            moves.append(Move(tail, rows.patterns(tail_tokens, tail_tokens), tail_start))
         return insertion.gather(moves, self._arrays, skip)
 
     def inserted(self, rows: Rows, index: int, entry: Entry) -> None:
