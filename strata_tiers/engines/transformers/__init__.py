@@ -1,4 +1,8 @@
-"""Reuse and persistence for `generate()`. Needs the `hf` extra. See docs/transformers.md."""
+"""Reuse and persistence for `generate()`. Needs the `hf` extra. See docs/transformers.md.
+
+`CachedModel.generate` checks that the call can be cached, begins a `Turn` that restores the prompt's longest prefix,
+runs the model's own `generate` on the rest, and has the turn park what came of it.
+"""
 
 from __future__ import annotations
 
@@ -41,9 +45,14 @@ class CachedModel:
     """
 
     def __init__(
-        self, model: Any, config: Config, *, tokenizer: Any = None, identity: Identity | None = None,
+        self,
+        model: Any,
+        config: Config,
+        *,
+        tokenizer: Any = None,
+        identity: Identity | None = None,
         _machine: Any = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         self.model = model
         check_model(model)
         require_inference(model)
@@ -54,45 +63,63 @@ class CachedModel:
         self._generate: Any = earlier._generate if isinstance(earlier, CachedModel) else model.generate
         self._codec = Codec(inner)
         self._probe = Probe(inner, self._codec)
-        # A caller who names the model also answers for the hooks that it has now.
-        guard = Guard(model, inner, identity, trust_hooks=bool(identity or getattr(config, "identity_text", "")))
+        # A caller who names the model also answers for the hooks that it has now. `config` is not checked until the
+        # TieredCache is made, so it may lack these attributes.
+        is_named = bool(identity or getattr(config, "identity_text", ""))
+        wants_titles = getattr(config, "titles", False)
+        guard = Guard(model, inner, identity, trust_hooks=is_named)
         self._engine = Engine(inner, self._codec, guard, self._probe.own_keywords, stable_length(inner))
-        self._opening = checkpoints.generation_prompt(tokenizer)
-        self._titles = Titles(tokenizer if getattr(config, "titles", False) else None)
+        self._generation_prompt = checkpoints.generation_prompt(tokenizer)
+        self._titles = Titles(tokenizer if wants_titles else None)
         self._tried_hooks: set[Observed] = set()
-        self._said: set[str] = set()
+        self._warned_of: set[str] = set()
         self._config = config
         self.cache = TieredCache(config, guard.version.identity, self._codec.layout, _machine=_machine)
-        # A model has another identity with each LoRA adapter, for one. Their caches all share the first one's tiers.
+        # A model can have several identities, such as one for each LoRA adapter. All share the first cache's tiers.
         self._caches = {guard.version.identity: self.cache}
 
     def __getattr__(self, name: str) -> Any:
         """The model's own attributes, so that `pipeline` takes this in its place."""
-        if name == "model":
+        if name == "model":  # It is not set yet, and asking for it below would recurse.
             raise AttributeError(name)
         return getattr(self.model, name)
 
     def generate(
-        self, *arguments: Any, salt: Salt = None, system_tokens: int = 0, boundaries: Iterable[int] = (),
-        stream: bool = False, title: str | None = None, **keywords: Any,
-    ) -> Any:  # fmt: skip
+        self,
+        *arguments: Any,
+        salt: Salt = None,
+        system_tokens: int = 0,
+        boundaries: Iterable[int] = (),
+        stream: bool = False,
+        title: str | None = None,
+        **keywords: Any,
+    ) -> Any:
         """`model.generate`, between a restore and a park. What cannot be cached is run without the cache."""
         try:
-            inputs, options, config = sort_call(self._engine.model, arguments, keywords)
-            prompt, version = self._admit(inputs, config)
+            inputs, options, generation_config = sort_call(self._engine.model, arguments, keywords)
+            prompt, version = self._admit(inputs, generation_config)
         except UsageError as error:
-            if (kind := re.sub(r"\d+", "", str(error))) not in self._said:
-                self._said.add(kind)
-                log.warning("generating without the cache: %s", error)
+            self._warn_once(error)
             return self._generate(*arguments, **keywords)
-        turn, output = self._begin(prompt, version, salt, system_tokens, boundaries, stream, title), None
-        overrides: dict[str, Any] = {} if config.use_cache else {"use_cache": True}
-        overrides |= {"cache_implementation": None} if config.cache_implementation else {}
+
+        overrides: dict[str, Any] = {}  # So that `generate` uses the cache object among the turn's inputs.
+        if not generation_config.use_cache:
+            overrides["use_cache"] = True
+        if generation_config.cache_implementation:
+            overrides["cache_implementation"] = None
+        turn = self._begin(prompt, version, salt, system_tokens, boundaries, stream, title)
+        output = None
         try:
-            output = self._generate(**options | turn.inputs | overrides)
+            output = self._generate(**(options | turn.inputs | overrides))
         finally:
             turn.park(output)
         return output
+
+    def _warn_once(self, error: UsageError) -> None:
+        kind = re.sub(r"\d+", "", str(error))  # Messages that differ only in their numbers count as one.
+        if kind not in self._warned_of:
+            self._warned_of.add(kind)
+            log.warning("generating without the cache: %s", error)
 
     def restore(
         self,
@@ -112,43 +139,66 @@ class CachedModel:
         """
         prompt, version = self._admit(inputs, self._engine.model.generation_config)
         turn = self._begin(prompt, version, salt, system_tokens, boundaries, stream, title)
-        turn._watch.check_model = True
+        turn._watch.check_model = True  # The caller runs the model from here on, and may change it meanwhile.
         return turn
 
-    def _admit(self, inputs: Mapping[str, Any] | torch.Tensor, config: Any) -> tuple[Inputs, Version]:
+    def _admit(self, inputs: Mapping[str, Any] | torch.Tensor, generation_config: Any) -> tuple[Inputs, Version]:
         """Raises if this prompt, or the model as it is now, cannot be cached."""
         engine = self._engine
         version = engine.guard.current()
-        prompt = Inputs(engine.model, inputs, config, token_types_matter=self._probe.token_types_matter)
+        prompt = Inputs(engine.model, inputs, generation_config, token_types_matter=self._probe.token_types_matter)
         if prompt.length > engine.stable_length:
             raise UsageError(
                 f"past {engine.stable_length} tokens, this model's dynamic or longrope RoPE makes a token's KV depend "
                 f"on what follows it, and the prompt has {prompt.length}"
             )
-        # A hook that is new, or has changed something before, may have to act on the tokens that would be restored.
-        if not self._tried_hooks.issuperset(counts := version.hooks.counts()) or any(counts.values()):
-            self._probe.run_once()
-            if fault := Hooks.changed_since(counts):
-                raise UsageError(fault)
-            self._tried_hooks = set(counts)
+        self._require_harmless_hooks(version.hooks)
         return prompt, version
 
+    def _require_harmless_hooks(self, hooks: Hooks) -> None:
+        """A hook does not run for restored tokens, so it must not change anything.
+
+        If one is new, or has changed something before, the model is run once to see what it does now.
+        """
+        changes = hooks.counts()
+        if self._tried_hooks.issuperset(changes) and not any(changes.values()):
+            return
+        self._probe.run_once()
+        fault = Hooks.changed_since(changes)
+        if fault:
+            raise UsageError(fault)
+        self._tried_hooks = set(changes)
+
+    def _cache_for(self, identity: Identity) -> TieredCache:
+        if identity not in self._caches:
+            layout = self._codec.layout
+            self._caches[identity] = TieredCache(self._config, identity, layout, _backend=self.cache._backend)
+        return self._caches[identity]
+
     def _begin(
-        self, prompt: Inputs, version: Version, salt: Salt, system_tokens: int, boundaries: Iterable[int], stream: bool,
+        self,
+        prompt: Inputs,
+        version: Version,
+        salt: Salt,
+        system_tokens: int,
+        boundaries: Iterable[int],
+        stream: bool,
         title: str | None,
-    ) -> Turn:  # fmt: skip
-        if version.identity not in self._caches:
-            self._caches[version.identity] = TieredCache(
-                self._config, version.identity, self._codec.layout, _backend=self.cache._backend
-            )
-        cache = self._caches[version.identity]
+    ) -> Turn:
+        """Restore, and for a model with a state, prefill from one checkpoint to the next."""
+
+        @functools.cache
+        def title_when_parked() -> str | None:
+            return self._titles.of(prompt.tokens) if title is None else title
+
+        cache = self._cache_for(version.identity)
         with torch.no_grad(), ExitStack() as on_failure:
             turn = on_failure.enter_context(Turn(self._engine, version, cache, prompt, salt, stream))
-            turn._title = functools.cache(lambda: self._titles.of(prompt.tokens) if title is None else title)
+            turn._title = title_when_parked
             stops = []
             if self._codec.layout.per_state:
                 wanted = [system_tokens, *boundaries]
-                stops = checkpoints.stops(cache, prompt, turn.restored.tokens, wanted, self._opening)
+                stops = checkpoints.stops(cache, prompt, turn.restored.tokens, wanted, self._generation_prompt)
             turn._prefill(stops, system_tokens)
             on_failure.pop_all()
         return turn
