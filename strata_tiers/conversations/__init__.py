@@ -20,7 +20,7 @@ begin alike share their first chunks. A chunk's *reach* is the position up to wh
 Where to read:
 
     a restore         restoring.py, which calls resolving.py and then delivering.py; by_layer.py
-    a park            parking.py, which calls admission.py and then inserting.py; sources.py, stand_ins.py
+    a park            parking.py, which calls admission.py and then inserting.py; sources.py, covers.py
     finding a prefix  index.py, and children.py where many conversations branch
     states            checkpoints.py takes and thins them; dead_branches.py and survey.py thin other branches
     a live sequence   live.py; live_blocks.py, block_table.py, selection.py, and plan.py for CUDA graphs

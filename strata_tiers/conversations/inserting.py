@@ -10,7 +10,7 @@ The cached entry need not be the new one. Say chunks have 4 tokens, `abcd ef` is
 
     park `abcd ef`      both keys are in the tree already, and those *twins* are used
     park `abcd efgh i`  `efgh` and `i` are new, and `efgh` replaces the tail `ef` and takes over its states
-    park `abcd e`       `ef` stands in for the tail `e`, which is not stored (stand_ins.py)
+    park `abcd e`       `ef` covers the tail `e`, which is not stored (covers.py)
 
 `name` and `place` run for each block of a park, so they are closures that call as little as they can.
 """
@@ -26,7 +26,7 @@ from ..blocks.insertion import Insertion
 from ..blocks.keys import CHUNK, SIDE, STATE, chunk_key, side_key, state_key
 from ..blocks.moves import Move
 from ..transfer.devices import Arrays
-from . import stand_ins
+from . import covers
 from .children import attachments, near
 from .context import Context
 from .geometry import Rows
@@ -62,7 +62,7 @@ class Inserter:
         self.sides = sides
         self.pieces: list[Entry] = []  # Of the state.
         self.branch: Entry | None = None  # The first new chunk that has siblings.
-        # The key of the chunk that was named last. Where a longer chunk stands in for the tail, this is still the
+        # The key of the chunk that was named last. Where a longer chunk covers the tail, this is still the
         # tail's key. The state's and the last side's keys derive from it, so they hold whichever chunk carries them.
         self._end_key = path[-1].key if path else root.key
 
@@ -81,7 +81,7 @@ class Inserter:
         prompt = self._prompt
         path = self.path
         starts = iter(range(len(path) * rows.tokens, self.tokens, rows.tokens))
-        longer_chunks = stand_ins.for_tail(self._context, prompt, self.tokens, self._root, path, self._thread)
+        longer_chunks = covers.for_tail(self._context, prompt, self.tokens, self._root, path, self._thread)
         flags = PARTIAL if self._geometry.per_state else 0  # Such a model's rows are useless with no state after them.
 
         def name(entry: Entry) -> None:
@@ -149,7 +149,7 @@ class Inserter:
         del sides[self.tokens // rows.tokens :]  # Fewer chunks may have fitted than these were known for.
         previous_key = sides[-1].key if sides else NO_KEY
         starts = iter(range(len(sides) * rows.tokens, self.tokens, rows.tokens))
-        longer_sides = stand_ins.for_last_side(self._context, rows, self.tokens, self.path[-1])
+        longer_sides = covers.for_last_side(self._context, rows, self.tokens, self.path[-1])
 
         def name(entry: Entry) -> None:
             nonlocal previous_key

@@ -1,7 +1,7 @@
 """Finds stored entries that make it needless to store a park's short last chunk, or its short last side.
 
 Say `abcd efgh` is stored, and `abcd ef` is parked. If the first two rows of `efgh` are the very bytes of the tail `ef`,
-then `efgh` *stands in* for that tail. The candidates are found by their tokens, and confirmed by a digest of their
+then `efgh` *covers* that tail. The candidates are found by their tokens, and confirmed by a digest of their
 first rows. The opposite case, in which a new chunk replaces a stored tail, is in inserting.py.
 """
 
@@ -20,13 +20,13 @@ from .geometry import Rows
 from .index import Agreement, signatures_of
 from .prompt import Prompt
 
-# Longer entries, by the digest that a short one must have for them to stand in for it.
-StandIns = dict[bytes, list[Entry]]
+# Longer entries, by the digest that a short one must have for them to cover it.
+Covers = dict[bytes, list[Entry]]
 
 
 def for_tail(
     context: Context, prompt: Prompt, tokens: int, root: Entry, path: Sequence[Entry], thread: ThreadId | None
-) -> StandIns:
+) -> Covers:
     """For the tail that ends at `tokens`. `path` has the first chunks of the park, as far as they are known."""
     rows = context.geometry.chunk
     if tokens % rows.tokens == 0:
@@ -38,7 +38,7 @@ def for_tail(
     return _by_digest(context, chunks, rows, tokens)
 
 
-def for_last_side(context: Context, rows: Rows, tokens: int, last_chunk: Entry) -> StandIns:
+def for_last_side(context: Context, rows: Rows, tokens: int, last_chunk: Entry) -> Covers:
     """For the short side that ends at `tokens`, which is in `last_chunk`."""
     if tokens % rows.tokens == 0:
         return {}
@@ -75,15 +75,15 @@ def _chunks_past(context: Context, prompt: Prompt, tokens: int, root: Entry, pat
     agreements.sort(key=lambda agreement: -agreement.chunk.parked_at)
     if context.geometry.per_state:
         return going_past(agreements)[:NEWEST]
-    # Standing in makes a chunk the most recently parked for its whole length. With no states to decide between
+    # Covering a tail makes a chunk the most recently parked for its whole length. With no states to decide between
     # equally long matches, that could change which one wins. So only the most recent chunk is considered.
     return going_past(agreements[:1])
 
 
-def _by_digest(context: Context, entries: Sequence[Entry], rows: Rows, tokens: int) -> StandIns:
+def _by_digest(context: Context, entries: Sequence[Entry], rows: Rows, tokens: int) -> Covers:
     """Bring the entries into RAM, and hash the rows of each up to the position `tokens`."""
     start = tokens - tokens % rows.tokens
-    found: StandIns = {}
+    found: Covers = {}
 
     def hash_first_rows(moves: list[Move]) -> None:
         for move in moves:
