@@ -14,7 +14,7 @@ from strata_tiers import Config, Identity, Media
 from strata_tiers.backend import Backend
 from strata_tiers.blocks.keys import ROOT, derive
 from strata_tiers.tiers.catalog import FORMAT_VERSION
-from strata_tiers.upkeep.inventory import Snapshot
+from strata_tiers.upkeep.directory import DirectorySnapshot
 
 from .support.disks import FailingDisk
 from .support.engine import ATTENTION, BLOCK, EVERYTHING, Engine, stepped
@@ -84,7 +84,7 @@ def test_a_directory_of_each_version_opens_whole(start, directory, version):
     assert hybrid.restore([*IDS, 0], media=IMAGE, salt="tenant").missing == {}
     assert hybrid.park(IDS, media=IMAGE, salt="tenant").usage.written_bytes == 0
     assert start(ATTENTION, **SETTINGS).reach(IDS) == 30
-    assert Snapshot(directory).damaged(lambda size: None) == []
+    assert DirectorySnapshot(directory).damaged(lambda size: None) == []
 
 
 def test_version_2_has_titles_identities_and_counters(run, directory):

@@ -9,7 +9,7 @@ from ..errors import StrataError
 from ..remote.client.faults import RemoteError
 from ..remote.client.requests import Requests
 from ..remote.objects import TOP
-from ..upkeep.bucket_snapshot import connected
+from ..upkeep.bucket import connected
 from .common import Report
 
 _SECONDS = 15.0

@@ -15,16 +15,14 @@ import click
 from tabulate import tabulate
 from tqdm import tqdm
 
-from ..blocks.tree import PrefixTree
 from ..config import Config
 from ..config.flags import beside
 from ..config.text import printable
 from ..config.urls import checked_url, is_url
-from ..upkeep.bucket_snapshot import BucketSnapshot, connected
-from ..upkeep.inventory import Snapshot
+from ..upkeep.bucket import BucketPlace, connected
+from ..upkeep.directory import DirectoryPlace
 
 Report = dict[str, Any]
-Place = Path | BucketSnapshot
 PATH = click.Path(path_type=Path)
 
 
@@ -50,7 +48,7 @@ def reporting(function: Callable[..., Report]) -> Callable[..., int]:
 def directory_option(function: Callable[..., Any]) -> Callable[..., Any]:
     """The directory comes first among the arguments, as `--cache-dir` as in `chat`, or from a config.
 
-    A bucket's URL can stand in its place. The command then gets that bucket's snapshot.
+    A bucket's URL can stand in its place. The command gets either as `place`.
     """
     takes_ids = "ids" in function.__annotations__
 
@@ -71,9 +69,9 @@ def directory_option(function: Callable[..., Any]) -> Callable[..., Any]:
         elif words:
             raise click.UsageError(f"Got an unexpected argument: {words[0]}")
         if not is_url(str(directory)):
-            return function(place=Path(directory).expanduser().absolute(), **arguments)
+            return function(place=DirectoryPlace(Path(directory).expanduser().absolute()), **arguments)
         with connected(checked_url(directory)) as requests:
-            return function(place=BucketSnapshot(requests), **arguments)
+            return function(place=BucketPlace(requests), **arguments)
 
     return command
 
@@ -92,10 +90,6 @@ def server_url(text: str, option: str) -> str:
             return url
     # The text is not quoted, because it may have a password in it.
     raise click.BadParameter("it is not an address such as http://127.0.0.1:8080", param_hint=option)
-
-
-def tree_of(place: Place) -> PrefixTree:
-    return Snapshot(place).tree if isinstance(place, Path) else place.tree
 
 
 def configured_directory(path: Path) -> Path | str | None:

@@ -7,7 +7,6 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
-from pathlib import Path
 
 import click
 import humanfriendly
@@ -17,11 +16,13 @@ from ..config.urls import checked_url
 from ..errors import StorageError, StrataError
 from ..remote.directory_note import bucket_of
 from ..tiers.directory import REMOTE
-from ..upkeep import bucket as bucket_upkeep
-from ..upkeep import removal as upkeep
-from ..upkeep.bucket_snapshot import BucketSnapshot, connected
-from ..upkeep.inventory import Snapshot
-from .common import Place, Report, byte_bar, directory_option, reporting, some_of
+from ..upkeep.bucket import BucketPlace, connected
+from ..upkeep.bucket.deleting import Copies
+from ..upkeep.directory import DirectoryPlace, UnreadableCatalog
+from ..upkeep.erasing import Erasing
+from ..upkeep.place import Place, Removal, Removed
+from ..upkeep.pruning import DropKeys, Pruning
+from .common import Report, byte_bar, directory_option, reporting, some_of
 
 _MONTH_S = 30 * 86_400
 _identity_option = click.option("--identity", help="Only this identity of a model, as in `stats`.")
@@ -35,48 +36,48 @@ _dry_run_option = click.option("--dry-run", is_flag=True, help="Only say what wo
 def verify(place: Place, repair: bool) -> Report:
     """Read every block and check it. Exits with 1 if damage is left."""
     try:
-        snapshot = Snapshot(place) if isinstance(place, Path) else place
-    except StorageError:
-        if not repair or not isinstance(place, Path):
+        snapshot = place.snapshot()
+    except UnreadableCatalog:
+        if not repair:
             raise
-        upkeep.apply(place, upkeep.drop_keys([]))
+        place.apply(DropKeys())
         print("The catalog was damaged or missing. The cache is now empty.")
         return {"checked_bytes": 0, "damaged_entries": 0, "damaged_rows": 0, "damaged_catalog": True, "repaired": True}
     total = sum(entry.size for entry in snapshot.tree.entries.values())
     with byte_bar("verifying", total) as bar:
         damaged = snapshot.damaged(bar.update)
-    found, rows = bool(damaged or snapshot.broken_rows), "catalog rows" if isinstance(place, Path) else "index objects"
+    rows = "index objects" if place.url else "catalog rows"
     print(f"Checked {format_size(total)}: {len(damaged)} damaged entries, {snapshot.broken_rows} damaged {rows}.")
-    repaired = found and repair and not _remove(place, upkeep.drop_keys(damaged)).in_use
+    has_damage = bool(damaged or snapshot.broken_rows)
+    repaired = False
+    if has_damage and repair:
+        repaired = not _remove(place, DropKeys(damaged)).in_use
     return {
         "checked_bytes": total,
         "damaged_entries": len(damaged),
         "damaged_rows": snapshot.broken_rows,
         "damaged_catalog": False,
         "repaired": repaired,
-        "exit_code": int(found and not repaired),
+        "exit_code": int(has_damage and not repaired),
     }
 
 
-def _remove_from_bucket(snapshot: BucketSnapshot, removal: upkeep.Removal, dry_run: bool) -> upkeep.Removed:
-    removed, url = bucket_upkeep.apply(snapshot, removal, dry_run=dry_run), snapshot.requests.bucket.url
-    size, left = format_size(removed.bytes), format_size(removed.directory_bytes)
-    print(f"Would remove {size} from {url}." if dry_run else f"Removed {size} from {url}, which now holds {left}.")
+def _remove(place: Place, removal: Removal, *, wipe: bool = False, dry_run: bool = False) -> Removed:
+    with byte_bar("compacting") as bar:
+        removed = place.apply(removal, wipe=wipe, dry_run=dry_run, progress=bar.update)
+    _print_removed(removed, place.url, dry_run)
     return removed
 
 
-def _remove(place: Place, removal: upkeep.Removal, *, wipe: bool = False, dry_run: bool = False) -> upkeep.Removed:
-    if not isinstance(place, Path):
-        return _remove_from_bucket(place, removal, dry_run)
-    if dry_run:
-        print(f"Would remove {format_size((removed := upkeep.preview(place, removal)).bytes)}.")
-        return removed
-    with byte_bar("compacting") as bar:
-        removed = upkeep.apply(place, removal, wipe=wipe, progress=bar.update)
-    print(f"Removed {format_size(removed.bytes)}. The directory now takes {format_size(removed.directory_bytes)}.")
+def _print_removed(removed: Removed, url: str | None, dry_run: bool) -> None:
+    size = format_size(removed.bytes)
+    left = format_size(removed.directory_bytes)
+    if url:
+        print(f"Would remove {size} from {url}." if dry_run else f"Removed {size} from {url}, which now holds {left}.")
+    else:
+        print(f"Would remove {size}." if dry_run else f"Removed {size}. The directory now takes {left}.")
     if removed.in_use:
         print(f"{removed.in_use} entries stay, because a running engine is using them.")
-    return removed
 
 
 def _seconds(text: str) -> float:
@@ -114,7 +115,7 @@ def prune(
         raise click.UsageError("Give --max-size, --older-than, --model or --identity.")
     most_bytes = None if max_size is None else parse_size(max_size, "--max-size")
     used_before_ns = None if older_than is None else time.time_ns() - int(_seconds(older_than) * 1e9)
-    removal = upkeep.pruning(most_bytes, used_before_ns, model, identity)
+    removal = Pruning(most_bytes, used_before_ns, model, identity)
     return asdict(_remove(place, removal, dry_run=dry_run)) | {"dry_run": dry_run}
 
 
@@ -136,17 +137,18 @@ def rm(
     """
     if not (ids or model is not None or identity is not None or everything):
         raise click.UsageError("Give ids from `ls`, --model, --identity or --all.")
-    removed = _remove(place, removal := upkeep.Removing(ids, model, everything, identity), wipe=True, dry_run=dry_run)
+    removal = Erasing(ids, model=model, identity=identity, everything=everything)
+    removed = _remove(place, removal, wipe=True, dry_run=dry_run)
     report = asdict(removed)
-    if isinstance(place, Path) and removal.gone and (url := bucket_of(place)):
+    if isinstance(place, DirectoryPlace) and removal.erased.ends and (url := bucket_of(place.path)):
         try:
             with connected(checked_url(url)) as requests:
-                copies = bucket_upkeep.counterparts(removal.gone)
-                report["remote_bytes"] = _remove_from_bucket(BucketSnapshot(requests), copies, dry_run).bytes
+                copies = Copies(removal.erased)
+                report["remote_bytes"] = _remove(BucketPlace(requests), copies, dry_run=dry_run).bytes
         except StrataError as error:
             raise StorageError(
                 f"the bucket still has its copy: {error}. Run `ls` and `rm` on its URL later. "
-                f"If it is no longer in use, delete {place / REMOTE}"
+                f"If it is no longer in use, delete {place.path / REMOTE}"
             ) from None
     for each in removal.shared:
         if each.tokens:

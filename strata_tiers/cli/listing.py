@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from datetime import datetime
-from pathlib import Path
 
 import click
 
@@ -15,13 +14,10 @@ from ..blocks.keys import model_of
 from ..blocks.tree import PrefixTree
 from ..config.sizes import format_size
 from ..config.text import ago
-from ..remote import objects
 from ..tiers import history
-from ..tiers.directory import bytes_used
 from ..upkeep.inventory import (
     Conversation,
-    Snapshot,
-    Thread,
+    ThreadSummary,
     conversations,
     differences,
     entries_of,
@@ -30,7 +26,8 @@ from ..upkeep.inventory import (
     sharing,
     states_of,
 )
-from .common import Place, Report, directory_option, print_table, reporting, some_of, tree_of
+from ..upkeep.place import Place
+from .common import Report, directory_option, print_table, reporting, some_of
 
 _TITLE_COLUMNS, _SHOWN_FACTS, _SHOWN_DAYS = 48, 3, 7
 
@@ -54,11 +51,11 @@ def _shortened(title: str) -> str:
     return title if len(title) <= _TITLE_COLUMNS else title[: _TITLE_COLUMNS - 3] + "..."
 
 
-def _lines_of(conversation: Conversation) -> list[Conversation | Thread]:
+def _lines_of(conversation: Conversation) -> list[Conversation | ThreadSummary]:
     return [conversation, *conversation.threads]
 
 
-def _in_brief(thread: Thread) -> str:
+def _in_brief(thread: ThreadSummary) -> str:
     return f"{thread.tokens:,} tokens, {format_size(thread.bytes)}: {_shortened(thread.title) or 'no title'}"
 
 
@@ -67,14 +64,14 @@ def _in_brief(thread: Thread) -> str:
 @directory_option
 def ls(place: Place) -> Report:
     """List the conversations, the most recently used first. A session's other threads are under its row."""
-    listed = conversations(tree := tree_of(place))
+    listed = conversations(tree := place.snapshot().tree)
     facts = differences(tree, listed)
     identities = {(line.model, line.identity) for each in listed for line in _lines_of(each)}
     variants = Counter(model for model, _ in identities)
     rows: list[Sequence[object]] = [("ID", "TOKENS", "STATES", "SIZE", "LAST USED", "MODEL", "TITLE")]
     for each in listed:
         for line in _lines_of(each):
-            name = f"- {line.kind}" if isinstance(line, Thread) else line.id
+            name = f"- {line.kind}" if isinstance(line, ThreadSummary) else line.id
             model = line.model
             if variants[model] > 1:
                 model += f" ({_variant(line.identity, facts[line.identity])})"
@@ -91,7 +88,7 @@ def show(place: Place, ids: Sequence[str]) -> Report:
     """Show a conversation's checkpoints, what it shares, and its age."""
     if len(ids) != 1:
         raise click.UsageError("Give one id from `ls`.")
-    listed = conversations(tree := tree_of(place))
+    listed = conversations(tree := place.snapshot().tree)
     one = find(listed, ids[0])
     entries, shared, facts = entries_of(one.ends), sharing(one, listed), differences(tree, listed)[one.identity]
     own = entries - entries_of(end for other in listed if other is not one for end in other.ends)
@@ -144,21 +141,13 @@ def _history(counters: Counter[str], block_bytes: int) -> Report:
 @directory_option
 def stats(place: Place) -> Report:
     """Show what a directory or a bucket holds, each model's share, and what the cache has saved so far."""
-    if not isinstance(place, Path):
-        unnamed = sum(place.listed[name].size for name in place.unnamed())
-        sizes = {"objects": len(place.listed), "stored_bytes": place.stored_bytes, "unnamed_bytes": unnamed}
-        return _contents(place.tree, objects.FORMAT_VERSION, sizes)
-    snapshot = Snapshot(place)
-    tree, header = snapshot.tree, snapshot.header
-    sizes = {
-        "block_bytes": header.block_bytes,
-        "quota_bytes": header.quota_bytes,
-        "directory_bytes": bytes_used(place),
-        "used_bytes": tree.blocks * header.block_bytes,
-    }
-    report = _contents(tree, snapshot.version, sizes)
-    print()
-    return report | _history(snapshot.counters, header.block_bytes)
+    snapshot = place.snapshot()
+    totals = snapshot.totals()
+    report = _contents(snapshot.tree, snapshot.format_version, totals)
+    if snapshot.counters is not None:
+        print()
+        report |= _history(snapshot.counters, totals["block_bytes"])
+    return report
 
 
 def _contents(tree: PrefixTree, version: int, totals: Report) -> Report:

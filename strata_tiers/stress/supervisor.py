@@ -19,8 +19,8 @@ from ..blocks import invariants
 from ..blocks.manager import BlockManager
 from ..tiers.directory import bytes_used
 from ..transfer.machine import Machine
-from ..upkeep import removal as upkeep
-from ..upkeep.inventory import Snapshot
+from ..upkeep.directory import DirectoryPlace, DirectorySnapshot
+from ..upkeep.erasing import Erasing
 from .devices import STAND_IN, cuda_devices
 from .plan import Plan
 
@@ -175,11 +175,11 @@ class Run:
             invariants.check(manager)
         finally:
             manager.close()
-        snapshot = Snapshot(self._path)
+        snapshot = DirectorySnapshot(self._path)
         if (damaged := len(snapshot.damaged(lambda size: None))) or snapshot.broken_rows:
             self.failures.append(f"{damaged} entries and {snapshot.broken_rows} catalog rows are damaged")
 
     def _give_back(self) -> None:
-        upkeep.apply(self._path, upkeep.Removing([], None, everything=True))
+        DirectoryPlace(self._path).apply(Erasing(everything=True))
         if leaked := [path.name for path in self._path.iterdir() if path.suffix in (".slab", ".holds", ".alive")]:
             self.failures.append(f"files are left after everything was removed: {leaked}")

@@ -6,7 +6,7 @@ chat under the same system prompt has the same shape, so only their content tell
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 from ..blocks.entry import Entry
@@ -24,6 +24,17 @@ def is_link(entry: Entry) -> bool:
 
 def links_of(entry: Entry) -> list[Entry]:
     return [child for child in entry.children if is_link(child)]
+
+
+def links_to(ends: Iterable[Entry]) -> set[Entry]:
+    """The ends themselves, and all that leads to them, with the roots."""
+    links: set[Entry] = set()
+    for end in ends:
+        for link in end.lineage():
+            if link in links:
+                break
+            links.add(link)
+    return links
 
 
 def root_of(entry: Entry) -> Entry:

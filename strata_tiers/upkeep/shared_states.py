@@ -7,25 +7,22 @@ to another chat's. Equal tokens can have other bytes, so it moves only to rows f
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 
 import xxhash
 
 from ..blocks.descriptions import RowSize, unpack_row_sizes
 from ..blocks.entry import Entry
 from ..blocks.keys import STATE, chunk_key, state_key
-from ..blocks.tree import PrefixTree
 from ..conversations.prompt import TOKEN_BYTES, equal_tokens, media_before
-from ..remote.objects import Object
 from .branches import links_of, root_of
-
-Read = Callable[[Entry], Object | None]  # An entry's record and bytes, or None if they cannot be had intact.
+from .place import EntryContent, StoredTree
 
 # Each try reads a chunk, while engines wait for the catalog. Chats that resumed from a state all have its rows.
 _MOST_TRIES = 8
 
 
-def hand_over(tree: PrefixTree, chunk: Entry, staying: Container[Entry], read: Read) -> None:
+def hand_over(stored: StoredTree, chunk: Entry, staying: Container[Entry]) -> None:
     """Move each of a chunk's states that a staying sibling can resume from to such a sibling."""
     states = [child for child in chunk.children if child.kind == STATE]
     if not states or not chunk.parent:
@@ -38,17 +35,17 @@ def hand_over(tree: PrefixTree, chunk: Entry, staying: Container[Entry], read: R
     reaches = {other: start + equal_tokens(chunk.token_ids, 0, other.token_ids) for other in siblings}
     for state in states:
         heirs = [other for other in siblings if reaches[other] >= state.position]
-        first_piece = read(state) if heirs else None
+        first_piece = stored.read(state) if heirs else None
         if not first_piece:
             continue
         for heir in heirs[:_MOST_TRIES]:
-            if (rows := read(heir)) and _follows_from(first_piece, rows, row_sizes):
-                tree.reparent(state, heir)
-                tree.changed.add(state)
+            if (rows := stored.read(heir)) and _follows_from(first_piece, rows, row_sizes):
+                stored.tree.reparent(state, heir)
+                stored.tree.changed.add(state)
                 break
 
 
-def _follows_from(first_piece: Object, chunk: Object, row_sizes: Sequence[RowSize]) -> bool:
+def _follows_from(first_piece: EntryContent, chunk: EntryContent, row_sizes: Sequence[RowSize]) -> bool:
     """Whether a state was taken after exactly the rows that this chunk has up to the state's position."""
     record, position = chunk.record, first_piece.record.position
     stored_tokens = len(record.token_ids) // TOKEN_BYTES

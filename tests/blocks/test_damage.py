@@ -23,7 +23,8 @@ from strata_tiers.tiers.directory import CATALOG, SET_ASIDE, slab_path
 from strata_tiers.tiers.slabs import split
 from strata_tiers.transfer import portable
 from strata_tiers.transfer.machine import Machine
-from strata_tiers.upkeep import removal as upkeep
+from strata_tiers.upkeep.directory import DirectoryPlace
+from strata_tiers.upkeep.pruning import DropKeys
 
 from ..support.disks import GatedDisk, flip, overwrite
 from ..support.engine import BLOCK, CHUNK, EVERYTHING, HYBRID, Engine, stepped, tokens
@@ -313,6 +314,6 @@ def test_a_block_that_another_process_moved_is_not_taken_for_damage(start, direc
         engine.park(ids).wait()
     engine.cache.drop(tokens(1, 1))
     stale = [Move(entry) for entry in engine.shared.tree.entries.values() if entry.size]
-    upkeep.apply(directory, upkeep.drop_keys([]))
+    DirectoryPlace(directory).apply(DropKeys())
     assert {outcome for _, outcome in engine.manager.load(stale, Load()).failed} == {Outcome.MISS}
     assert (engine.reach(IDS), engine.stats().disk.refusals) == (len(IDS), {})

@@ -13,7 +13,7 @@ import pytest
 
 from strata_tiers import UsageError
 from strata_tiers.tiers.directory import bytes_used
-from strata_tiers.upkeep.inventory import Snapshot
+from strata_tiers.upkeep.directory import DirectorySnapshot
 
 from ..support.engine import ATTENTION, BLOCK, CHUNK, EVERYTHING, HYBRID, Engine, tokens
 
@@ -65,7 +65,7 @@ def test_a_writer_killed_before_its_commit_leaves_no_reservation(start, director
     )
     with python(code, directory) as writer:
         assert writer.wait() == 9
-    assert len(Snapshot(directory).tree.entries) == 11
+    assert len(DirectorySnapshot(directory).tree.entries) == 11
     engine = start(disk=70 * BLOCK)
     engine.park(tokens(37 * CHUNK, 2)).wait()  # Exactly what is left, and none of it may land on the first.
     assert [engine.reach(tokens(count * CHUNK, seed)) for count, seed in [(10, 0), (20, 1), (37, 2)]] == [160, 0, 592]
@@ -101,7 +101,7 @@ def test_kill_9_loses_nothing_acknowledged(directory):
             seeds = [int(word) for word in (first + pipe.read()).split()][-5:]  # Older ones may have been evicted.
         with Engine(directory, HYBRID, disk=120 * BLOCK) as engine:
             assert [engine.reach(tokens(70, seed)) for seed in seeds] == [70] * len(seeds)
-            assert Snapshot(directory).damaged(lambda size: None) == []
+            assert DirectorySnapshot(directory).damaged(lambda size: None) == []
             engine.come_to_rest()
             engine.check()
         assert bytes_used(directory) <= 120 * BLOCK

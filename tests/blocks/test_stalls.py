@@ -98,7 +98,7 @@ def test_listing_holds_no_lock_while_it_works(start, run, directory, monkeypatch
     def park(*arguments):
         returns(engine.park(tokens(50, 1)).wait)
 
-    monkeypatch.setattr("strata_tiers.upkeep.inventory.plant", park)
+    monkeypatch.setattr("strata_tiers.upkeep.directory.plant", park)
     run("ls", directory)
     assert start().reach(tokens(50, 1)) == 50
 

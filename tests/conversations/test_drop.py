@@ -3,7 +3,7 @@
 import pytest
 
 from strata_tiers import StorageError
-from strata_tiers.upkeep.inventory import Snapshot
+from strata_tiers.upkeep.directory import DirectorySnapshot
 
 from ..support.disks import FailingDisk
 from ..support.engine import BLOCK, CHUNK, stepped, tokens
@@ -17,7 +17,7 @@ def test_it_is_gone_everywhere_when_drop_returns(start, directory, save):
     engine.park(IDS).wait()
     assert other.reach(IDS) == len(IDS)  # It now has them in RAM.
     assert engine.cache.drop(IDS[: 10 * CHUNK + 1]) == 30 * BLOCK
-    assert Snapshot(directory).tree.blocks == 10
+    assert DirectorySnapshot(directory).tree.blocks == 10
     assert engine.reach(IDS) == other.reach(IDS) == 10 * CHUNK
 
 

@@ -10,8 +10,8 @@ import pytest
 from strata_tiers import StorageError
 from strata_tiers.tiers.directory import bytes_used
 from strata_tiers.transfer.machine import Machine
-from strata_tiers.upkeep import removal as upkeep
-from strata_tiers.upkeep.inventory import Snapshot
+from strata_tiers.upkeep.directory import DirectoryPlace, DirectorySnapshot
+from strata_tiers.upkeep.erasing import Erasing
 
 from ..support.disks import FailingDisk, PowerCutDisk
 from ..support.engine import BLOCK, CHUNK, HYBRID, Engine, stepped, tokens
@@ -46,7 +46,9 @@ def workload(directory, disk, promised, seed=0):
 
 def assert_recovers(directory, promised):
     with Engine(directory, HYBRID, machine=stepped(), disk="auto") as engine:
-        assert Snapshot(directory).damaged(lambda size: None) == [], "the catalog names blocks that were not synced"
+        assert DirectorySnapshot(directory).damaged() == [], (
+            "the catalog names blocks that were not synced"
+        )
         assert [engine.reach(ids) for ids in promised] == [len(ids) for ids in promised]
         engine.come_to_rest()
         engine.check()
@@ -145,5 +147,5 @@ def test_a_really_full_file_system(small_file_system):
         parked.wait()
     with Engine(directory, disk="16MiB") as engine:
         assert engine.reach(tokens(400, 100)) == 400
-    upkeep.apply(directory, upkeep.Removing([], None, everything=True))
+    DirectoryPlace(directory).apply(Erasing(everything=True))
     assert bytes_used(directory) < 32 << 10

@@ -9,7 +9,7 @@ from strata_tiers.blocks.keys import STATE
 from strata_tiers.cache import Label
 from strata_tiers.remote.index import pages
 from strata_tiers.remote.index.encoding import unpack_page
-from strata_tiers.upkeep import bucket as bucket_upkeep
+from strata_tiers.upkeep.bucket import deleting
 
 from ..support.engine import CHUNK, EVERYTHING, HYBRID, tokens
 from ..support.machines import PAGE, machine, names, share, short_pages  # noqa: F401 - fixtures.
@@ -133,7 +133,7 @@ def test_prune_takes_the_oldest_and_only_what_is_ours(bucket, machine, run, monk
     assert report["directory_bytes"] == sum(bucket.sizes().values()) - len(b"a later format's") <= most
     assert [machine(HYBRID).reach(chat(seed)) for seed in (1, 2, 3)] == [0, 0, 300]
     assert litter in bucket.sizes()
-    monkeypatch.setattr(bucket_upkeep, "_UPLOAD_S", -60)
+    monkeypatch.setattr(deleting, "_UPLOAD_S", -60)
     run("prune", bucket.url, "--older-than", "0s")
     assert [each["path"] for each in bucket.store.list().collect()] == ["notes.txt", "strata-2/root"]
 

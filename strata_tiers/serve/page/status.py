@@ -25,7 +25,8 @@ from ...config.text import ago, printable
 from ...engines.servers.connection import Connection, EngineError
 from ...errors import StrataError
 from ...prometheus import CacheCollector
-from ...upkeep.inventory import Conversation, Snapshot, conversations
+from ...upkeep.directory import DirectorySnapshot
+from ...upkeep.inventory import Conversation, conversations
 from ..clients.keys import from_sign_in_box, owner_of
 from ..clients.reply import error_body
 from ..models import Models
@@ -104,7 +105,7 @@ class Status(Collector):
 
     def _conversations(self) -> list[Conversation]:
         with suppress(StrataError):  # The cache has logged what is wrong with its directory.
-            return conversations(Snapshot(self._directory).tree)
+            return conversations(DirectorySnapshot(self._directory).tree)
         return []
 
     def collect(self) -> Iterator[Metric]:

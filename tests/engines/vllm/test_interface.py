@@ -11,7 +11,7 @@ import pytest
 
 from bench.vllm_restart import MODEL
 from strata_tiers.tiers.directory import slab_files
-from strata_tiers.upkeep.inventory import Snapshot
+from strata_tiers.upkeep.directory import DirectorySnapshot
 from tests.support.disks import flip
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM: make test-vllm")
@@ -127,6 +127,6 @@ def test_a_restart_another_dtype_and_a_flipped_bit(directory):
         assert request.load() == [0, 1, 2, 3, 4]
     with scheduler(directory, "float16") as request:
         assert request.load() == []
-    flip(slab_files(directory)[1], 4 * Snapshot(directory).header.block_bytes + 999)
+    flip(slab_files(directory)[1], 4 * DirectorySnapshot(directory).header.block_bytes + 999)
     with scheduler(directory) as request:
         assert request.load() == [0, 1, 2, 3]

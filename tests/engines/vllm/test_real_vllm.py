@@ -14,7 +14,8 @@ import pytest
 from bench.vllm_restart import MODEL, answer_then_die, environment, random_prompt, remove_shared_memory, transfer_config
 from strata_tiers.tiers.directory import bytes_used, slab_path
 from strata_tiers.tiers.slabs import split
-from strata_tiers.upkeep.inventory import Snapshot, conversations
+from strata_tiers.upkeep.directory import DirectorySnapshot
+from strata_tiers.upkeep.inventory import conversations
 from tests.support.disks import flip
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM: make test-vllm")
@@ -27,7 +28,7 @@ VLLM_COMMAND = (
 
 
 def flip_a_bit(directory, position):
-    snapshot = Snapshot(directory)
+    snapshot = DirectorySnapshot(directory)
     (entry,) = (each for each in snapshot.tree.entries.values() if each.position == position)
     slab, index = split(entry.record.slots[0])
     flip(slab_path(directory, slab), index * snapshot.header.block_bytes + 999)
@@ -42,11 +43,11 @@ def test_a_kill_a_flipped_bit_and_a_small_quota(directory):
     assert (restored["cached"], restored["logprobs"]) == (640, in_memory["logprobs"])
 
     flip_a_bit(directory, 384)
-    quota = 7 * Snapshot(directory).header.block_bytes + (1 << 20)
+    quota = 7 * DirectorySnapshot(directory).header.block_bytes + (1 << 20)
     damaged, _ = answer_then_die(MODEL, directory, [prompt, other], disk=quota)
     assert (damaged["cached"], damaged["logprobs"]) == (256, partial["logprobs"])
     assert bytes_used(directory) <= quota
-    assert sorted(each.tokens for each in conversations(Snapshot(directory).tree)) == [256, 640]
+    assert sorted(each.tokens for each in conversations(DirectorySnapshot(directory).tree)) == [256, 640]
 
 
 def test_a_conversation_continues_on_an_engine_with_an_empty_directory(bucket, tmp_path):
@@ -57,7 +58,7 @@ def test_a_conversation_continues_on_an_engine_with_an_empty_directory(bucket, t
     _, in_memory = answer("one", first, first)
     fetched, longer, again = answer("two", first, second, second)
     assert (fetched["cached"], fetched["logprobs"], longer["cached"]) == (640, in_memory["logprobs"], 640)
-    assert [each.tokens for each in conversations(Snapshot(tmp_path / "two").tree)] == [1024]
+    assert [each.tokens for each in conversations(DirectorySnapshot(tmp_path / "two").tree)] == [1024]
     (back,) = answer("one", second)
     assert (back["cached"], back["logprobs"]) == (1024, again["logprobs"])
 

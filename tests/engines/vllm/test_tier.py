@@ -17,7 +17,7 @@ from strata_tiers.engines import vllm as engine
 from strata_tiers.tiers.directory import bytes_used, slab_files
 from strata_tiers.tiers.ram import RamArena, memory_at
 from strata_tiers.transfer.machine import Machine
-from strata_tiers.upkeep.inventory import Snapshot
+from strata_tiers.upkeep.directory import DirectorySnapshot
 
 from ...support.disks import FailingDisk, GatedDisk, WatchedDisk, flip
 from ...support.engine import tokens
@@ -165,7 +165,7 @@ def test_what_one_engine_stores_another_loads(serve, directory):
     assert one.store(keys(0, 5))
     assert other.hits(keys(0, 6)) == [True] * 5 + [False]
     assert other.load(keys(0, 5)) == keys(0, 5)
-    assert Snapshot(directory).header.block_bytes == CHUNK_BYTES
+    assert DirectorySnapshot(directory).header.block_bytes == CHUNK_BYTES
 
 
 @pytest.mark.parametrize("block", [4096, 8192, 65536])

@@ -2,38 +2,30 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections import Counter, defaultdict
 
-from ..blocks.entry import KEPT, PARTIAL, Entry
-from ..blocks.keys import CHUNK, OPAQUE, ROOT, SIDE, STATE
-from ..blocks.policy import Lru
-from ..blocks.tree import PrefixTree
-from ..config import Config
-from ..conversations.prompt import TOKEN_BYTES
-from ..remote import objects
-from ..remote.client.bucket import Bucket, Stored
-from ..remote.client.requests import Requests
-from ..remote.index.access import read_pages
-from ..remote.index.pages import Branch, Page
-from ..remote.objects import DATA, HEADER_BYTES, INDEX, NAME, VALUES, Object, id_of, name_of
-from ..tiers.catalog import Record
+from ...blocks.entry import KEPT, PARTIAL, Entry
+from ...blocks.keys import CHUNK, OPAQUE, ROOT, SIDE, STATE
+from ...blocks.policy import Lru
+from ...blocks.tree import PrefixTree
+from ...conversations.prompt import TOKEN_BYTES
+from ...remote import objects
+from ...remote.client.bucket import Stored
+from ...remote.client.requests import Requests
+from ...remote.index.access import read_pages
+from ...remote.index.pages import Branch, Page
+from ...remote.objects import DATA, HEADER_BYTES, INDEX, NAME, VALUES, Object, id_of, name_of
+from ...tiers.catalog import Record
+from ..place import EntryContent, OnBytes, no_progress
 
 _AT_ONCE = 256
 
 
-@contextmanager
-def connected(url: str, *, may_create: bool = False) -> Iterator[Requests]:
-    bucket = Bucket(url, Config().remote_timeout_s, may_create=may_create)
-    try:
-        yield Requests(bucket)
-    finally:
-        bucket.close()
-
-
 class BucketSnapshot:
     """An entry's key is its id. Its blocks are single bytes: those of its objects, and its share of the index."""
+
+    format_version = objects.FORMAT_VERSION
+    counters: Counter[str] | None = None
 
     def __init__(self, requests: Requests) -> None:
         self.requests, self.tree = requests, PrefixTree(Lru())
@@ -50,14 +42,15 @@ class BucketSnapshot:
             root = self._plant_root(root_id)
             self._plant_pages(root, folders[INDEX])
             self._plant_values(root, folders[VALUES])
+        self.broken_rows = len(self.broken)
 
     @property
     def stored_bytes(self) -> int:
         return sum(each.size for each in self.listed.values())
 
-    @property
-    def broken_rows(self) -> int:
-        return len(self.broken)
+    def totals(self) -> dict[str, int]:
+        unnamed_bytes = sum(self.listed[name].size for name in self.unnamed())
+        return {"objects": len(self.listed), "stored_bytes": self.stored_bytes, "unnamed_bytes": unnamed_bytes}
 
     def unnamed(self) -> list[str]:
         """Objects that nothing leads to. An upload that is under way has such too."""
@@ -82,8 +75,9 @@ class BucketSnapshot:
             stored = None
         return None
 
-    def read_entry(self, entry: Entry) -> Object | None:
-        return self.read(self.names[entry][0])
+    def read_entry(self, entry: Entry) -> EntryContent | None:
+        found = self.read(self.names[entry][0])
+        return EntryContent(found.record, found.payload) if found else None
 
     def _plant_root(self, id: bytes) -> Entry:
         name = name_of(id, objects.ROOT)
@@ -166,7 +160,7 @@ class BucketSnapshot:
             self._stamp(entry := self._add(id_of(record.key), OPAQUE, parent, record.position, own), record.parked_at)
             self.tree.describe(entry, record.description)
 
-    def damaged(self, progress: Callable[[int], object]) -> list[bytes]:
+    def damaged(self, progress: OnBytes = no_progress) -> list[bytes]:
         """Read every object that is named, and return the keys of the entries that have a wrong or a missing one."""
         owners = {name: entry for entry, names in self.names.items() for name in names}
         failed: dict[bytes, None] = {}

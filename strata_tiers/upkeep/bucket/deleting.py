@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import time
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
 
-from ..blocks.entry import CACHED, KEPT, Entry
-from ..blocks.keys import STATE
-from ..blocks.tree import PrefixTree
-from ..conversations.index import state_chain
-from ..remote.index.access import change_page
-from ..remote.index.encoding import pack_page
-from ..remote.index.pages import Branch, ListedState, Page
-from ..remote.objects import Object, id_of
-from .branches import is_link, links_of, root_of
-from .bucket_snapshot import BucketSnapshot
-from .inventory import Conversation, conversations, is_state
-from .removal import Fits, Gone, Removal, Removed, remove_conversations
-from .shared_states import Read
+from ...blocks.entry import CACHED, KEPT, Entry
+from ...blocks.keys import STATE
+from ...blocks.tree import PrefixTree
+from ...conversations.index import state_chain
+from ...remote.index.access import change_page
+from ...remote.index.encoding import pack_page
+from ...remote.index.pages import Branch, ListedState, Page
+from ...remote.objects import Object, id_of
+from ..branches import is_link, links_of, root_of
+from ..erasing import Erased, remove_conversations
+from ..inventory import Conversation, conversations, is_state
+from ..place import Removal, Removed, StoredTree
+from .snapshot import BucketSnapshot
 
 # An object that nothing names may be part of an upload that is under way, until it is this old.
 _UPLOAD_S = 3600.0
@@ -92,7 +92,7 @@ def apply(snapshot: BucketSnapshot, removal: Removal, *, dry_run: bool = False) 
     tree, requests = snapshot.tree, snapshot.requests
     titles = {entry.description for entry in snapshot.names if entry.parent}
     parents = {entry: entry.parent for entry in snapshot.names if entry.kind == STATE}
-    removal(tree, lambda most_bytes: tree.blocks <= most_bytes, snapshot.read_entry)
+    removal.remove_from(StoredTree(tree, lambda most_bytes: tree.blocks <= most_bytes, snapshot.read_entry))
     titles -= {b"", *(entry.description for entry in tree.entries.values())}
     shared = _shared_states(snapshot)
     gone = [entry for entry in snapshot.names if entry.state not in CACHED and entry not in shared]
@@ -110,22 +110,26 @@ def apply(snapshot: BucketSnapshot, removal: Removal, *, dry_run: bool = False) 
     return Removed(len(sizes), freed, 0, snapshot.stored_bytes - freed * (not dry_run))
 
 
-def counterparts(gone: Gone) -> Removal:
+@dataclass(frozen=True)
+class Copies:
     """Removes the bucket's copies of conversations that were removed from a directory, at whatever turn those are."""
 
-    def remove(tree: PrefixTree, fits: Fits, read: Read) -> None:
-        listed = conversations(tree)
-        ids = _found_by_tokens(tree, listed, gone.ends)
-        sessions_by_root = {id_of(root.key): sessions for root, sessions in gone.sessions_by_root.items()}
+    erased: Erased
+
+    def remove_from(self, stored: StoredTree) -> None:
+        erased = self.erased
+        listed = conversations(stored.tree)
+        gone = [(each.session, end) for each in erased.listed for end in each.ends if end in erased.ends]
+        ids = _found_by_tokens(stored.tree, listed, [end for session, end in gone if not session])
+        sessions = {each.session for each in erased.named if each.session}
+        sessions_at_roots = {(session, id_of(root_of(end).key)) for session, end in gone if session}
         ends: set[Entry] = set()
         for each in listed:
-            if each.session in gone.sessions or (not each.session and each.id in ids):
+            if each.session in sessions or (not each.session and each.id in ids):
                 ends.update(each.ends)
             elif each.session:
-                ends.update(end for end in each.ends if each.session in sessions_by_root.get(root_of(end).key, ()))
-        remove_conversations(tree, listed, ends, read)
-
-    return remove
+                ends.update(end for end in each.ends if (each.session, root_of(end).key) in sessions_at_roots)
+        remove_conversations(stored, listed, ends)
 
 
 def _found_by_tokens(tree: PrefixTree, listed: Sequence[Conversation], ends: Sequence[Entry]) -> set[str]:

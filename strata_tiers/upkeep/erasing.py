@@ -1,0 +1,125 @@
+"""The removal of `rm`: whole conversations with their titles, back to where they share entries with others."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+from ..blocks.entry import CACHED, Entry
+from .branches import is_link, links_of, links_to, root_of, title_of
+from .inventory import Conversation, Sharing, conversations, find, roots_of, sharing
+from .place import StoredTree
+from .shared_states import hand_over
+
+
+@dataclass(frozen=True)
+class Erased:
+    """What `rm` took from a tree. Removed entries still know their parents and their tokens."""
+
+    named: Sequence[Conversation] = ()  # Those whose ids were given.
+    ends: Collection[Entry] = ()  # Of those, and of all that went with a whole model.
+    listed: Sequence[Conversation] = ()  # Every conversation that the tree had before.
+
+
+class Erasing:
+    """Afterwards `erased` says what went, and `shared` what others still have of each conversation that was named."""
+
+    def __init__(
+        self,
+        ids: Sequence[str] = (),
+        *,
+        model: str | None = None,
+        identity: str | None = None,
+        everything: bool = False,
+    ) -> None:
+        self._ids = ids
+        self._model = model
+        self._identity = identity
+        self._everything = everything
+        self.erased = Erased()
+        self.shared: list[Sharing] = []
+
+    def remove_from(self, stored: StoredTree) -> None:
+        listed = conversations(stored.tree)
+        found = [find(listed, wanted) for wanted in self._ids]
+        named = list({each.id: each for each in found}.values())
+        roots = self._whole_roots(stored)
+        ends = {end for each in named for end in each.ends}
+        remove_conversations(stored, listed, ends, roots=roots)
+        if roots:
+            ends.update(end for each in listed for end in each.ends if root_of(end) in roots)
+        self.erased = Erased(named, ends, listed)
+        left = [each for each in listed if each.ends[0] not in ends]
+        self.shared = [sharing(each, left) for each in named]
+
+    def _whole_roots(self, stored: StoredTree) -> set[Entry]:
+        chosen = roots_of(stored.tree, self._model, self._identity)  # This refuses an unknown name, also with --all.
+        if self._everything:
+            return set(stored.tree.roots)
+        if self._model is None and self._identity is None:
+            return set()
+        return set(chosen)
+
+
+def remove_conversations(
+    stored: StoredTree, listed: Sequence[Conversation], ends: Collection[Entry], *, roots: Iterable[Entry] = ()
+) -> None:
+    """Remove these ends of listed conversations, and these whole roots, with their titles."""
+    titles = {end: title_of(end) for each in listed for end in each.ends}
+    for root in roots:
+        stored.tree.remove(root)
+    staying_links = links_to(end for end in titles if end not in ends)
+    # A thread's end stays even if all its tokens are a removed conversation's too.
+    ends_of_threads = {end for each in listed if each.session for end in each.ends if end not in ends}
+    cutter = _Cutter(stored, staying_links, spared=ends_of_threads)
+    for end in ends:
+        cutter.remove_branch(end)
+    kept_titles = {title for end, title in titles.items() if end.state in CACHED and end not in ends}
+    _remove_titles(stored, kept_titles, removed=set(titles.values()) - kept_titles)
+
+
+def _remove_titles(stored: StoredTree, kept: set[bytes], removed: set[bytes]) -> None:
+    """An earlier turn may have left its title on a chunk that is now shared, and so stays."""
+    described = [entry for entry in stored.tree.entries.values() if entry.parent and entry.description]
+    for entry in described:
+        if entry.position:
+            if entry.description not in kept:
+                stored.tree.describe(entry, b"")
+        elif entry.description in removed:  # `chat` keeps its messages under their title, in a value with no tokens.
+            stored.tree.describe(entry, b"")
+            _Cutter(stored).remove_branch(entry)
+
+
+@dataclass(frozen=True)
+class _Cutter:
+    stored: StoredTree
+    staying_links: Collection[Entry] = ()  # The paths of the conversations that are not being removed.
+    spared: Collection[Entry] = ()  # Links that stay even if nothing goes on from them.
+
+    def remove_branch(self, end: Entry) -> None:
+        """Remove a conversation back to where it shares its entries with another."""
+        for link in list(end.lineage()):
+            if link.state not in CACHED:
+                continue
+            if link in self.spared or any(map(is_link, link.children)):
+                return
+            for chunk in (link, *self._earlier_tails(link)):
+                hand_over(self.stored, chunk, self.staying_links)
+                self.stored.tree.remove(chunk)
+
+    def _earlier_tails(self, chunk: Entry) -> list[Entry]:
+        """The tails of a conversation's earlier turns, which a crash kept from being replaced by this chunk."""
+        if not chunk.parent or not chunk.token_ids:
+            return []
+        siblings = links_of(chunk.parent)
+        tails = []
+        for tail in siblings:
+            if _goes_on_from(chunk, tail) and not links_of(tail) and tail not in self.spared:
+                is_shared = any(other in self.staying_links and _goes_on_from(other, tail) for other in siblings)
+                if not is_shared:
+                    tails.append(tail)
+        return tails
+
+
+def _goes_on_from(chunk: Entry, tail: Entry) -> bool:
+    return bool(tail.token_ids) and tail.position < chunk.position and chunk.token_ids.startswith(tail.token_ids)
