@@ -7,19 +7,21 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
 
 import click
 import humanfriendly
 
 from ..config.sizes import format_size, parse_size
 from ..config.urls import checked_url
-from ..errors import StorageError, StrataError
-from ..remote.directory_note import bucket_of
+from ..errors import ConfigError, StorageError, StrataError
+from ..remote.directory_note import Provenance, bucket_of, provenance_of
 from ..tiers.directory import REMOTE
 from ..upkeep.bucket import BucketPlace, connected
 from ..upkeep.bucket.deleting import Copies
 from ..upkeep.directory import DirectoryPlace, UnreadableCatalog
-from ..upkeep.erasing import Erasing
+from ..upkeep.erasing import Erased, Erasing
+from ..upkeep.inventory import Sharing
 from ..upkeep.place import Place, Removal, Removed
 from ..upkeep.pruning import DropKeys, Pruning
 from .common import Report, byte_bar, directory_option, reporting, some_of
@@ -123,35 +125,82 @@ def prune(
 @click.option("--model", help="Every conversation of this model, named as in `ls`.")
 @_identity_option
 @click.option("--all", "everything", is_flag=True, help="Every conversation.")
+@click.option("--remote", metavar="URL", help="Remove their copies from this bucket, whichever the directory names.")
 @_dry_run_option
 @reporting
 @directory_option
 def rm(
-    place: Place, ids: Sequence[str], model: str | None, identity: str | None, everything: bool, dry_run: bool
+    place: Place,
+    ids: Sequence[str],
+    model: str | None,
+    identity: str | None,
+    everything: bool,
+    remote: str | None,
+    dry_run: bool,
 ) -> Report:
     """Remove conversations, so that neither their tokens, their titles nor their KV stay readable.
 
     Their ids, from `ls`, follow the directory. A session goes with its subagents and side requests.
     A prefix that another conversation shares stays.
-    If the directory is used with a bucket, their copies there go too.
+    If the directory is used with a bucket, their copies there go too. A copy of the directory leaves the bucket alone.
     """
     if not (ids or model is not None or identity is not None or everything):
         raise click.UsageError("Give ids from `ls`, --model, --identity or --all.")
-    removal = Erasing(ids, model=model, identity=identity, everything=everything)
-    removed = _remove(place, removal, wipe=True, dry_run=dry_run)
-    report = asdict(removed)
-    if isinstance(place, DirectoryPlace) and removal.erased.ends and (url := bucket_of(place.path)):
-        try:
-            with connected(checked_url(url)) as requests:
-                copies = Copies(removal.erased)
-                report["remote_bytes"] = _remove(BucketPlace(requests), copies, dry_run=dry_run).bytes
-        except StrataError as error:
-            raise StorageError(
-                f"the bucket still has its copy: {error}. Run `ls` and `rm` on its URL later. "
-                f"If it is no longer in use, delete {place.path / REMOTE}"
-            ) from None
-    for each in removal.shared:
+    if remote is not None:
+        if place.url:
+            raise click.UsageError("--remote goes with a directory, and not with a bucket's URL.")
+        remote = checked_url(remote)
+    erasing = Erasing(ids, model=model, identity=identity, everything=everything)
+    removed = _remove(place, erasing, wipe=True, dry_run=dry_run)
+    _print_shared(erasing.shared)
+    report = asdict(removed) | {"shared": [asdict(each) for each in erasing.shared], "dry_run": dry_run}
+    if isinstance(place, DirectoryPlace) and erasing.erased.ends:
+        url = remote or _noted_url(place.path)
+        if url and (remote or _speaks_for_bucket(place.path, url)):
+            report["remote_bytes"] = _remove_copies(place.path, url, erasing.erased, dry_run)
+        elif url:
+            print(f"This is a copy of a directory, so {url} is left alone. To remove from it too, give --remote.")
+            report["remote_left_alone"] = url
+    return report | {"exit_code": int(bool(removed.in_use))}
+
+
+def _noted_url(directory: Path) -> str | None:
+    """It is checked before any message quotes it, because someone may have put a password in the note."""
+    url = bucket_of(directory)
+    try:
+        return checked_url(url) if url else None
+    except ConfigError as error:
+        raise _still_in_bucket(directory, error) from None
+
+
+def _still_in_bucket(directory: Path, error: StrataError) -> StorageError:
+    return StorageError(
+        f"the bucket still has its copy: {error}. Run `ls` and `rm` on its URL later. "
+        f"If it is no longer in use, delete {directory / REMOTE}"
+    )
+
+
+def _speaks_for_bucket(directory: Path, url: str) -> bool:
+    """False for a copy of the directory that is used with the bucket. Raises if there is no telling."""
+    provenance = provenance_of(directory)
+    if provenance is Provenance.UNKNOWN:
+        raise StorageError(
+            f"the bucket still has its copy: there is no telling whether {directory} is the directory that is used "
+            f"with {url}, or a backup of it. Run `ls` and `rm` on that URL. To remove from both at once, "
+            f"give `--remote {url}`, or first start an engine here with that bucket"
+        )
+    return provenance is Provenance.ORIGINAL
+
+
+def _remove_copies(directory: Path, url: str, erased: Erased, dry_run: bool) -> int:
+    try:
+        with connected(url) as requests:
+            return _remove(BucketPlace(requests), Copies(erased), dry_run=dry_run).bytes
+    except StrataError as error:
+        raise _still_in_bucket(directory, error) from None
+
+
+def _print_shared(shared: Sequence[Sharing]) -> None:
+    for each in shared:
         if each.tokens:
             print(f"The first {each.tokens:,} tokens of {each.id} stay, shared with {some_of(each.others)}.")
-    shared = [asdict(each) for each in removal.shared]
-    return report | {"shared": shared, "dry_run": dry_run, "exit_code": int(bool(removed.in_use))}

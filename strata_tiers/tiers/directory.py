@@ -17,11 +17,12 @@ CATALOG = "strata-catalog.sqlite"
 SET_ASIDE = "strata-catalog.damaged"
 CHANGES = "strata-changes"
 REMOTE = "strata-remote"
+REMOTE_ORIGIN = "strata-remote-origin"
 KEY_BYTES = 32
 
 _OURS = re.compile(
-    r"strata-(catalog\.(sqlite(-journal|-wal|-shm)?|damaged|lock)|write\.lock|changes|remote|\d+\.slab"
-    r"|[0-9a-f]{16}\.(holds|alive))"
+    r"strata-(catalog\.(sqlite(-journal|-wal|-shm)?|damaged|lock)|write\.lock|changes|\d+\.slab"
+    r"|remote(-origin)?(\.[0-9a-f]{16})?|[0-9a-f]{16}\.(holds|alive))"
 )
 _SYSTEM_LITTER = re.compile(r"lost\+found|\.DS_Store|Thumbs\.db|desktop\.ini|\.nfs\w+")
 
