@@ -20,14 +20,18 @@ from ..branches import is_link, links_of, root_of
 from ..erasing import Erased, remove_conversations
 from ..inventory import Conversation, conversations, is_state
 from ..place import Removal, Removed, StoredTree
-from .snapshot import BucketSnapshot
+from .snapshot import BucketSnapshot, PagePart
 
 # An object that nothing names may be part of an upload that is under way, until it is this old.
 _UPLOAD_S = 3600.0
 
 
 def _without(
-    ids: Collection[bytes], titles: Collection[bytes], moved: Mapping[bytes, Sequence[ListedState]], page: Page
+    ids: Collection[bytes],
+    titles: Collection[bytes],
+    moved: Mapping[bytes, Sequence[ListedState]],
+    false: Collection[PagePart],
+    page: Page,
 ) -> Page:
     """`moved` has the states that chunks have taken over from removed ones, by the id of the chunk."""
 
@@ -35,15 +39,19 @@ def _without(
         chunks = len(list(takewhile(lambda id: id not in ids, branch.chunks)))
         branch = page.cut(branch, chunks, chunks * page.chunk_tokens)
         states = {state.position: state for id in branch.chunks for state in moved.get(id, ())}
-        states |= {state.position: state for state in branch.states if not any(id in ids for id in state.pieces)}
+        states |= {
+            state.position: state
+            for state in branch.states
+            if state not in false and not any(id in ids for id in state.pieces)
+        }
         return replace(
             branch,
             states=tuple(sorted(states.values())),
-            sides=tuple(takewhile(lambda side: side.id not in ids, branch.sides)),
+            sides=tuple(takewhile(lambda side: side.id not in ids and side not in false, branch.sides)),
             title=b"" if branch.title in titles else branch.title,
         )
 
-    return page.with_branches(map(rest_of, page.branches))
+    return page.with_branches(rest_of(branch) for branch in page.branches if branch not in false)
 
 
 def _litter(snapshot: BucketSnapshot, gone: set[bytes]) -> list[str]:
@@ -52,7 +60,7 @@ def _litter(snapshot: BucketSnapshot, gone: set[bytes]) -> list[str]:
     litter = {
         name
         for name in unnamed
-        if snapshot.listed[name].written_at < old_at or bytes.fromhex(name.split("/")[1]) in gone
+        if snapshot.listing.objects[name].written_at < old_at or bytes.fromhex(name.split("/")[1]) in gone
     }
     young, requests, children = [name for name in unnamed if gone and name not in litter], snapshot.requests, []
     for name, stored in zip(young, requests.each(map(requests.bucket.get, young)), strict=True):
@@ -92,17 +100,19 @@ def apply(snapshot: BucketSnapshot, removal: Removal, *, dry_run: bool = False) 
     tree, requests = snapshot.tree, snapshot.requests
     titles = {entry.description for entry in snapshot.names if entry.parent}
     parents = {entry: entry.parent for entry in snapshot.names if entry.kind == STATE}
-    removal.remove_from(StoredTree(tree, lambda most_bytes: tree.blocks <= most_bytes, snapshot.read_entry))
+    removal.remove_from(StoredTree(tree, lambda most_bytes: tree.blocks <= most_bytes, snapshot.read_chunk_or_state))
     titles -= {b"", *(entry.description for entry in tree.entries.values())}
     shared = _shared_states(snapshot)
     gone = [entry for entry in snapshot.names if entry.state not in CACHED and entry not in shared]
     ids = {entry.key for entry in gone}
     names = [name for entry in reversed(gone) for name in snapshot.names[entry]] + _litter(snapshot, ids)
-    sizes = [snapshot.listed[name].size for name in names if name in snapshot.listed]
-    change, freed = partial(_without, ids, titles, _moved_states(parents)), sum(sizes)
+    sizes = [snapshot.listing.objects[name].size for name in names if name in snapshot.listing.objects]
+    moved = _moved_states(parents)
+    freed = sum(sizes)
     for name, page in snapshot.pages.items():
+        change = partial(_without, ids, titles, moved, snapshot.false_parts.get(name, ()))
         if (rest := change(page)) != page:
-            freed += snapshot.listed[name].size - (len(pack_page(name, rest)) if rest.branches else 0)
+            freed += snapshot.listing.objects[name].size - (len(pack_page(name, rest)) if rest.branches else 0)
             if not dry_run:
                 change_page(requests, name, change)
     if not dry_run:
