@@ -18,9 +18,9 @@ from ..errors import ConfigError, StorageError, StrataError
 from ..remote.directory_note import Provenance, bucket_of, provenance_of
 from ..tiers.directory import REMOTE
 from ..upkeep.bucket import BucketPlace, connected
-from ..upkeep.bucket.deleting import Copies
+from ..upkeep.bucket.copies import ErasingCopies
 from ..upkeep.directory import DirectoryPlace, UnreadableCatalog
-from ..upkeep.erasing import Erased, Erasing
+from ..upkeep.erasing import Erasing
 from ..upkeep.inventory import Sharing
 from ..upkeep.place import Place, Removal, Removed
 from ..upkeep.pruning import DropKeys, Pruning
@@ -153,15 +153,19 @@ def rm(
     erasing = Erasing(ids, model=model, identity=identity, everything=everything)
     removed = _remove(place, erasing, wipe=True, dry_run=dry_run)
     _print_shared(erasing.shared)
-    report = asdict(removed) | {"shared": [asdict(each) for each in erasing.shared], "dry_run": dry_run}
+    report = asdict(removed)
+    shared = [asdict(each) for each in erasing.shared]
+
     if isinstance(place, DirectoryPlace) and erasing.erased.ends:
         url = remote or _noted_url(place.path)
         if url and (remote or _speaks_for_bucket(place.path, url)):
-            report["remote_bytes"] = _remove_copies(place.path, url, erasing.erased, dry_run)
+            copies = ErasingCopies(erasing.erased)
+            report["remote_bytes"] = _erase_copies(place.path, url, copies, dry_run).bytes
+            shared += [asdict(each) | {"remote": url} for each in copies.shared]
         elif url:
             print(f"This is a copy of a directory, so {url} is left alone. To remove from it too, give --remote.")
             report["remote_left_alone"] = url
-    return report | {"exit_code": int(bool(removed.in_use))}
+    return report | {"shared": shared, "dry_run": dry_run, "exit_code": int(bool(removed.in_use))}
 
 
 def _noted_url(directory: Path) -> str | None:
@@ -192,15 +196,18 @@ def _speaks_for_bucket(directory: Path, url: str) -> bool:
     return provenance is Provenance.ORIGINAL
 
 
-def _remove_copies(directory: Path, url: str, erased: Erased, dry_run: bool) -> int:
+def _erase_copies(directory: Path, url: str, copies: ErasingCopies, dry_run: bool) -> Removed:
     try:
         with connected(url) as requests:
-            return _remove(BucketPlace(requests), Copies(erased), dry_run=dry_run).bytes
+            removed = BucketPlace(requests).erase_copies(copies, dry_run=dry_run)
     except StrataError as error:
         raise _still_in_bucket(directory, error) from None
+    _print_removed(removed, url, dry_run)
+    _print_shared(copies.shared, where=f" in {url}")
+    return removed
 
 
-def _print_shared(shared: Sequence[Sharing]) -> None:
+def _print_shared(shared: Sequence[Sharing], where: str = "") -> None:
     for each in shared:
         if each.tokens:
-            print(f"The first {each.tokens:,} tokens of {each.id} stay, shared with {some_of(each.others)}.")
+            print(f"The first {each.tokens:,} tokens of {each.id} stay{where}, shared with {some_of(each.others)}.")

@@ -17,13 +17,13 @@ from ..config.text import ago
 from ..tiers import history
 from ..upkeep.inventory import (
     Conversation,
+    Sharers,
     ThreadSummary,
     conversations,
     differences,
     entries_of,
     find,
     identity_of,
-    sharing,
     states_of,
 )
 from ..upkeep.place import Place
@@ -90,7 +90,11 @@ def show(place: Place, ids: Sequence[str]) -> Report:
         raise click.UsageError("Give one id from `ls`.")
     listed = conversations(tree := place.snapshot().tree)
     one = find(listed, ids[0])
-    entries, shared, facts = entries_of(one.ends), sharing(one, listed), differences(tree, listed)[one.identity]
+    entries, shared, facts = (
+        entries_of(one.ends),
+        Sharers(listed, without=one.ends).of(one.id, [one.ends[0]]),
+        differences(tree, listed)[one.identity],
+    )
     own = entries - entries_of(end for other in listed if other is not one for end in other.ends)
     states = sorted({(each.position, bool(each.flags & KEPT)) for each in states_of(one.ends[0])})
     own_bytes, parked_at = sum(each.size for each in own), max(each.parked_at for each in one.ends[0].subtree()) / 1e9

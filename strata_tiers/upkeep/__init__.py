@@ -7,6 +7,7 @@ the tree, and so is written once.
     directory.py        a cache directory as a place
     bucket/             a bucket as a place
     inventory.py        the rows of `ls`, which are grouped by branches.py and sessions.py
+    paths.py            compares conversations by their tokens, also across two trees
     pruning.py          the removals of `prune` and `verify --repair`
     erasing.py          the removal of `rm`, with shared_states.py
 """

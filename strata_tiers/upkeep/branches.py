@@ -6,14 +6,20 @@ chat under the same system prompt has the same shape, so only their content tell
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice
 
 from ..blocks.entry import Entry
 from ..blocks.keys import CHUNK, OPAQUE
 from ..conversations.prompt import TOKEN_BYTES, equal_tokens
 
-_ENDING_TOKENS, _LEAST_ENDING_TOKENS, _RUN_TOKENS, _SLACK_TOKENS = 32, 8, 4, 256
+# A branch's ending is its last own tokens. It counts as repeated if a third of its runs of a few tokens come back.
+_ENDING_TOKENS = 32
+_LEAST_ENDING_TOKENS = 8  # Fewer could be what every reply ends with.
+_RUN_TOKENS = 4
+_RUNS_PER_REPEATED = 3
+_SLACK_TOKENS = 256  # How much later the ending may come back than it first came.
+_MOST_OWN_PER_SHARED = 8  # A branch with so many own tokens for each shared one is another conversation.
 _NEIGHBOURS = 8
 
 
@@ -59,44 +65,44 @@ def title_of(end: Entry) -> bytes:
     return link.description
 
 
-def shared_tokens(one: Entry, other: Entry) -> int:
-    """Of two ends."""
-    paths = [list(end.lineage())[::-1] for end in (one, other)]
-    if not (depth := sum(ours is theirs for ours, theirs in zip(*paths, strict=False))):
-        return 0
-    ours, theirs = (b"".join(link.token_ids for link in path[depth : depth + 1]) for path in paths)
-    return paths[0][depth - 1].position + equal_tokens(ours, 0, theirs)
+def _tokens_from(start: int, end: Entry) -> bytes:
+    """Those of the path to `end`, from token number `start` on."""
+    pieces = []
+    link = end
+    while link.parent and link.position > start:
+        skipped = max(0, start - link.parent.position)
+        pieces.append(link.token_ids[skipped * TOKEN_BYTES :])
+        link = link.parent
+    return b"".join(reversed(pieces))
 
 
-def _tokens_after(fork: Entry, end: Entry) -> bytes:
-    links = []
-    while end is not fork and end.parent:
-        links.append(end.token_ids)
-        end = end.parent
-    return b"".join(reversed(links))
+def is_dead_branch(older: Entry, newer: Entry, known_shared: int, older_title: bytes, newer_title: bytes) -> bool:
+    """Whether `newer` is a later turn, or another try, of the conversation that `older` ended.
 
-
-def _runs(ids: bytes) -> Iterator[bytes]:
-    size = _RUN_TOKENS * TOKEN_BYTES
-    return (ids[at : at + size] for at in range(0, len(ids) - size + 1, TOKEN_BYTES))
-
-
-def _is_dead(fork: Entry, older: Entry, newer: Entry) -> bool:
-    """Whether `newer` is a later turn, or another try, of the conversation that `older` ended."""
-    titles = title_of(older), title_of(newer)
-    if all(titles) and titles[0] != titles[1]:
+    The two ends may be in different trees. Their paths agree in at least the first `known_shared` tokens.
+    """
+    have_titles = bool(older_title and newer_title)
+    if have_titles and older_title != newer_title:
         return False
-    ours, theirs = _tokens_after(fork, older), _tokens_after(fork, newer)
-    shared = equal_tokens(ours, 0, theirs)
-    own = len(ours) // TOKEN_BYTES - shared
-    if not own or (all(titles) and own < fork.position + shared):
+    older_ids = _tokens_from(known_shared, older)
+    newer_ids = _tokens_from(known_shared, newer)
+    more_shared = equal_tokens(older_ids, 0, newer_ids)
+    shared = known_shared + more_shared
+    own = len(older_ids) // TOKEN_BYTES - more_shared
+    if not own or (have_titles and own < shared):
         return True
-    # A client sends the reply's last words back, soon after the place where the two part.
-    ending = list(_runs(ours[-min(own, _ENDING_TOKENS) * TOKEN_BYTES :]))
-    nearby = theirs[shared * TOKEN_BYTES : (shared + own + _SLACK_TOKENS) * TOKEN_BYTES]
-    found = sum(run in nearby for run in ending)
-    is_later_turn = newer.position > older.position - own and own < 8 * (fork.position + shared)
-    return own >= _LEAST_ENDING_TOKENS and is_later_turn and 3 * found >= len(ending)
+    if own < _LEAST_ENDING_TOKENS or own >= _MOST_OWN_PER_SHARED * shared:
+        return False
+    return _repeats_ending(older_ids[more_shared * TOKEN_BYTES :], newer_ids[more_shared * TOKEN_BYTES :])
+
+
+def _repeats_ending(older_own: bytes, newer_own: bytes) -> bool:
+    """A client sends a reply's last words back, soon after the place where the two branches part."""
+    ending = older_own[-_ENDING_TOKENS * TOKEN_BYTES :]
+    nearby = newer_own[: len(older_own) + _SLACK_TOKENS * TOKEN_BYTES]
+    run_bytes = _RUN_TOKENS * TOKEN_BYTES
+    runs = [ending[at : at + run_bytes] for at in range(0, len(ending) - run_bytes + 1, TOKEN_BYTES)]
+    return _RUNS_PER_REPEATED * sum(run in nearby for run in runs) >= len(runs)
 
 
 def parked_at(end: Entry) -> int:
@@ -120,8 +126,10 @@ def group(root: Entry) -> dict[Entry, list[Entry]]:
             rivals = [
                 other for other in near if child.kind == other.kind == CHUNK and newest[other][0] > newest[child][0]
             ]
-            if (rival := _closest(child, rivals)) and _is_dead(link, newest[child][1], newest[rival][1]):
-                successor[newest[child][1]] = newest[rival][1]
+            if rival := _closest(child, rivals):
+                older, newer = newest[child][1], newest[rival][1]
+                if is_dead_branch(older, newer, link.position, title_of(older), title_of(newer)):
+                    successor[older] = newer
     groups: dict[Entry, list[Entry]] = {}
     head_of: dict[Entry, Entry] = {}
     for end in sorted(ends, key=lambda end: -newest[end][0]):

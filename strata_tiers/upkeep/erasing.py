@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from ..blocks.entry import CACHED, Entry
 from .branches import is_link, links_of, links_to, root_of, title_of
-from .inventory import Conversation, Sharing, conversations, find, roots_of, sharing
+from .inventory import Conversation, Sharers, Sharing, conversations, find, roots_of
 from .place import StoredTree
 from .shared_states import hand_over
 
@@ -16,9 +16,15 @@ from .shared_states import hand_over
 class Erased:
     """What `rm` took from a tree. Removed entries still know their parents and their tokens."""
 
+    listed: Sequence[Conversation] = ()  # Every conversation that the tree had before.
     named: Sequence[Conversation] = ()  # Those whose ids were given.
     ends: Collection[Entry] = ()  # Of those, and of all that went with a whole model.
-    listed: Sequence[Conversation] = ()  # Every conversation that the tree had before.
+    titles: Mapping[Entry, bytes] = field(default_factory=dict)  # Of each listed end, as it was before.
+    entries: Sequence[Entry] = ()  # All that went, with states and sides.
+
+    @property
+    def staying_ends(self) -> list[Entry]:
+        return [end for each in self.listed for end in each.ends if end not in self.ends]
 
 
 class Erasing:
@@ -45,12 +51,15 @@ class Erasing:
         named = list({each.id: each for each in found}.values())
         roots = self._whole_roots(stored)
         ends = {end for each in named for end in each.ends}
+        titles = _titles_of(listed)
+        before = list(stored.tree.entries.values())
         remove_conversations(stored, listed, ends, roots=roots)
         if roots:
-            ends.update(end for each in listed for end in each.ends if root_of(end) in roots)
-        self.erased = Erased(named, ends, listed)
-        left = [each for each in listed if each.ends[0] not in ends]
-        self.shared = [sharing(each, left) for each in named]
+            ends.update(end for end in titles if root_of(end) in roots)
+        self.erased = Erased(listed, named, ends, titles, [entry for entry in before if entry.state not in CACHED])
+        if named:
+            sharers = Sharers(listed, without=ends)
+            self.shared = [sharers.of(each.id, each.ends) for each in named]
 
     def _whole_roots(self, stored: StoredTree) -> set[Entry]:
         chosen = roots_of(stored.tree, self._model, self._identity)  # This refuses an unknown name, also with --all.
@@ -62,20 +71,29 @@ class Erasing:
 
 
 def remove_conversations(
-    stored: StoredTree, listed: Sequence[Conversation], ends: Collection[Entry], *, roots: Iterable[Entry] = ()
+    stored: StoredTree,
+    listed: Sequence[Conversation],
+    ends: Collection[Entry],
+    *,
+    roots: Iterable[Entry] = (),
+    spared: Iterable[Entry] = (),
 ) -> None:
-    """Remove these ends of listed conversations, and these whole roots, with their titles."""
-    titles = {end: title_of(end) for each in listed for end in each.ends}
+    """Remove these ends of listed conversations, and these whole roots, with their titles. Spared links stay."""
+    titles = _titles_of(listed)
     for root in roots:
         stored.tree.remove(root)
     staying_links = links_to(end for end in titles if end not in ends)
     # A thread's end stays even if all its tokens are a removed conversation's too.
     ends_of_threads = {end for each in listed if each.session for end in each.ends if end not in ends}
-    cutter = _Cutter(stored, staying_links, spared=ends_of_threads)
+    cutter = _Cutter(stored, staying_links, spared=ends_of_threads.union(spared))
     for end in ends:
         cutter.remove_branch(end)
     kept_titles = {title for end, title in titles.items() if end.state in CACHED and end not in ends}
     _remove_titles(stored, kept_titles, removed=set(titles.values()) - kept_titles)
+
+
+def _titles_of(listed: Sequence[Conversation]) -> dict[Entry, bytes]:
+    return {end: title_of(end) for each in listed for end in each.ends}
 
 
 def _remove_titles(stored: StoredTree, kept: set[bytes], removed: set[bytes]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from functools import cache
 from typing import Any
@@ -15,7 +15,8 @@ from ..blocks.tree import PrefixTree
 from ..config.text import printable
 from ..conversations.prompt import equal_tokens
 from ..errors import UsageError
-from .branches import attachments_of, is_link, links_of, links_to, shared_tokens
+from .branches import attachments_of, is_link, links_of, links_to
+from .paths import Paths
 from .sessions import Line, sessions, title_of_lines
 
 _ID_DIGITS = 12
@@ -177,11 +178,22 @@ class Sharing:
     others: list[str]  # The ids of those that have all those tokens.
 
 
-def sharing(conversation: Conversation, listed: Iterable[Conversation]) -> Sharing:
-    others = (each for each in listed if each.identity == conversation.identity and each.id != conversation.id)
-    shared = {each.id: shared_tokens(conversation.ends[0], each.ends[0]) for each in others}
-    most = max(shared.values(), default=0)
-    return Sharing(conversation.id, most, [key for key, tokens in shared.items() if tokens == most > 0])
+class Sharers:
+    """Conversations that may begin as another does. That other may be in another tree."""
+
+    def __init__(self, listed: Sequence[Conversation], *, without: Collection[Entry] = ()) -> None:
+        """The ends in `without` do not count."""
+        self._listed = listed
+        self._numbers = {end: number for number, each in enumerate(listed) for end in each.ends if end not in without}
+        self._paths = Paths(self._numbers)
+
+    def of(self, id: str, ends: Iterable[Entry]) -> Sharing:
+        """For the conversation with this id, by whichever of these ends shares most."""
+        overlap = max(map(self._paths.overlap, ends), key=lambda overlap: overlap.tokens)
+        if not overlap.tokens:
+            return Sharing(id, 0, [])
+        numbers = {self._numbers[end] for end in self._paths.ends_beyond(overlap)}
+        return Sharing(id, overlap.tokens, [self._listed[number].id for number in sorted(numbers)])
 
 
 Facts = dict[str, str]  # An identity's settings by name, such as "config.dtype": "float32".

@@ -1,6 +1,7 @@
 """`drop`, and the commands that take a bucket's URL."""
 
 import json
+import time
 
 import pytest
 
@@ -9,7 +10,7 @@ from strata_tiers.blocks.keys import STATE
 from strata_tiers.cache import Label
 from strata_tiers.remote.index import pages
 from strata_tiers.remote.index.encoding import unpack_page
-from strata_tiers.upkeep.bucket import deleting
+from strata_tiers.upkeep.bucket import unnamed
 
 from ..support.engine import CHUNK, EVERYTHING, HYBRID, tokens
 from ..support.machines import PAGE, machine, names, share, short_pages  # noqa: F401 - fixtures.
@@ -133,7 +134,7 @@ def test_prune_takes_the_oldest_and_only_what_is_ours(bucket, machine, run, monk
     assert report["directory_bytes"] == sum(bucket.sizes().values()) - len(b"a later format's") <= most
     assert [machine(HYBRID).reach(chat(seed)) for seed in (1, 2, 3)] == [0, 0, 300]
     assert litter in bucket.sizes()
-    monkeypatch.setattr(deleting, "_UPLOAD_S", -60)
+    monkeypatch.setattr(unnamed, "_UPLOAD_S", -60)
     run("prune", bucket.url, "--older-than", "0s")
     assert [each["path"] for each in bucket.store.list().collect()] == ["notes.txt", "strata-2/root"]
 
@@ -189,6 +190,20 @@ def test_doctor_tests_access(bucket, run, tmp_path):
     assert run("doctor", bucket.url)["remote"]["mode"] == "read-only"
     bucket.network.fault = lambda request: 403 if request.method == "POST" else None
     assert run("doctor", bucket.url, code=1)["remote"]["why"].endswith("in trying to delete")
+
+
+def test_doctor_passes_a_store_that_takes_one_write_a_second(bucket, run):
+    written_at = {}
+
+    def throttle(request):
+        if request.method == "PUT":
+            if time.monotonic() < written_at.get(request.path, -1) + 1:
+                return 429
+            written_at[request.path] = time.monotonic()
+        return None
+
+    bucket.network.fault = throttle
+    assert run("doctor", bucket.url)["remote"]["conditional_writes"] and bucket.sizes() == {}
 
 
 @pytest.mark.parametrize("place", ["the bucket", "the directory"])

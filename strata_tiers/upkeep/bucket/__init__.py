@@ -1,7 +1,8 @@
 """A bucket as a place for upkeep.
 
-snapshot.py         its objects and its index, as a prefix tree
-deleting.py         makes a change to that tree real
+snapshot.py     its objects and its index as a prefix tree, with listing.py and sense.py
+deleting.py     makes a change to that tree real, with unnamed.py
+copies.py       the removal that follows `rm` on a directory
 """
 
 from __future__ import annotations
@@ -12,7 +13,9 @@ from contextlib import closing, contextmanager
 from ...config import Config
 from ...remote.client.bucket import Bucket
 from ...remote.client.requests import Requests
+from ..erasing import Erased
 from ..place import OnBytes, Removal, Removed, no_progress
+from .copies import ErasingCopies
 from .deleting import apply
 from .snapshot import BucketSnapshot
 
@@ -38,6 +41,13 @@ class BucketPlace:
     def apply(
         self, removal: Removal, *, wipe: bool = False, dry_run: bool = False, progress: OnBytes = no_progress
     ) -> Removed:
+        return self._apply(removal, Erased() if wipe else None, dry_run)
+
+    def erase_copies(self, copies: ErasingCopies, *, dry_run: bool = False) -> Removed:
+        """As `apply` with `wipe`. It also finds unnamed objects of which only the directory knew."""
+        return self._apply(copies, copies.erased, dry_run)
+
+    def _apply(self, removal: Removal, erased: Erased | None, dry_run: bool) -> Removed:
         snapshot = self.snapshot()
         self._snapshot = None
-        return apply(snapshot, removal, dry_run=dry_run)
+        return apply(snapshot, removal, erased, dry_run=dry_run)
