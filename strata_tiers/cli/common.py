@@ -1,12 +1,12 @@
-"""What every subcommand shares: `--json`, errors, and progress."""
+"""What the subcommands share: `--json`, the directory or bucket to work on, tables and progress bars."""
 
 from __future__ import annotations
 
 import functools
 import json
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext, redirect_stdout, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -21,6 +21,7 @@ from ..config.text import printable
 from ..config.urls import checked_url, is_url
 from ..upkeep.bucket import BucketPlace, connected
 from ..upkeep.directory import DirectoryPlace
+from ..upkeep.place import Place
 
 Report = dict[str, Any]
 PATH = click.Path(path_type=Path)
@@ -46,34 +47,43 @@ def reporting(function: Callable[..., Report]) -> Callable[..., int]:
 
 
 def directory_option(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The directory comes first among the arguments, as `--cache-dir` as in `chat`, or from a config.
+    """Gives a command its `place`: a directory or a bucket's URL, from the first argument, `--cache-dir` or a config.
 
-    A bucket's URL can stand in its place. The command gets either as `place`.
+    A command that has a parameter `ids` gets the other arguments there.
     """
     takes_ids = "ids" in function.__annotations__
 
-    @click.argument("words", nargs=-1, metavar="DIRECTORY|URL" + " ID..." * takes_ids)
+    @click.argument("words", nargs=-1, metavar="DIRECTORY|URL ID..." if takes_ids else "DIRECTORY|URL")
     @click.option("--cache-dir", metavar="PATH", help="The cache directory, if not given as the first argument.")
     @click.option("--config", "config_path", type=PATH, help="A config file that names it, ours or an engine's.")
     @functools.wraps(function)
     def command(words: Sequence[str], cache_dir: str | None, config_path: Path | None, **arguments: Any) -> Any:
-        named = configured_directory(config_path) if config_path else None
-        if not cache_dir and words and not (named and takes_ids and not _is_a_place(words[0])):
-            cache_dir, words = words[0], words[1:]
-        if not (directory := cache_dir or named):
-            raise click.UsageError(
-                "Give the cache directory" + (f": {config_path} names none." if config_path else ".")
-            )
+        configured = configured_directory(config_path) if config_path else None
+        if words and not cache_dir:
+            begins_with_an_id = configured and takes_ids and not _is_a_place(words[0])
+            if not begins_with_an_id:
+                cache_dir, *words = words
+        where = cache_dir or configured
+        if not where:
+            ending = f": {config_path} names none." if config_path else "."
+            raise click.UsageError(f"Give the cache directory{ending}")
         if takes_ids:
             arguments["ids"] = words
         elif words:
             raise click.UsageError(f"Got an unexpected argument: {words[0]}")
-        if not is_url(str(directory)):
-            return function(place=DirectoryPlace(Path(directory).expanduser().absolute()), **arguments)
-        with connected(checked_url(directory)) as requests:
-            return function(place=BucketPlace(requests), **arguments)
+        with _opened(where) as place:
+            return function(place=place, **arguments)
 
     return command
+
+
+@contextmanager
+def _opened(where: Path | str) -> Iterator[Place]:
+    if is_url(str(where)):
+        with connected(checked_url(where)) as requests:
+            yield BucketPlace(requests)
+    else:
+        yield DirectoryPlace(Path(where).expanduser().absolute())
 
 
 def _is_a_place(word: str) -> bool:
@@ -82,7 +92,10 @@ def _is_a_place(word: str) -> bool:
 
 def server_url(text: str, option: str) -> str:
     """Clients are given a server's address with /v1 at its end, so people paste that."""
-    url = (text.strip() if "://" in text else f"http://{text.strip()}").rstrip("/").removesuffix("/v1")
+    url = text.strip()
+    if "://" not in url:
+        url = f"http://{url}"
+    url = url.rstrip("/").removesuffix("/v1")
     with suppress(ValueError):
         parts = urlsplit(url)
         has_address = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -94,12 +107,15 @@ def server_url(text: str, option: str) -> str:
 
 def configured_directory(path: Path) -> Path | str | None:
     """For an engine's file, `serve` keeps its directory beside the one that the file names."""
-    if (directory := (config := Config.load(path)).directory) is None:
+    config = Config.load(path)
+    if config.directory is None:
         return config.remote
-    return Path(beside(directory)) if Path(beside(directory)).is_dir() else Path(directory)
+    of_serve = Path(beside(config.directory))
+    return of_serve if of_serve.is_dir() else Path(config.directory)
 
 
 def byte_bar(description: str, total: int | None = None) -> Any:
+    """It shows only on a terminal, and only once the work has taken a moment."""
     return tqdm(
         desc=description,
         total=total,
@@ -117,4 +133,7 @@ def print_table(rows: Sequence[Sequence[object]]) -> None:
 
 
 def some_of(ids: Sequence[str], most: int = 3) -> str:
-    return ", ".join(ids[:most]) + f" and {len(ids) - most} more" * (len(ids) > most)
+    shown = ", ".join(ids[:most])
+    if len(ids) > most:
+        return f"{shown} and {len(ids) - most} more"
+    return shown

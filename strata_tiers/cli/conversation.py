@@ -24,13 +24,15 @@ from ..errors import ConfigError, UsageError
 from .documents import Turns, at_date, choose_place, place
 from .transcript import Transcript, Transcripts
 
-_QUOTED_TOKENS = 8
+_QUOTED_TOKENS = 8  # Of the prompt, from where it leaves what was stored.
+_QUOTED_CHARACTERS = 60  # Of a conversation that is continued.
+_16_TO_8_BITS = 257  # 65535 / 255.
 
 
-class Loaded(NamedTuple):
+class LoadedModel(NamedTuple):
     name: str
     model: Any
-    processor: Any
+    processor: Any  # For a model without vision, its tokenizer.
 
 
 def read_picture(path: Path) -> str:
@@ -38,23 +40,27 @@ def read_picture(path: Path) -> str:
     try:
         picture = ImageOps.exif_transpose(Image.open(path))
         if picture.mode.startswith("I;16"):  # Converting would clip it to white.
-            picture = picture.point(lambda value: value / 257)
+            picture = picture.point(lambda value: value / _16_TO_8_BITS)
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise UsageError(f"{path} cannot be read as a picture: {error}") from error
-    picture.convert("RGB").save(file := io.BytesIO(), "PNG", compress_level=1)
+    file = io.BytesIO()
+    picture.convert("RGB").save(file, "PNG", compress_level=1)
     return base64.b64encode(file.getvalue()).decode()
 
 
-def load(name: str, with_images: bool, dtype: str) -> Loaded:
+def load(name: str, with_images: bool, dtype: str) -> LoadedModel:
     name = os.path.expanduser(name)
     try:
-        sees = hasattr(transformers.AutoConfig.from_pretrained(name), "vision_config")
-        if with_images and not sees:
+        has_vision = hasattr(transformers.AutoConfig.from_pretrained(name), "vision_config")
+        if with_images and not has_vision:
             raise UsageError(f"{name} cannot look at images")
-        kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
-        model = kind.from_pretrained(name, dtype=dtype)
-        processor = (transformers.AutoProcessor if sees else transformers.AutoTokenizer).from_pretrained(name)
+        if has_vision:
+            model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=dtype)
+            processor = transformers.AutoProcessor.from_pretrained(name)
+        else:
+            model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+            processor = transformers.AutoTokenizer.from_pretrained(name)
     except UsageError:
         raise
     except (OSError, ValueError, ImportError) as error:
@@ -67,10 +73,12 @@ def load(name: str, with_images: bool, dtype: str) -> Loaded:
                 'a GPU needs the cu12 or cu13 extra of strata-tiers; CUDA_VISIBLE_DEVICES="" uses the CPU'
             )
         model = model.cuda()
-    return Loaded(name, model, processor)
+    return LoadedModel(name, model, processor)
 
 
 class _TimedStreamer(transformers.TextStreamer):
+    """Prints the reply as it comes, and notes when its first token did."""
+
     first_token_at = 0.0
     on_first_token: Callable[[], None]
 
@@ -81,86 +89,121 @@ class _TimedStreamer(transformers.TextStreamer):
         super().put(value)
 
 
+def _reading_bar(tokens: int) -> Any:
+    bar_format = "{l_bar}{bar}| {elapsed}"
+    return tqdm(desc="reading", total=tokens, bar_format=bar_format, delay=1, leave=False, disable=None)
+
+
 class Conversation:
+    """One chat with a model, through the cache. Call `begin` or `resume`, and then `ask` for each turn."""
+
     _transcript: Transcript
     _template: str
 
-    def __init__(self, loaded: Loaded, config: Config, check_stop: Callable[..., None]) -> None:
-        name, self._model, self._processor = loaded
+    def __init__(self, loaded: LoadedModel, config: Config, check_stop: Callable[..., None]) -> None:
+        """`check_stop` is called before each layer, so that a signal need not wait for a long prompt to be read."""
+        self._model = loaded.model
+        self._processor = loaded.processor
         self._tokenizer = getattr(self._processor, "tokenizer", self._processor)
         self._cached = CachedModel(self._model, config, tokenizer=self._processor)
-        self._transcripts = Transcripts(self._cached.cache, config, name)
-        self._as_system, self._images, self._shared = True, list[Any](), list[int]()
+        self._transcripts = Transcripts(self._cached.cache, config, loaded.name)
+        self._is_document_the_system_message = True
+        self._images: list[Any] = []
+        self._document_prompt: list[int] = []  # The token ids of the document with a dummy question.
+        self._bar: Any = None
         self._layers = [
             each
             for each in self._model.get_decoder().modules()
             if isinstance(each, transformers.GradientCheckpointingLayer)
         ]
-        self._bar: Any = None
         for layer in self._layers:
             layer.register_forward_pre_hook(check_stop)
-            layer.register_forward_hook(self._advance, with_kwargs=True)
+            layer.register_forward_hook(self._advance_bar, with_kwargs=True)
 
-    def _advance(self, layer: Any, arguments: Any, keywords: Any, output: Any) -> None:
-        hidden = arguments[0] if arguments else keywords["hidden_states"]
-        if self._bar is not None and hidden.shape[1] > 1:
-            self._bar.update(hidden.shape[1] / len(self._layers))
+    def _advance_bar(self, layer: Any, arguments: Any, keywords: Any, output: Any) -> None:
+        """A layer has read some tokens. One at a time is the reply being generated, which the bar leaves out."""
+        hidden_states = arguments[0] if arguments else keywords["hidden_states"]
+        tokens = hidden_states.shape[1]
+        if self._bar is not None and tokens > 1:
+            self._bar.update(tokens / len(self._layers))
 
     def begin(self, document: str | None, pictures: list[str]) -> Iterator[str]:
-        """Gives what the user should know."""
+        """Gives remarks for the user, as `resume` does."""
         return self._adopt(self._transcripts.new(document, pictures))
 
     def resume(self) -> Iterator[str]:
-        yield from self._adopt(transcript := self._transcripts.last())
-        yield f"continuing {transcript.turns[0][1][:60]!r}, whose last reply ended {transcript.turns[-1][1][-60:]!r}"
+        transcript = self._transcripts.last()
+        yield from self._adopt(transcript)
+        _, first_question = transcript.turns[0]
+        _, last_reply = transcript.turns[-1]
+        beginning = first_question[:_QUOTED_CHARACTERS]
+        yield f"continuing {beginning!r}, whose last reply ended {last_reply[-_QUOTED_CHARACTERS:]!r}"
 
     def _adopt(self, transcript: Transcript) -> Iterator[str]:
-        self._transcript, own = transcript, self._processor.chat_template
+        self._transcript = transcript
         self._images = [Image.open(io.BytesIO(base64.b64decode(picture))) for picture in transcript.images]
-        own = own if isinstance(own, str) else own["default"]
-        self._template = at_date(own, datetime.fromisoformat(transcript.date))
-        if self._template != at_date(own, datetime.now()):
-            yield f"this model is told the date. So that nothing is read again, it is told {transcript.date[:10]}"
+        template = self._processor.chat_template
+        if not isinstance(template, str):  # A model may have several, by name.
+            template = template["default"]
+        self._template = at_date(template, datetime.fromisoformat(transcript.date))
+        if self._template != at_date(template, datetime.now()):
+            day, _, _ = transcript.date.partition("T")
+            yield f"this model is told the date. So that nothing is read again, it is told {day}"
         if "strftime_now(" in self._template:
             yield "this model's chat template stamps a date that cannot be fixed, so all is read again when it changes"
         if transcript.document:
-            self._as_system, fault = choose_place(self._render)
-            yield from [fault] if fault else []
-            if self._cached._codec.layout.per_state:  # Its state is wanted where the questions begin.
-                self._shared = self._encode([("user", "\0")])["input_ids"][0].tolist()
+            self._is_document_the_system_message, fault = choose_place(self._render)
+            if fault:
+                yield fault
+            if self._cached._codec.layout.per_state:  # Such a model needs a state where the questions begin.
+                self._document_prompt = self._encode([("user", "\0")])["input_ids"][0].tolist()
 
     def _render(self, turns: Turns, images: Sequence[Any] = (), **options: Any) -> Any:
-        messages, first = [], [role for role, _ in turns].index("user")
+        """The images go with the first question."""
+        first_question = [role for role, _ in turns].index("user")
+        messages = []
         for index, (role, text) in enumerate(turns):
-            parts = [
-                *({"type": "image", "image": each} for each in images if index == first),
-                {"type": "text", "text": text},
-            ]
-            messages.append({"role": role, "content": text if self._tokenizer is self._processor else parts})
+            content: Any = text
+            if self._tokenizer is not self._processor:  # A model with vision takes a list of parts.
+                shown = images if index == first_question else ()
+                content = [{"type": "image", "image": image} for image in shown]
+                content.append({"type": "text", "text": text})
+            messages.append({"role": role, "content": content})
         options = {"chat_template": self._template, "add_generation_prompt": True, "tokenize": False} | options
         return self._processor.apply_chat_template(messages, **options)
 
     def _encode(self, turns: Turns) -> Any:
-        placed = place(self._transcript.document, turns, self._as_system)
+        placed = place(self._transcript.document, turns, self._is_document_the_system_message)
         try:
             return self._render(placed, self._images, tokenize=True, return_dict=True, return_tensors="pt")
         except jinja2.TemplateError as error:
             raise UsageError(f"the model's chat template refuses this conversation: {error}") from error
 
+    def _check_length(self, tokens: int) -> None:
+        context = getattr(self._model.config.get_text_config(), "max_position_embeddings", tokens)
+        if tokens > context:
+            raise UsageError(f"the prompt has {tokens} tokens, and the model's context holds {context}")
+
+    def _tokens_before_questions(self, prompt_ids: Any) -> int:
+        """How many of a prompt's tokens any other question about the same document would share."""
+        beginning = prompt_ids[: len(self._document_prompt)].tolist()
+        return len(os.path.commonprefix([self._document_prompt, beginning]))
+
     def ask(self, question: str, max_new_tokens: int, temperature: float) -> dict[str, Any]:
-        started, turns = time.perf_counter(), [*self._transcript.turns, ("user", question)]
-        inputs, title = self._encode(turns), turns[0][1].strip() or "(no question)"
-        length = inputs["input_ids"].shape[1]
-        if length > (context := getattr(self._model.config.get_text_config(), "max_position_embeddings", length)):
-            raise UsageError(f"the prompt has {length} tokens, and the model's context holds {context}")
-        system_tokens = len(os.path.commonprefix([self._shared, inputs["input_ids"][0, : len(self._shared)].tolist()]))
+        """Prints the reply, and returns the turn's report."""
+        started = time.perf_counter()
+        turns = [*self._transcript.turns, ("user", question)]
+        _, first_question = turns[0]
+        title = first_question.strip() or "(no question)"
+        inputs = self._encode(turns)
+        prompt_ids = inputs["input_ids"][0]
+        self._check_length(len(prompt_ids))
+
         streamer = _TimedStreamer(self._tokenizer, skip_prompt=True, skip_special_tokens=True)
         sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-        with tqdm(
-            desc="reading", total=length, bar_format="{l_bar}{bar}| {elapsed}", delay=1, leave=False, disable=None
-        ) as self._bar:
-            turn = self._cached.restore(inputs, system_tokens=system_tokens, title=title)
-            self._bar.total = length - turn.restored.tokens
+        with _reading_bar(len(prompt_ids)) as self._bar:
+            turn = self._cached.restore(inputs, system_tokens=self._tokens_before_questions(prompt_ids), title=title)
+            self._bar.total = len(prompt_ids) - turn.restored.tokens
             streamer.on_first_token = self._bar.close
             output = None
             try:
@@ -168,19 +211,20 @@ class Conversation:
                     **turn.inputs, max_new_tokens=max_new_tokens, streamer=streamer, **sampling
                 )
             finally:
-                turn.park(output)
-        text = self._tokenizer.decode(output[0, length:], skip_special_tokens=True)
+                turn.park(output)  # After an interruption, this keeps the prompt if it can.
+
+        text = self._tokenizer.decode(output[0, len(prompt_ids) :], skip_special_tokens=True)
         self._transcript.turns = [*turns, ("assistant", text)]
         self._transcripts.save(self._transcript, title)
         matched = turn.restored.matched
         return {
-            "prompt_tokens": length,
+            "prompt_tokens": len(prompt_ids),
             "reused_tokens": turn.restored.tokens,
             "ttft_s": streamer.first_token_at - started,
             "text": text,
             "reason": turn.restored.reason,
             "matched": matched,
-            "diverged_at": self._tokenizer.decode(inputs["input_ids"][0, matched : matched + _QUOTED_TOKENS]),
+            "diverged_at": self._tokenizer.decode(prompt_ids[matched : matched + _QUOTED_TOKENS]),
         }
 
     def __enter__(self) -> Conversation:

@@ -21,7 +21,7 @@ from ..upkeep.bucket import BucketPlace, connected
 from ..upkeep.bucket.copies import ErasingCopies
 from ..upkeep.directory import DirectoryPlace, UnreadableCatalog
 from ..upkeep.erasing import Erasing
-from ..upkeep.inventory import Sharing
+from ..upkeep.inventory import NS_PER_S, Sharing
 from ..upkeep.place import Place, Removal, Removed
 from ..upkeep.pruning import DropKeys, Pruning
 from .common import Report, byte_bar, directory_option, reporting, some_of
@@ -82,16 +82,17 @@ def _print_removed(removed: Removed, url: str | None, dry_run: bool) -> None:
         print(f"{removed.in_use} entries stay, because a running engine is using them.")
 
 
-def _seconds(text: str) -> float:
-    fault = "is not an age such as 12h, 30d, 2w or 1month"
-    if months := re.fullmatch(r"\s*(\d+\.?\d*)\s*(mo|months?)\s*", text, re.IGNORECASE):
+def _seconds(age: str) -> float:
+    """humanfriendly knows no months, and would take a bare number for seconds and "1M" for a minute."""
+    if months := re.fullmatch(r"\s*(\d+\.?\d*)\s*(mo|months?)\s*", age, re.IGNORECASE):
         return float(months[1]) * _MONTH_S
-    if re.search(r"[\d\s]M\s*$", text):
-        fault = "could be minutes or months: write min or month"
-    elif text.strip()[-1:].isalpha():
+    if re.search(r"[\d\s]M\s*$", age):
+        raise click.BadParameter(f"{age!r} could be minutes or months: write min or month", param_hint="--older-than")
+    has_unit = age.strip() and age.strip()[-1].isalpha()
+    if has_unit:
         with suppress(humanfriendly.InvalidTimespan):
-            return humanfriendly.parse_timespan(text)
-    raise click.BadParameter(f"{text!r} {fault}", param_hint="--older-than")
+            return humanfriendly.parse_timespan(age)
+    raise click.BadParameter(f"{age!r} is not an age such as 12h, 30d, 2w or 1month", param_hint="--older-than")
 
 
 @click.command()
@@ -116,7 +117,7 @@ def prune(
     if max_size is None and older_than is None and model is None and identity is None:
         raise click.UsageError("Give --max-size, --older-than, --model or --identity.")
     most_bytes = None if max_size is None else parse_size(max_size, "--max-size")
-    used_before_ns = None if older_than is None else time.time_ns() - int(_seconds(older_than) * 1e9)
+    used_before_ns = None if older_than is None else time.time_ns() - int(_seconds(older_than) * NS_PER_S)
     removal = Pruning(most_bytes, used_before_ns, model, identity)
     return asdict(_remove(place, removal, dry_run=dry_run)) | {"dry_run": dry_run}
 

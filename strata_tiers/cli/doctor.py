@@ -1,4 +1,4 @@
-"""`doctor`: what this machine gets, and why."""
+"""`doctor`: what this machine gets, and why. Each finding has "bytes" or a "mode", and "why"."""
 
 from __future__ import annotations
 
@@ -23,19 +23,20 @@ from ..transfer.native import load_core
 from .bucket_check import check_bucket
 from .common import PATH, Report, print_table, reporting
 
-_SET = "set in the config"
+_SET_IN_CONFIG = "set in the config"
 
 
 def _vram(config: Config) -> Report:
     if not importlib.util.find_spec("cupy"):
         return {"bytes": 0, "why": "cupy is not installed; with a GPU, install the cu12 or cu13 extra"}
-    if not (devices := cuda_devices()):
+    devices = cuda_devices()
+    if not devices:
         return {"bytes": 0, "why": "cupy finds no CUDA device or driver"}
     from ..transfer.cuda import free_bytes
 
     where = f"on each device in use, of: {', '.join(devices)}"
     if isinstance(config.vram, int):
-        return {"bytes": config.vram, "why": f"{_SET}; {where}"}
+        return {"bytes": config.vram, "why": f"{_SET_IN_CONFIG}; {where}"}
     why = "a sixteenth of the free VRAM, up to 1 GiB"
     if config.resident_tokens is not None:
         why += f", but an engine gets what its {config.resident_tokens} resident tokens need"
@@ -44,15 +45,16 @@ def _vram(config: Config) -> Report:
 
 def _ram(config: Config) -> Report:
     if isinstance(config.ram, int):
-        return {"bytes": config.ram, "why": _SET}
-    free, margin = capacity.free_ram_bytes(), int(config.ram_min_free)
+        return {"bytes": config.ram, "why": _SET_IN_CONFIG}
+    free = capacity.free_ram_bytes()
+    margin = int(config.ram_min_free)
     why = f"half of ({format_size(free)} free, within any container limit, less {format_size(margin)} to leave)"
     return {"bytes": capacity.auto_ram_bytes(margin), "why": why}
 
 
 def _disk(config: Config, directory: Path) -> Report:
     if isinstance(config.disk, int):
-        return {"bytes": config.disk, "why": _SET}
+        return {"bytes": config.disk, "why": _SET_IN_CONFIG}
     if header := read_header(directory / CATALOG):
         return {"bytes": header.quota_bytes, "why": f"the quota that {directory} already has"}
     where = directory if config.directory else f"{directory}; but with no cache directory given, nothing is saved"
@@ -62,7 +64,9 @@ def _disk(config: Config, directory: Path) -> Report:
 def _direct_io_refusal(directory: Path) -> str | None:
     if sys.platform != "linux":
         return "direct I/O is used on Linux only"
-    folder = next(path for path in (directory, *directory.parents) if path.exists())
+    folder = directory
+    while not folder.exists() and folder != folder.parent:  # The directory need not exist yet.
+        folder = folder.parent
     try:
         os.close(os.open(folder, os.O_TMPFILE | os.O_RDWR | os.O_DIRECT, 0o600))  # A file with no name.
     except OSError as error:
@@ -70,14 +74,40 @@ def _direct_io_refusal(directory: Path) -> str | None:
     return None
 
 
-def _disk_io(config: Config, directory: Path, native: bool) -> Report:
+def _disk_io(config: Config, directory: Path, *, is_native: bool) -> Report:
     if config.disk_io == "mapped":
-        return {"mode": "mapped", "why": _SET}
+        return {"mode": "mapped", "why": _SET_IN_CONFIG}
     if refusal := _direct_io_refusal(directory):
         return {"mode": "mapped" if config.disk_io == "auto" else "buffered", "why": refusal}
-    if config.disk_io == "auto" and native:
+    if config.disk_io == "auto" and is_native:
         return {"mode": "auto", "why": "direct I/O works here; blocks in the page cache are read through the mapping"}
     return {"mode": "direct", "why": "direct I/O works here"}
+
+
+def _native() -> Report:
+    core = load_core()
+    if isinstance(core, str):  # It says why the core did not load.
+        return {"mode": "portable", "why": f"no native core: {core}"}
+    return {"mode": "native", "why": "the C++ core is built and loads"}
+
+
+def _bucket_url(config: Config, directory: Path) -> str | None:
+    if config.remote:
+        return config.remote
+    if config.directory and directory.is_dir():
+        return bucket_of(directory)
+    return None
+
+
+def _mode_or_size(finding: Report) -> str:
+    return finding["mode"] if "mode" in finding else format_size(finding["bytes"])
+
+
+def _settings(config: Config) -> Report:
+    """The config, in types that JSON has."""
+    settings = {name: str(value) if isinstance(value, Path) else value for name, value in vars(config).items()}
+    settings["prompt_rules"] = [vars(rule) for rule in config.prompt_rules]
+    return settings
 
 
 @click.command(short_help="Show the tiers and I/O path that this machine gets.")
@@ -89,24 +119,22 @@ def doctor(directory: str | None, cache_dir: Path | None, config_path: Path | No
     """Show the tiers, the I/O mode and the native path that this machine gets, and why. Test access to a bucket."""
     config = Config.load(config_path) if config_path else Config()
     if directory and is_url(directory):
-        config, directory = dataclasses.replace(config, remote=directory), None
-    config = dataclasses.replace(config, directory=directory or cache_dir or config.directory)
+        config = dataclasses.replace(config, remote=directory, directory=cache_dir or config.directory)
+    else:
+        config = dataclasses.replace(config, directory=directory or cache_dir or config.directory)
     path = Path(config.directory or ".").absolute()
     check_config(config)
-    core = load_core()
-    native = not isinstance(core, str)
+    native = _native()
     report: Report = {
         "vram": _vram(config),
         "ram": _ram(config),
         "disk": _disk(config, path),
-        "disk_io": _disk_io(config, path, native),
-        "native": {"mode": "native", "why": "the C++ core is built and loads"}
-        if native
-        else {"mode": "portable", "why": f"no native core: {core}"},
+        "disk_io": _disk_io(config, path, is_native=native["mode"] == "native"),
+        "native": native,
     }
-    if url := config.remote or (config.directory and path.is_dir() and bucket_of(path)):
+    is_failing = False
+    if url := _bucket_url(config, path):
         report["remote"] = check_bucket(checked_url(url))
-    print_table([(name, each.get("mode") or format_size(each["bytes"]), each["why"]) for name, each in report.items()])
-    settings = {name: str(value) if isinstance(value, Path) else value for name, value in vars(config).items()}
-    settings["prompt_rules"] = [vars(rule) for rule in config.prompt_rules]
-    return report | {"config": settings, "exit_code": int(bool(url) and report["remote"]["mode"] == "failing")}
+        is_failing = report["remote"]["mode"] == "failing"
+    print_table([(name, _mode_or_size(finding), finding["why"]) for name, finding in report.items()])
+    return report | {"config": _settings(config), "exit_code": int(is_failing)}

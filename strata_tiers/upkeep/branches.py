@@ -1,13 +1,24 @@
 """Which leaves of a prefix tree are one conversation.
 
-A client that drops the model's thinking, or writes a tool call its own way, leaves a dead branch at every turn. Another
-chat under the same system prompt has the same shape, so only their content tells them apart.
+A *link* is a step of a conversation: a chunk, or a keyed value. States and sides are *attachments*, which hang on a
+link. An *end* is the last link of a path, and a *fork* is a link from which several go on.
+
+A client that drops the model's thinking, or writes a tool call its own way, does not send back the tokens that were
+parked. So each turn leaves a *dead branch*, which no request will use again:
+
+    root -- system -+- question 1 -+- thinking, answer 1                           a dead branch of A
+                    |              +- answer 1, question 2, thinking, answer 2     the latest end of A
+                    +- another question, thinking, answer                          the latest end of B
+
+The two forks have the same shape, so only their content tells a dead branch from another chat: the titles, and
+whether the newer branch says the older one's last words again, as A's does with answer 1.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
+from typing import NamedTuple
 
 from ..blocks.entry import Entry
 from ..blocks.keys import CHUNK, OPAQUE
@@ -20,7 +31,7 @@ _RUN_TOKENS = 4
 _RUNS_PER_REPEATED = 3
 _SLACK_TOKENS = 256  # How much later the ending may come back than it first came.
 _MOST_OWN_PER_SHARED = 8  # A branch with so many own tokens for each shared one is another conversation.
-_NEIGHBOURS = 8
+_NEIGHBOURS = 8  # At a fork, a branch is compared with so many on either side. That bounds the work.
 
 
 def is_link(entry: Entry) -> bool:
@@ -53,14 +64,18 @@ def attachments_of(link: Entry) -> list[Entry]:
     return [each for child in link.children if not is_link(child) for each in child.subtree()]
 
 
-def _forks(link: Entry) -> bool:
-    return len(list(islice(filter(is_link, link.children), 2))) > 1
+def _is_a_fork(link: Entry) -> bool:
+    """It stops at the second link, because a system prompt can have thousands."""
+    return len(list(islice(filter(is_link, link.children), 2))) == 2
 
 
 def title_of(end: Entry) -> bytes:
-    """The latest on the part of its path that no other shares."""
+    """The latest title on the part of an end's path that no other path shares. It is packed, with any session."""
     link = end
-    while not link.description and (parent := link.parent) and parent.parent and not _forks(parent):
+    while not link.description:
+        parent = link.parent
+        if not parent or not parent.parent or _is_a_fork(parent):
+            break
         link = parent
     return link.description
 
@@ -109,36 +124,60 @@ def parked_at(end: Entry) -> int:
     return max(each.parked_at for each in (end, *attachments_of(end)))
 
 
+class _End(NamedTuple):
+    entry: Entry
+    parked_at: int
+
+
 def group(root: Entry) -> dict[Entry, list[Entry]]:
-    """The latest end of each conversation under a root, with the ends of its dead branches."""
-    newest: dict[Entry, tuple[int, Entry]] = {}  # The end that was parked last under each link.
-    successor: dict[Entry, Entry] = {}
-    ends = []
-    for link in filter(lambda entry: entry is root or is_link(entry), reversed(root.subtree())):
-        if not (children := sorted(links_of(link), key=lambda child: child.token_ids)):
-            newest[link] = parked_at(link), link
-            ends += [link] * (link is not root)
+    """The latest end of each conversation under a root, with the ends of its dead branches. The newest come first."""
+    ends: list[_End] = []
+    newest: dict[Entry, _End] = {}  # The end that was parked last under each link.
+    superseded_by: dict[Entry, Entry] = {}  # For a dead branch's end, a newer end of its conversation.
+    for link in reversed(root.subtree()):  # Children come before their parents.
+        if link is not root and not is_link(link):
             continue
-        newest[link] = max((newest[child] for child in children), key=lambda pair: pair[0])
-        for index, child in enumerate(children):
-            # In this order, the siblings that share most with a child are beside it.
-            near = children[max(0, index - _NEIGHBOURS) : index + _NEIGHBOURS + 1]
-            rivals = [
-                other for other in near if child.kind == other.kind == CHUNK and newest[other][0] > newest[child][0]
-            ]
-            if rival := _closest(child, rivals):
-                older, newer = newest[child][1], newest[rival][1]
-                if is_dead_branch(older, newer, link.position, title_of(older), title_of(newer)):
-                    successor[older] = newer
+        children = sorted(links_of(link), key=lambda child: child.token_ids)
+        if len(children) == 1:
+            newest[link] = newest[children[0]]
+        elif children:
+            newest[link] = max((newest[child] for child in children), key=lambda end: end.parked_at)
+            superseded_by |= _dead_at_fork(link, children, newest)
+        elif link is not root:
+            newest[link] = _End(link, parked_at(link))
+            ends.append(newest[link])
+
     groups: dict[Entry, list[Entry]] = {}
-    head_of: dict[Entry, Entry] = {}
-    for end in sorted(ends, key=lambda end: -newest[end][0]):
-        head = head_of[end] = head_of[successor[end]] if end in successor else end
-        groups.setdefault(head, []).extend([end] * (end is not head))
+    latest_of: dict[Entry, Entry] = {}
+    for end, _ in sorted(ends, key=lambda end: -end.parked_at):
+        if end in superseded_by:
+            latest_of[end] = latest_of[superseded_by[end]]
+            groups[latest_of[end]].append(end)
+        else:
+            latest_of[end] = end
+            groups[end] = []
     return groups
 
 
-def _closest(child: Entry, rivals: Sequence[Entry]) -> Entry | None:
-    return max(
-        rivals, key=lambda other: (equal_tokens(child.token_ids, 0, other.token_ids), other.parked_at), default=None
-    )
+def _dead_at_fork(fork: Entry, children: Sequence[Entry], newest: Mapping[Entry, _End]) -> dict[Entry, Entry]:
+    """The ends that prove dead here, each with the newer end that shows it. A child stands for its newest end.
+
+    `children` are sorted by their tokens, so the siblings that share most with a child are beside it.
+    """
+    superseded_by = {}
+    for index, child in enumerate(children):
+        if child.kind != CHUNK:
+            continue
+        near = children[max(0, index - _NEIGHBOURS) : index + _NEIGHBOURS + 1]
+        rivals = [other for other in near if other.kind == CHUNK and newest[other].parked_at > newest[child].parked_at]
+        if rivals:
+            older = newest[child].entry
+            newer = newest[_closest(child, rivals)].entry
+            if is_dead_branch(older, newer, fork.position, title_of(older), title_of(newer)):
+                superseded_by[older] = newer
+    return superseded_by
+
+
+def _closest(child: Entry, rivals: Sequence[Entry]) -> Entry:
+    """The rival that shares most tokens with the child, and of several such the one that was parked last."""
+    return max(rivals, key=lambda other: (equal_tokens(child.token_ids, 0, other.token_ids), other.parked_at))

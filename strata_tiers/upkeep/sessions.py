@@ -1,7 +1,17 @@
 """Which conversations are the threads of one client's session.
 
-An adapter says so when it parks, with a `Label`. Tokens cannot: two sessions may share their opening and their first
-question, and a subagent may share nothing with its session, not even the model.
+A *session* is one run of a client, such as a coding agent. It has several *threads*: the main one, its subagents, and
+side requests such as one for a title. A *line* is what one model's tree holds of one thread, with its dead branches
+(see branches.py). `ls` shows a session as one row, with its other lines under it.
+
+    large model -- opening -+- question, turns -- * -- "Sum it up"     session 1: main ends at *, and a side request
+                            +- "Search the tree"                       session 1: a subagent
+                            +- question, other turns                   session 2: main
+    small model -- "Write a title"                                     session 1: a side request
+
+Tokens cannot show which lines belong together: two sessions may share their opening and their first question, and a
+thread may share nothing with its session, not even the model. So an adapter says it when it parks, with a `Label`, and
+that is stored with the title of the thread's end. The * above is an *inner end*: another thread goes on from it.
 """
 
 from __future__ import annotations
@@ -12,7 +22,7 @@ from dataclasses import dataclass
 
 from ..blocks.descriptions import KINDS, MAIN, ThreadId, unpack_thread, unpack_title
 from ..blocks.entry import Entry
-from .branches import group, is_link, parked_at, title_of
+from .branches import group, is_link, links_to, parked_at, title_of
 
 
 @dataclass(frozen=True)
@@ -36,7 +46,7 @@ def sessions(roots: Iterable[Entry]) -> list[list[Line]]:
         for line in _lines(root):
             if line.thread:
                 by_session[line.thread.session].append(line)
-            elif line.ends[0].position:  # An adapter's note has no tokens.
+            elif line.ends[0].position:  # A value with no tokens is an adapter's note, and no conversation.
                 alone.append([line])
     for lines in by_session.values():
         lines.sort(key=lambda line: (KINDS.index(line.kind), -parked_at(line.ends[0])))
@@ -50,46 +60,42 @@ def title_of_lines(lines: Sequence[Line]) -> str:
     """
     ends = lines[0].ends
     if lines[0].thread:
-        in_order = sorted((KINDS.index(line.kind), parked_at(end), end.key, end) for line in lines for end in line.ends)
-        ends = [end for *_, end in in_order]
-    titles = (unpack_title(title_of(end)) for end in ends)
-    return next(filter(None, titles), "")
+        kind_ranks = {end: KINDS.index(line.kind) for line in reversed(lines) for end in line.ends}
+        ends = sorted(kind_ranks, key=lambda end: (kind_ranks[end], parked_at(end), end.key))
+    for end in ends:
+        if title := unpack_title(title_of(end)):
+            return title
+    return ""
 
 
 def _lines(root: Entry) -> list[Line]:
     lines: list[Line] = []
-    by_thread = defaultdict[ThreadId, list[Entry]](list)
+    ends_by_thread = defaultdict[ThreadId, list[Entry]](list)
     for latest, dead in group(root).items():
         # An end that names no thread goes with the conversation that its tokens were found to belong to.
-        thread_of_group, unnamed = unpack_thread(title_of(latest)), []
+        thread_of_group = unpack_thread(title_of(latest))
+        without_thread = []
         for end in (latest, *dead):
-            if thread := unpack_thread(title_of(end)) or thread_of_group:
-                by_thread[thread].append(end)
+            thread = unpack_thread(title_of(end)) or thread_of_group
+            if thread:
+                ends_by_thread[thread].append(end)
             else:
-                unnamed.append(end)
-        if unnamed:
-            lines.append(Line(root, unnamed, None))
-    _add_inner_ends(root, by_thread)
-    for thread, ends in by_thread.items():
+                without_thread.append(end)
+        if without_thread:
+            lines.append(Line(root, without_thread, None))
+    _add_inner_ends(root, ends_by_thread)
+    for thread, ends in ends_by_thread.items():
         lines.append(Line(root, sorted(ends, key=parked_at, reverse=True), thread))
     return lines
 
 
-def _add_inner_ends(root: Entry, by_thread: defaultdict[ThreadId, list[Entry]]) -> None:
-    """A thread need not end at a leaf: another, such as a request for its summary, may go on from its last chunk."""
-    paths = defaultdict[ThreadId, set[Entry]](set)
-
-    def walk_up(thread: ThreadId, end: Entry) -> None:
-        for link in end.lineage():
-            if link in paths[thread]:
-                return
-            paths[thread].add(link)
-
-    for thread, ends in by_thread.items():
-        for end in ends:
-            walk_up(thread, end)
+def _add_inner_ends(root: Entry, ends_by_thread: defaultdict[ThreadId, list[Entry]]) -> None:
+    """A link that has a thread's label is an end of that thread, unless the thread itself goes on from there."""
+    links_by_thread = defaultdict[ThreadId, set[Entry]](set)
+    for known, ends in ends_by_thread.items():
+        links_by_thread[known] = links_to(ends)
     for link in filter(is_link, reversed(root.subtree())):  # The deepest first.
-        named = unpack_thread(link.description)
-        if named and link not in paths[named]:
-            by_thread[named].append(link)
-            walk_up(named, link)
+        thread = unpack_thread(link.description)
+        if thread and link not in links_by_thread[thread]:
+            ends_by_thread[thread].append(link)
+            links_by_thread[thread].update(link.lineage())
