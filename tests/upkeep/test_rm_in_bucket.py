@@ -63,6 +63,13 @@ def test_a_chat_that_a_crowded_page_has_forgotten(folder, machine, parked, run, 
     assert machine().reach(chat(54, 30)) == 100
 
 
+def test_a_page_stays_for_a_longer_chat_that_it_had_forgotten(folder, machine, parked, run, crowded):
+    parked(ids := tokens(200, 1))
+    run("rm", parked(*(tokens(30, seed) for seed in range(50, 55))), "--all")
+    assert machine().reach(ids) == 200 and not folder.has_any_of(tokens(30, 54))
+    assert run("verify", folder.url)["damaged_rows"] == 0
+
+
 def test_a_header_that_is_longer_than_a_first_read(folder, parked, run, crowded):
     layout = Layout({"k": ((4,), "uint8")})  # A chunk has a thousand tokens.
     directory = parked(chat(1, HEADER_BYTES // 2), layout=layout)

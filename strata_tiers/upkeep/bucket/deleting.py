@@ -10,10 +10,12 @@ from itertools import takewhile
 
 from ...blocks.entry import CACHED, KEPT, Entry
 from ...blocks.keys import STATE
-from ...conversations.index import state_chain
-from ...remote.index.access import change_page
+from ...conversations.index import path_to, state_chain
+from ...conversations.prompt import TOKEN_BYTES
+from ...remote.index.access import PageChain, change_page, joined_media, joined_tokens
 from ...remote.index.encoding import pack_page
-from ...remote.index.pages import Branch, ListedState, Page
+from ...remote.index.pages import Branch, ListedState, Page, chunks_per_page
+from ..branches import links_of, root_of
 from ..erasing import Erased
 from ..inventory import is_state
 from ..place import Removal, Removed, StoredTree
@@ -29,7 +31,7 @@ def apply(snapshot: BucketSnapshot, removal: Removal, erased: Erased | None, *, 
     listing = snapshot.listing
     gone, edit = _remove_from_tree(snapshot, removal)
 
-    changes = {name: partial(edit.of_page, snapshot.false_parts.get(name, ())) for name in snapshot.pages}
+    changes = {name: partial(edit.of_page, name) for name in snapshot.pages}
     new_pages = {name: changes[name](page) for name, page in snapshot.pages.items()}
     new_pages = {name: page for name, page in new_pages.items() if page != snapshot.pages[name]}
 
@@ -55,11 +57,17 @@ class _IndexEdit:
     gone_ids: Collection[bytes]
     gone_titles: Collection[bytes]
     moved_states: Mapping[bytes, Sequence[ListedState]]  # By the id of the chunk that has taken them over.
+    false_parts: Mapping[str, Collection[PagePart]]  # By page.
+    forgotten: Mapping[str, Branch]  # By page: a conversation that stays and runs through it, but is not listed there.
 
-    def of_page(self, false_parts: Collection[PagePart], page: Page) -> Page:
+    def of_page(self, name: str, page: Page) -> Page:
         """Not by `with_branches`, with which a crowded page could forget a conversation that is meant to stay."""
+        false_parts = self.false_parts.get(name, ())
         rests = [self._rest_of(page, branch, false_parts) for branch in page.branches if branch not in false_parts]
-        return replace(page, branches=tuple(rest for rest in dict.fromkeys(rests) if rest.token_ids))
+        branches = [rest for rest in dict.fromkeys(rests) if rest.token_ids]
+        if not branches and name in self.forgotten:  # An empty page is deleted, and a search would stop at the gap.
+            branches = [self.forgotten[name]]
+        return replace(page, branches=tuple(branches))
 
     def _rest_of(self, page: Page, branch: Branch, false_parts: Collection[PagePart]) -> Branch:
         chunks = list(takewhile(lambda id: id not in self.gone_ids, branch.chunks))
@@ -83,7 +91,31 @@ def _remove_from_tree(snapshot: BucketSnapshot, removal: Removal) -> tuple[list[
     gone = [entry for entry in snapshot.names if entry.state not in CACHED and entry not in shared]
     titles_before = {branch.title for page in snapshot.pages.values() for branch in page.branches}
     titles_now = {entry.description for entry in tree.entries.values()}
-    return gone, _IndexEdit({entry.key for entry in gone}, titles_before - titles_now, _moved_states(parents_before))
+    return gone, _IndexEdit(
+        gone_ids={entry.key for entry in gone},
+        gone_titles=titles_before - titles_now,
+        moved_states=_moved_states(parents_before),
+        false_parts=snapshot.false_parts,
+        forgotten=_forgotten_branches(snapshot),
+    )
+
+
+def _forgotten_branches(snapshot: BucketSnapshot) -> dict[str, Branch]:
+    """For each page that has forgotten conversations which stay and go on past it, a branch for one of them."""
+    branches = {}
+    for chunk in snapshot.forgotten_chunks:
+        if chunk.state not in CACHED or not links_of(chunk):
+            continue
+        path = path_to(chunk)
+        chunk_tokens = path[0].position
+        page_chunks = chunks_per_page(chunk_tokens)
+        in_page = path[-page_chunks:]
+        token_ids = joined_tokens(in_page)
+        if len(path) % page_chunks == 0 and len(token_ids) == page_chunks * chunk_tokens * TOKEN_BYTES:
+            name = PageChain.of_path(root_of(chunk).key, chunk_tokens, path).names[-1]
+            ids = tuple(each.key for each in path)
+            branches[name] = Branch(ids, token_ids, joined_media(in_page), parked_at=chunk.parked_at)
+    return branches
 
 
 def _shared_states(snapshot: BucketSnapshot) -> set[Entry]:

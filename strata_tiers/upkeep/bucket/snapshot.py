@@ -47,7 +47,9 @@ class BucketSnapshot:
             self._plant_root(root_id)
         self._read_pages()
         self._plant_pages()
-        self._fill_forgotten_chunks()
+        # Later pages name these, but their own page was crowded, and has forgotten their tokens.
+        self.forgotten_chunks = [entry for entry in self.names if entry.kind == CHUNK and not entry.token_ids]
+        self._read_forgotten_tokens()
         self._plant_values()
         self.broken_rows = len(self.broken) + len(self.false_parts)
 
@@ -228,9 +230,8 @@ class BucketSnapshot:
             self._add(side.id, SIDE, self._chunk_at(each, side.position), side.position, [name])
         self._stamp(self.tree.entries[side.id], each.branch.parked_at)
 
-    def _fill_forgotten_chunks(self) -> None:
-        """Later pages may name chunks whose own page has forgotten them. Only their headers have their tokens."""
-        chunks = {names[0]: entry for entry, names in self.names.items() if entry.kind == CHUNK and not entry.token_ids}
+    def _read_forgotten_tokens(self) -> None:
+        chunks = {self.names[chunk][0]: chunk for chunk in self.forgotten_chunks}
         for name, record in self.listing.headers(chunks).items():
             chunk = chunks[name]
             assert chunk.parent
