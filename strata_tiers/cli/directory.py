@@ -157,10 +157,11 @@ def rm(
     report = asdict(removed)
     shared = [asdict(each) for each in erasing.shared]
 
-    if isinstance(place, DirectoryPlace) and erasing.erased.ends:
+    erased = erasing.erased
+    if isinstance(place, DirectoryPlace) and (erased.ends or erased.loose_chunks):
         url = remote or _noted_url(place.path)
         if url and (remote or _speaks_for_bucket(place.path, url)):
-            copies = ErasingCopies(erasing.erased)
+            copies = ErasingCopies(erased)
             report["remote_bytes"] = _erase_copies(place.path, url, copies, dry_run).bytes
             shared += [asdict(each) | {"remote": url} for each in copies.shared]
         elif url:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ..blocks.entry import CACHED, Entry
+from ..blocks.entry import CACHED, PARTIAL, Entry
+from ..blocks.keys import OPAQUE
 from .branches import is_link, links_of, links_to, root_of, title_of
 from .inventory import Conversation, Sharers, Sharing, conversations, find, roots_of
 from .place import StoredTree
@@ -25,6 +26,12 @@ class Erased:
     @property
     def staying_ends(self) -> list[Entry]:
         return [end for each in self.listed for end in each.ends if end not in self.ends]
+
+    @property
+    def loose_chunks(self) -> list[Entry]:
+        """Keyed chunks that an engine stored in no chain. They hold KV, but no conversation lists them."""
+        values = (entry for entry in self.entries if entry.kind == OPAQUE and not entry.flags & PARTIAL)
+        return [value for value in values if value.size and not value.position]
 
 
 class Erasing:

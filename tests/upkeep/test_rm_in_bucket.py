@@ -208,6 +208,33 @@ def test_whole_files_go_with_their_later_turns_and_their_unlisted_pieces(folder,
     assert [each in folder.readable() for each in (b"first turn", b"second turn", b"other chat")] == [0, 0, 1]
 
 
+def put_chunks(folder, directory, keys, tokens_each=16):
+    """As vLLM does: a chain of values."""
+    backend = Backend(Config(directory, remote=folder.url, block=BLOCK, ram=64 * BLOCK, disk="8MiB", vram=0))
+    chain = {key: tokens_each * count for count, key in enumerate(keys, 1)}
+    backend.chunks(Identity("m"), BLOCK).store({key: bytearray(key * (BLOCK // 8)) for key in keys}, [chain])
+    backend.close()
+
+
+@pytest.mark.parametrize("turns", [1, 2, 3], ids=["behind", "level", "ahead"])
+def test_a_chain_of_keyed_chunks_goes_at_whatever_turn(folder, run, tmp_path, turns):
+    private = [b"private1", b"private2", b"private3"]
+    put_chunks(folder, tmp_path / "here", [b"system 0", *private[:2]])
+    folder.delete(folder.names())
+    put_chunks(folder, tmp_path / "there", [b"system 0", *private[:turns]])
+    put_chunks(folder, tmp_path / "there", [b"system 0", b"another1"])
+    (row,) = run("ls", tmp_path / "here")["conversations"]
+    assert in_bucket(run("rm", tmp_path / "here", row["id"])) == [16]
+    assert [each in folder.readable() for each in (b"private", b"system", b"another")] == [False, True, True]
+
+
+def test_a_keyed_chunk_that_is_in_no_conversation_goes_with_its_model(folder, run, tmp_path):
+    put_chunks(folder, tmp_path / "here", [b"private1"], tokens_each=0)
+    put_chunks(folder, tmp_path / "there", [b"another1"], tokens_each=0)
+    run("rm", tmp_path / "here", "--model", "m")
+    assert [each in folder.readable() for each in (b"private", b"another")] == [False, True]
+
+
 class RandomChat:
     """Its client may send each answer back without the thinking, which leaves a dead branch."""
 
@@ -253,10 +280,11 @@ def test_random_chats_on_three_machines(folder, machine, run, monkeypatch, seed)
         with machine(layout) as reader:
             return [reader.reach(each.parked[-1], variant=(0, 1)) for each in chats]
 
-    place = engines[0].config.directory
+    is_on_url = seed % 5 == 0
+    place = folder.url if is_on_url else engines[0].config.directory
     titles = {row["title"] for row in run("ls", place)["conversations"]}
     here = [each for each in chats if each.title in titles]
-    how = rng.choice(["ids", "ids", "--all", "--model=model"])
+    how = "ids" if is_on_url else rng.choice(["ids", "ids", "--all", "--model=model"])
     removed = rng.sample(here, 2) if how == "ids" else here
     others = [each for each in chats if each.parked and each not in removed]
     whole = [each for each, reach in zip(others, reaches(others), strict=True) if reach == len(each.parked[-1])]

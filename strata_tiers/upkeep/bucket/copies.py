@@ -43,6 +43,9 @@ class ErasingCopies:
         self._staying_titles = {erased.titles[end] for end in erased.staying_ends} - {b""}
 
     def remove_from(self, stored: StoredTree) -> None:
+        for chunk in stored.tree.find(id_of(each.key) for each in self.erased.loose_chunks):
+            if not chunk.children:  # Otherwise another machine has it in a chain.
+                stored.tree.remove(chunk)
         listed = conversations(stored.tree)
         by_tokens = [
             *self._earlier_turns(listed),
