@@ -46,9 +46,7 @@ def workload(directory, disk, promised, seed=0):
 
 def assert_recovers(directory, promised):
     with Engine(directory, HYBRID, machine=stepped(), disk="auto") as engine:
-        assert DirectorySnapshot(directory).damaged() == [], (
-            "the catalog names blocks that were not synced"
-        )
+        assert DirectorySnapshot(directory).damaged() == [], "the catalog names blocks that were not synced"
         assert [engine.reach(ids) for ids in promised] == [len(ids) for ids in promised]
         engine.come_to_rest()
         engine.check()
