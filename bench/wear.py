@@ -15,12 +15,14 @@ from strata_tiers import Config
 from strata_tiers.blocks.flusher import IDLE_S
 from strata_tiers.config.sizes import parse_size
 from strata_tiers.conversations.checkpoints import least_missed
-from strata_tiers.replay.traces import Request, read_trace
+from strata_tiers.replay.traces import TraceRequest, read_trace
 
 from .common import STATE_BYTES, TOKEN_BYTES
 
 
-def simulate(requests: list[Request], block_bytes: int, save: str, ram_bytes: int, busy_s: float) -> tuple[int, int]:
+def simulate(
+    requests: list[TraceRequest], block_bytes: int, save: str, ram_bytes: int, busy_s: float
+) -> tuple[int, int]:
     """The bytes of rows and of states that one conversation writes."""
     unsaved: dict[tuple[str, int], int] = {}
     rows: set[int] = set()

@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ..errors import ConfigError
-from .served_model import Json, ServedModel
+from .served_model import JsonReply, ServedModel
 
 # The name under which Codex and OpenCode list the server.
 _PROVIDER = "strata-tiers"
@@ -153,7 +153,7 @@ def _opencode(model: ServedModel, environment: Mapping[str, str]) -> AgentSettin
     return AgentSettings({_OPENCODE_CONFIG_VARIABLE: json.dumps(merged), "OPENCODE_DISABLE_MODELS_FETCH": "1"})
 
 
-def _inline_opencode_config(environment: Mapping[str, str]) -> Json:
+def _inline_opencode_config(environment: Mapping[str, str]) -> JsonReply:
     """The config that the user has in the same variable. It may hold permissions, so it must not be dropped."""
     try:
         config = json.loads(environment.get(_OPENCODE_CONFIG_VARIABLE) or "{}")

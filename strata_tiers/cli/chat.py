@@ -155,12 +155,12 @@ def chat(
     with StopSignals() as signals:
         with signals.at_once():
             try:
-                from .conversation import Conversation, load, read_picture
+                from .conversation import OngoingChat, load, read_picture
             except ImportError as error:
                 raise ConfigError(f"chat needs the `hf` extra of strata-tiers: {error}") from error
             pictures = [read_picture(path) for path in images]
             loaded = load(model, bool(pictures), dtype)
-        with Conversation(loaded, config, signals.check) as conversation:
+        with OngoingChat(loaded, config, signals.check) as conversation:
             remarks = conversation.resume() if resume else conversation.begin(content, pictures)
             for remark in remarks:
                 print(f"[{remark}]")

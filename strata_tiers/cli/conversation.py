@@ -94,7 +94,7 @@ def _reading_bar(tokens: int) -> Any:
     return tqdm(desc="reading", total=tokens, bar_format=bar_format, delay=1, leave=False, disable=None)
 
 
-class Conversation:
+class OngoingChat:
     """One chat with a model, through the cache. Call `begin` or `resume`, and then `ask` for each turn."""
 
     _transcript: Transcript
@@ -227,7 +227,7 @@ class Conversation:
             "diverged_at": self._tokenizer.decode(prompt_ids[matched : matched + _QUOTED_TOKENS]),
         }
 
-    def __enter__(self) -> Conversation:
+    def __enter__(self) -> OngoingChat:
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -20,7 +20,7 @@ _ANSWER_TIMEOUT_S = 30.0
 _LOAD_TIMEOUT_S = 600.0  # A router loads a model before it answers a question about it.
 _MOST_ANSWER_BYTES = 16 << 20
 
-Json = dict[str, Any]
+JsonReply = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -59,14 +59,14 @@ def find_model(server: Server, name: str | None, context_tokens: int | None) -> 
     return ServedModel(server, name, context_tokens)
 
 
-def _models_by_name(listing: Json) -> dict[str, Json]:
+def _models_by_name(listing: JsonReply) -> dict[str, JsonReply]:
     entries = listing.get("data")
     if not isinstance(entries, list):
         return {}
     return {entry["id"]: entry for entry in entries if is_model_name(_nested(entry, "id"))}
 
 
-def _has_model(models: dict[str, Json], name: str) -> bool:
+def _has_model(models: dict[str, JsonReply], name: str) -> bool:
     return name in models or any(name in entry.get("aliases", ()) for entry in models.values())
 
 
@@ -74,7 +74,7 @@ def is_model_name(name: object) -> bool:
     return isinstance(name, str) and name != "" and name.isprintable()
 
 
-def _obvious_model(server: Server, models: dict[str, Json]) -> str:
+def _obvious_model(server: Server, models: dict[str, JsonReply]) -> str:
     """The only model, or else the only one that a router has loaded."""
     if not models:
         raise ConfigError(f"{server.url} names no model: give --model")
@@ -85,7 +85,7 @@ def _obvious_model(server: Server, models: dict[str, Json]) -> str:
     return candidates[0]
 
 
-def _names(models: dict[str, Json]) -> str:
+def _names(models: dict[str, JsonReply]) -> str:
     return ", ".join(models) or "none"
 
 
@@ -98,7 +98,7 @@ def _nested(value: Any, outer: str, *inner: str) -> Any:
     return value
 
 
-def _get(server: Server, path: str, timeout_s: float = _ANSWER_TIMEOUT_S) -> Json:
+def _get(server: Server, path: str, timeout_s: float = _ANSWER_TIMEOUT_S) -> JsonReply:
     """The JSON object at that path, which is empty if the server has none there.
 
     Unlike urllib, http.client uses no proxy and follows no redirect, so the key goes to this server alone.

@@ -11,7 +11,7 @@ from typing import Any
 from ..errors import UsageError
 from ..layout import is_count
 from ..transfer.link import Link
-from ..transfer.planned import CardPlan, Use
+from ..transfer.planned import CardPlan, PlannedPart
 from ..transfer.rows import DeviceNumbers
 from ..transfer.views import Stream, stream_finder
 from . import selection
@@ -26,7 +26,7 @@ class _Launch:
     def __init__(
         self,
         plan: StepPlan,
-        uses: Sequence[Use],
+        uses: Sequence[PlannedPart],
         queue: Callable[[int], None],
         current_stream: Callable[[], Stream],
         earlier: Sequence[_Launch],
@@ -104,7 +104,7 @@ class StepPlan:
                 raise UsageError("a planned append or read needs at least one array, and all on the same CUDA device")
             numbers = None if rows is None else _numbers_on(rows, *devices)
             uses = [
-                Use(self._blocks.parts[column], found.view, found.shape[0], is_append, numbers)
+                PlannedPart(self._blocks.parts[column], found.view, found.shape[0], is_append, numbers)
                 for column, found in described.items()
             ]
             link = self._context.arrays(views_of(described)).lanes[0].link
@@ -122,7 +122,7 @@ class StepPlan:
             self._kept_alive += [*kv.values(), rows]
             return launch
 
-    def _check(self, use: Use, link: Link) -> None:
+    def _check(self, use: PlannedPart, link: Link) -> None:
         """A part is planned on one device only, and with at most one append."""
         name = use.part.name
         least_rows = use.numbers.length if use.numbers else 1

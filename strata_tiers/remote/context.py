@@ -6,7 +6,7 @@ from ..blocks.manager import BlockManager
 from ..config import Config
 from .client.bucket import Bucket
 from .health import Health
-from .reading import Reader
+from .reading import BucketReader
 from .sweeping import Garbage
 from .trust import Trust
 from .uploader import Uploader
@@ -20,4 +20,4 @@ class RemoteContext:
         # A restore takes `remote_timeout_s` at most, so none that has found an object in the index outlasts this.
         self.garbage = Garbage(grace_s=2 * config.remote_timeout_s)
         self.uploader = Uploader(manager, config, bucket, self.health, self.trust, self.garbage)
-        self.reader = Reader(manager, config, bucket, self.health, self.uploader)
+        self.reader = BucketReader(manager, config, bucket, self.health, self.uploader)

@@ -74,7 +74,7 @@ class Call:
             self._health.fail(error, self._health.reads)
 
 
-class Reader:
+class BucketReader:
     """Any thread may call it."""
 
     def __init__(self, manager: BlockManager, config: Config, bucket: Bucket, health: Health, uploader: Uploader):

@@ -12,7 +12,7 @@ from collections.abc import Callable, Container, Sequence
 from ..blocks.entry import Entry
 from ..blocks.policy import Lru
 from ..blocks.tree import PrefixTree
-from .traces import Request
+from .traces import TraceRequest
 
 # The optimal policy's order of eviction, least first: (minus the block's next use, minus its depth, the block).
 # It is a plain tuple, because one is made for each block of each request.
@@ -28,7 +28,7 @@ def _key(block: int) -> bytes:
     return block.to_bytes(8, "little")
 
 
-def hit_rate(requests: Sequence[Request], capacity_blocks: int, policy: Lru) -> float:
+def hit_rate(requests: Sequence[TraceRequest], capacity_blocks: int, policy: Lru) -> float:
     """The share of prompt blocks found as a prefix."""
     tree = PrefixTree(policy)
     cached: Container[bytes] = tree.entries
@@ -57,7 +57,7 @@ def hit_rate(requests: Sequence[Request], capacity_blocks: int, policy: Lru) -> 
     return hits / sum(len(blocks) for _, blocks in requests)
 
 
-def _next_uses(requests: Sequence[Request]) -> list[list[int]]:
+def _next_uses(requests: Sequence[TraceRequest]) -> list[list[int]]:
     """For each block of each request, the number of the next request that has the same block."""
     never = len(requests)
     upcoming: dict[int, int] = {}
@@ -69,7 +69,7 @@ def _next_uses(requests: Sequence[Request]) -> list[list[int]]:
     return last_first[::-1]
 
 
-def optimal_hit_rate(requests: Sequence[Request], capacity_blocks: int) -> float:
+def optimal_hit_rate(requests: Sequence[TraceRequest], capacity_blocks: int) -> float:
     """The hit rate of a policy that knows the future.
 
     It evicts the block that is needed furthest in the future, and of those the deepest, which is always a leaf.

@@ -33,7 +33,7 @@ _ROUNDING_S = 0.01  # Times that differ by less may be the same time.
 _WHOLE_TRACE = "all"  # The scope of ids that mean the same in every file.
 
 
-class Request(NamedTuple):
+class TraceRequest(NamedTuple):
     """`blocks` has a number for each prefix of the prompt, which is the same wherever that prefix recurs."""
 
     at_s: float
@@ -42,7 +42,7 @@ class Request(NamedTuple):
 
 class Trace(NamedTuple):
     block_tokens: int
-    requests: list[Request]
+    requests: list[TraceRequest]
 
 
 def _decompressed(data: bytes) -> bytes:
@@ -116,7 +116,7 @@ class _Reader:
     """Collects the requests of all of a trace's files."""
 
     def __init__(self, block_tokens: int | None) -> None:
-        self.requests: list[Request] = []
+        self.requests: list[TraceRequest] = []
         self.block_tokens: set[int] = set()  # Every block size that was seen.
         self._given = block_tokens
         # The number of each prefix, by (the number of the prefix before it, its last id). A prompt's first block has
@@ -181,7 +181,7 @@ class _Reader:
             number = prefixes.setdefault((previous, block_id), len(prefixes))
             blocks.append(number)
             previous = number
-        self.requests.append(Request(at_s, blocks))
+        self.requests.append(TraceRequest(at_s, blocks))
 
 
 def _time(where: str, request: Any, key: str) -> float:

@@ -22,7 +22,7 @@ from ..engines.strata.server import StrataKind
 from ..errors import ConfigError, StrataError
 from ..identity import Identity
 from .advice import Adviser
-from .clients.request import SHAPE_ERRORS, Request
+from .clients.request import SHAPE_ERRORS, ClientRequest
 from .model import Model
 from .page.journal import Journal
 from .process import Supervisor, command_of_listener
@@ -128,7 +128,9 @@ class Models:
             with suppress(EngineError):
                 await self._props_of_model(connection, autoload="false")
 
-    async def steadied(self, request: Request, connection: Connection, owner: bytes | None, run: str = "") -> Request:
+    async def steadied(
+        self, request: ClientRequest, connection: Connection, owner: bytes | None, run: str = ""
+    ) -> ClientRequest:
         """The request as --steady-prompts has it. One that cannot be edited goes to the engine as it is."""
         if self._steadier:
             # A malformed body is passed on unedited, so that the client gets the engine's own error for it.

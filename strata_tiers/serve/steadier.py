@@ -18,7 +18,7 @@ from ..engines.servers.connection import Connection, EngineError, Json
 from .clients import late_messages, steady
 from .clients.dialects import DIALECTS, Dialect
 from .clients.late_messages import Form
-from .clients.request import Request, encoded, read_request
+from .clients.request import ClientRequest, encoded, read_request
 from .stores.notes import Notes
 from .tasks import reported
 
@@ -31,7 +31,9 @@ class Steadier:
         self._dates: OrderedDict[bytes, list[steady.Date]] = OrderedDict()  # By conversation and rule.
         self._forms: OrderedDict[str, dict[str, Form]] = OrderedDict()  # By run, and by the role of the message before.
 
-    async def steadied(self, request: Request, connection: Connection, owner: bytes | None, run: str = "") -> Request:
+    async def steadied(
+        self, request: ClientRequest, connection: Connection, owner: bytes | None, run: str = ""
+    ) -> ClientRequest:
         """`run` names the engine's run, if that is known. With no `owner`, dates are left alone."""
         dialect, body = DIALECTS.get(request.api), request.body
         if not dialect or not body or dialect.messages_key not in body:
@@ -106,7 +108,7 @@ async def first_accepted_form(connection: Connection, previous_role: str) -> For
     return late_messages.likeliest_form(previous_role)
 
 
-def _dates_key(request: Request, owner: bytes, rule: PromptRule) -> bytes:
+def _dates_key(request: ClientRequest, owner: bytes, rule: PromptRule) -> bytes:
     """It is part of the on-disk format."""
     assert request.conversation
     thread = request.thread

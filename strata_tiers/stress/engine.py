@@ -13,7 +13,7 @@ from . import synthetic
 from .devices import CudaArrays, HostArrays
 from .synthetic import Hashes
 
-Tokens = NDArray[np.int64]
+TokenArray = NDArray[np.int64]
 _SLICE_TOKENS = 8192  # Rows are made and checked this many at a time, to bound the host's memory.
 _DRAFT_TOKENS = 5
 _PARTS_READ = 3  # Of a live sequence.
@@ -34,7 +34,7 @@ def _complete_tokens(restored: Restored) -> int:
     return min([restored.tokens, *restored.missing.values()])
 
 
-class Engine:
+class SyntheticEngine:
     """Has arrays for one conversation of up to `most_tokens`."""
 
     def __init__(self, cache: TieredCache, layout: Layout, arrays: HostArrays | CudaArrays, most_tokens: int) -> None:
@@ -63,7 +63,7 @@ class Engine:
         for name, array in synthetic.state(self._layout, hashes, position).items():
             self._arrays.fill(self.state[name], array)
 
-    def compute(self, tokens: Tokens, start: int) -> None:
+    def compute(self, tokens: TokenArray, start: int) -> None:
         """Fill the arrays from token `start` on, and the state, as a prefill would."""
         hashes = synthetic.prefix_hashes(tokens)
         for low, high in _slices(start, len(tokens)):
@@ -84,7 +84,7 @@ class Engine:
                 self._arrays.fill(own, np.ones(own.shape, part.dtype))
         self._compute_state(hashes=np.zeros(1, np.uint64), position=1)
 
-    def restore(self, prompt: Tokens) -> Restored:
+    def restore(self, prompt: TokenArray) -> Restored:
         """Restore the prompt, and check all that came back."""
         self._spoil(len(prompt))
         restored = self._cache.restore(prompt, self.kv, self.state)
@@ -97,13 +97,13 @@ class Engine:
         self._expect_state(hashes, restored.tokens)
         return restored
 
-    def park(self, tokens: Tokens, restored: Restored, *, keep: bool) -> Parked:
+    def park(self, tokens: TokenArray, restored: Restored, *, keep: bool) -> Parked:
         """Compute what the restore did not bring, and park the conversation."""
         self.compute(tokens, _complete_tokens(restored))
         return self._cache.park(tokens, self.kv, self.state, base=restored, keep=keep)
 
     def stream(
-        self, tokens: Tokens, most_new: int, rng: np.random.Generator, *, cancel: bool, keep: bool
+        self, tokens: TokenArray, most_new: int, rng: np.random.Generator, *, cancel: bool, keep: bool
     ) -> Parked | None:
         """Go on with a conversation as a live sequence, with a rejected draft and both kinds of read.
 

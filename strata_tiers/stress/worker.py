@@ -17,7 +17,7 @@ from .. import Identity, Parked, TieredCache
 from ..blocks import invariants
 from ..transfer.machine import Machine
 from .devices import CudaArrays, HostArrays
-from .engine import Engine, Tokens
+from .engine import SyntheticEngine, TokenArray
 from .plan import Plan
 
 _SHARED_TOKENS = 200
@@ -29,7 +29,7 @@ def report(event: str, **details: Any) -> None:
         print(json.dumps({"event": event, **details}), flush=True)
 
 
-def conversation(seed: int, length: int, branch_at: int = 0) -> Tokens:
+def conversation(seed: int, length: int, branch_at: int = 0) -> TokenArray:
     """All begin with one system prompt. A branch leaves its conversation at `branch_at`."""
     tokens = np.random.default_rng(seed).integers(1, 150_000, length)
     tokens[:_SHARED_TOKENS] = np.arange(_SHARED_TOKENS)[:length]
@@ -43,7 +43,7 @@ class Client:
     def __init__(self, cache: TieredCache, plan: Plan, most_tokens: int, roomy: bool) -> None:
         self._cache, self._most_tokens, self._roomy = cache, most_tokens, roomy
         self.arrays = CudaArrays(plan.layout) if plan.cuda else HostArrays()
-        self._engine = Engine(cache, plan.layout, self.arrays, most_tokens)
+        self._engine = SyntheticEngine(cache, plan.layout, self.arrays, most_tokens)
 
     def check(self, seed: int, length: int, branch_at: int) -> None:
         found = self._engine.restore(np.append(conversation(seed, length, branch_at), 0)[: self._most_tokens])
@@ -67,7 +67,7 @@ class Client:
         report("timed", bytes=parked.usage.written_bytes, seconds=parked.usage.commit_s + time.perf_counter() - started)
         report("acknowledged", seed=seed, length=len(tokens), branch_at=0)
 
-    def _turn(self, tokens: Tokens, rng: np.random.Generator, keep: bool) -> Parked | None:
+    def _turn(self, tokens: TokenArray, rng: np.random.Generator, keep: bool) -> Parked | None:
         way = rng.choice(["park", "stream", "cancel"], p=[0.6, 0.3, 0.1])
         if way != "park":
             parked = self._engine.stream(tokens, self._most_tokens // 16, rng, cancel=way == "cancel", keep=keep)

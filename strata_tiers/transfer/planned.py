@@ -48,7 +48,7 @@ _RESIDENT_TO = column_of("resident_to")
 _KEEP_FROM = column_of("keep_from")
 
 
-class Use(NamedTuple):
+class PlannedPart(NamedTuple):
     """One part in one planned launch. It has one line of the table."""
 
     part: LivePart
@@ -61,7 +61,7 @@ class Use(NamedTuple):
 class _Steps:
     """The table of a run of steps. Each array here has an item for each line of the table."""
 
-    def __init__(self, uses: Sequence[Use], lines: Sequence[RowMove], stream: Stream) -> None:
+    def __init__(self, uses: Sequence[PlannedPart], lines: Sequence[RowMove], stream: Stream) -> None:
         self.stream = stream
         self._uses = uses
         self.table = np.array([line.words() for line in lines], np.int64)
@@ -136,7 +136,7 @@ class CardPlan:
         self._device = resident.device
         self._tally = tally
         self.current_stream = current_stream
-        self.uses: list[Use] = []
+        self.uses: list[PlannedPart] = []
         self._steps: _Steps | None = None  # None between runs.
         self._most_uses = MOST_USES_OF_A_PART * part_count
         with self._device, ExitStack() as on_failure:
@@ -147,7 +147,7 @@ class CardPlan:
         self._receipts = memory_at(self._receipts_address, WORD_BYTES * self._most_uses).view(np.int64)
         self._switch_off(current_stream(), self._most_uses)
 
-    def add(self, uses: Sequence[Use]) -> Callable[[int], None]:
+    def add(self, uses: Sequence[PlannedPart]) -> Callable[[int], None]:
         """Give one launch its place in the table. The function that is returned queues it on a stream."""
         if len(self.uses) + len(uses) > self._most_uses:
             raise UsageError(f"a plan can read or append each part {MOST_USES_OF_A_PART} times on average")

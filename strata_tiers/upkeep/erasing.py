@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from ..blocks.entry import CACHED, PARTIAL, Entry
 from ..blocks.keys import OPAQUE
 from .branches import is_link, links_of, links_to, root_of, title_of
-from .inventory import Conversation, Sharers, Sharing, conversations, find, roots_of
+from .inventory import ListedConversation, Sharers, Sharing, conversations, find, roots_of
 from .place import StoredTree
 from .shared_states import hand_over
 
@@ -17,8 +17,8 @@ from .shared_states import hand_over
 class Erased:
     """What `rm` took from a tree. Removed entries still know their parents and their tokens."""
 
-    listed: Sequence[Conversation] = ()  # Every conversation that the tree had before.
-    named: Sequence[Conversation] = ()  # Those whose ids were given.
+    listed: Sequence[ListedConversation] = ()  # Every conversation that the tree had before.
+    named: Sequence[ListedConversation] = ()  # Those whose ids were given.
     ends: Collection[Entry] = ()  # Of those, and of all that went with a whole model.
     titles: Mapping[Entry, bytes] = field(default_factory=dict)  # Of each listed end, as it was before.
     entries: Sequence[Entry] = ()  # All that went, with states and sides.
@@ -79,7 +79,7 @@ class Erasing:
 
 def remove_conversations(
     stored: StoredTree,
-    listed: Sequence[Conversation],
+    listed: Sequence[ListedConversation],
     ends: Collection[Entry],
     *,
     roots: Iterable[Entry] = (),
@@ -99,7 +99,7 @@ def remove_conversations(
     _remove_titles(stored, kept_titles, removed=set(titles.values()) - kept_titles)
 
 
-def _titles_of(listed: Sequence[Conversation]) -> dict[Entry, bytes]:
+def _titles_of(listed: Sequence[ListedConversation]) -> dict[Entry, bytes]:
     return {end: title_of(end) for each in listed for end in each.ends}
 
 

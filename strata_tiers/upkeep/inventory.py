@@ -56,7 +56,7 @@ class ThreadSummary(Summary):
 
 
 @dataclass(frozen=True)
-class Conversation(Summary):
+class ListedConversation(Summary):
     """A path from a root to an end, with its dead branches.
 
     For a client's session, that path is the main thread. The states, the bytes, the time and the dead branches then
@@ -95,7 +95,7 @@ def states_of(end: Entry) -> list[Entry]:
     return states
 
 
-def conversations(tree: PrefixTree) -> list[Conversation]:
+def conversations(tree: PrefixTree) -> list[ListedConversation]:
     """The most recently used first."""
     weigh = cache(_weight)  # Many conversations share the links of a system prompt.
     found = [_conversation(lines, weigh) for lines in sessions(tree.roots)]
@@ -132,9 +132,9 @@ def _summary(lines: Sequence[Line], weigh: Callable[[Entry], _Weight]) -> Summar
     )
 
 
-def _conversation(lines: Sequence[Line], weigh: Callable[[Entry], _Weight]) -> Conversation:
+def _conversation(lines: Sequence[Line], weigh: Callable[[Entry], _Weight]) -> ListedConversation:
     main, *others = lines
-    return Conversation(
+    return ListedConversation(
         **vars(_summary(lines, weigh)),
         id=conversation_id(main.ends[0]),
         ends=[end for line in lines for end in line.ends],
@@ -143,7 +143,7 @@ def _conversation(lines: Sequence[Line], weigh: Callable[[Entry], _Weight]) -> C
     )
 
 
-def find(listed: Sequence[Conversation], wanted: str) -> Conversation:
+def find(listed: Sequence[ListedConversation], wanted: str) -> ListedConversation:
     """By the beginning of its id, or of the id that one of its dead branches or threads once had."""
     if len(wanted) < _LEAST_ID_DIGITS:
         raise UsageError(f"give at least {_LEAST_ID_DIGITS} digits of an id, and not only {wanted!r}")
@@ -181,7 +181,7 @@ class Sharing:
 class Sharers:
     """Conversations that may begin as another does. That other may be in another tree."""
 
-    def __init__(self, listed: Sequence[Conversation], *, without: Collection[Entry] = ()) -> None:
+    def __init__(self, listed: Sequence[ListedConversation], *, without: Collection[Entry] = ()) -> None:
         """The ends in `without` do not count."""
         self._listed = listed
         self._numbers = {end: number for number, each in enumerate(listed) for end in each.ends if end not in without}
@@ -199,7 +199,7 @@ class Sharers:
 Facts = dict[str, str]  # An identity's settings by name, such as "config.dtype": "float32".
 
 
-def differences(tree: PrefixTree, listed: Sequence[Conversation]) -> dict[str, Facts]:
+def differences(tree: PrefixTree, listed: Sequence[ListedConversation]) -> dict[str, Facts]:
     """For each identity in use, the facts that tell it from the other identities of its model's name."""
     in_use = {summary.identity for each in listed for summary in (each, *each.threads)}
     by_model = defaultdict[str, dict[str, Facts]](dict)

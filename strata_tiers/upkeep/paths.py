@@ -17,7 +17,7 @@ from .branches import links_to
 
 
 @dataclass(frozen=True)
-class Overlap:
+class PathOverlap:
     """How far a path runs along the closest of some others."""
 
     tokens: int
@@ -34,13 +34,13 @@ class Paths:
         self._ends = set(ends)
         self._by_id: dict[bytes, Entry] = {}
         self._children = defaultdict[Entry, list[Entry]](list)
-        self._overlaps: dict[Entry, Overlap] = {}
+        self._overlaps: dict[Entry, PathOverlap] = {}
         for link in links_to(self._ends):
             self._by_id[id_of(link.key)] = link
             if link.parent:
                 self._children[link.parent].append(link)
 
-    def overlap(self, end: Entry) -> Overlap:
+    def overlap(self, end: Entry) -> PathOverlap:
         """Of the path to `end`, which may be in any tree."""
         unknown = list(takewhile(lambda link: link not in self._overlaps, end.lineage()))
         for link in reversed(unknown):
@@ -52,18 +52,18 @@ class Paths:
         overlap = self.overlap(end)
         return overlap.tokens == end.position and bool(overlap.links)
 
-    def ends_beyond(self, overlap: Overlap) -> list[Entry]:
+    def ends_beyond(self, overlap: PathOverlap) -> list[Entry]:
         """The ends whose paths have all of the overlap's tokens."""
         links = list(overlap.links)
         for link in links:  # The list grows as it is walked.
             links += self._children.get(link, ())
         return [link for link in links if link in self._ends]
 
-    def _overlap_of(self, link: Entry) -> Overlap:
+    def _overlap_of(self, link: Entry) -> PathOverlap:
         """Its parent's overlap is known."""
         same = self._by_id.get(id_of(link.key))
         if not link.parent:
-            return Overlap(0, (same,) if same else ())
+            return PathOverlap(0, (same,) if same else ())
         start = link.parent.position
         before = self._overlaps[link.parent]
         reaches: dict[Entry, int] = {}
@@ -76,7 +76,7 @@ class Paths:
         most = max(reaches.values(), default=start)
         if most == start and not same:
             return before
-        return Overlap(most, tuple(other for other, reach in reaches.items() if reach == most))
+        return PathOverlap(most, tuple(other for other, reach in reaches.items() if reach == most))
 
 
 def _agreement(start: int, one: Entry, other: Entry) -> int:

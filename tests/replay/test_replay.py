@@ -9,7 +9,7 @@ import pytest
 from strata_tiers.blocks.adaptive import Adaptive
 from strata_tiers.blocks.policy import Lru
 from strata_tiers.replay import hit_rate, optimal_hit_rate
-from strata_tiers.replay.traces import Request, read_trace
+from strata_tiers.replay.traces import TraceRequest, read_trace
 
 from ..support.engine import tokens
 
@@ -104,7 +104,7 @@ def conversations(first_return, later_returns, seed=0):
     for number in range(1200):
         at, length, chance = float(number), 6, first_return
         while length < 60:
-            requests.append(Request(at, [number * 100 + block for block in range(length)]))
+            requests.append(TraceRequest(at, [number * 100 + block for block in range(length)]))
             if rng.random() > chance:
                 break
             at, length, chance = at + rng.expovariate(1 / 40), length + 1, later_returns

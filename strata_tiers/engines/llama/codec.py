@@ -13,7 +13,7 @@ from ...layout import Layout, Part
 from ..servers.tokens import Tokens
 from . import mapping
 from .gguf import Window
-from .roles import Arrays, Role, roles_of
+from .roles import NamedArrays, Role, roles_of
 from .sections import Array, Section, SectionKind, UnknownLayout, size_of
 from .slot_file import Checkpoint, SlotFile, parse
 
@@ -32,10 +32,10 @@ class SlotSnapshot:
     """A slot after some of its tokens, as the arrays of the layout."""
 
     tokens: Tokens
-    kv: Arrays = field(default_factory=dict)
-    state: Arrays = field(default_factory=dict)
+    kv: NamedArrays = field(default_factory=dict)
+    state: NamedArrays = field(default_factory=dict)
 
-    def add(self, role: Role, arrays: Arrays) -> None:
+    def add(self, role: Role, arrays: NamedArrays) -> None:
         (self.state if role.is_state else self.kv).update(arrays)
 
 
@@ -220,7 +220,9 @@ class Codec:
 
     # To a file.
 
-    def rebuild(self, path: Path, tokens: Tokens, with_draft: bool, fill: Callable[[Arrays, Arrays], None]) -> Array:
+    def rebuild(
+        self, path: Path, tokens: Tokens, with_draft: bool, fill: Callable[[NamedArrays, NamedArrays], None]
+    ) -> Array:
         """Write the file of some tokens. `fill` is given its rows and its state to fill, mostly as views of it."""
         like = self._like
         length = len(tokens)
@@ -245,10 +247,10 @@ class Codec:
             return not self._like.checkpoints[0].sections
         return self.has_only_windows and all(role.rows(len(tokens)) < role.state_rows for role in self._states)
 
-    def _fill(self, file: SlotFile, fill: Callable[[Arrays, Arrays], None]) -> None:
+    def _fill(self, file: SlotFile, fill: Callable[[NamedArrays, NamedArrays], None]) -> None:
         """Has `fill` write into a blank file, and then copies the state to wherever else the file needs it."""
         snapshot = SlotSnapshot(file.tokens)
-        short_windows: Arrays = {}
+        short_windows: NamedArrays = {}
         pairs = list(zip(self._target, file.sections, strict=True))
         if file.draft:
             pairs += zip(self._draft or (), _real(file.draft.sections), strict=True)
@@ -278,7 +280,7 @@ class Codec:
             raise UnknownLayout("its cells are not one for each token")
         source = snapshot.kv | snapshot.state
 
-        def copy(kv: Arrays, state: Arrays) -> None:
+        def copy(kv: NamedArrays, state: NamedArrays) -> None:
             for name, array in (kv | state).items():
                 array[:] = source[name]
 

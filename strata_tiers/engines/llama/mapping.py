@@ -13,7 +13,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from .sections import Array, Piece, size_of
+from .sections import Array, FilePiece, size_of
 
 _MADV_POPULATE_WRITE = 23  # Since Linux 5.14.
 _STRIPE_BYTES = 16 << 20
@@ -28,7 +28,7 @@ def mapped(path: Path) -> Array:
         return np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
 
 
-def create(path: Path, pieces: Sequence[Piece]) -> Array:
+def create(path: Path, pieces: Sequence[FilePiece]) -> Array:
     """A new file of these pieces, mapped so that the caller can fill its gaps.
 
     Its space is reserved first, because a write through a mapping to a full disk would end the process.

@@ -11,7 +11,7 @@ import numpy as np
 from .gguf import Window
 from .sections import Array, Section, SectionKind
 
-Arrays = dict[str, Array]
+NamedArrays = dict[str, Array]
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Role:
         """The positions of its cells in the file of so many tokens of text."""
         return np.arange(tokens - self.rows(tokens), tokens)
 
-    def named(self, arrays: Sequence[Array]) -> Arrays:
+    def named(self, arrays: Sequence[Array]) -> NamedArrays:
         return {f"{self.name}.{index}": array for index, array in enumerate(arrays)}
 
 

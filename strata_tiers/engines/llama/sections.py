@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
-Piece = bytes | int  # Bytes of a new file, or the size of a gap in it.
+FilePiece = bytes | int  # Bytes of a new file, or the size of a gap in it.
 
 # A reading that finds more than these is taken to be the wrong one.
 _MOST_STREAMS = 256
@@ -86,7 +86,7 @@ class Section:
         tensors = [Tensor(tensor.header, tensor.rows[:0].copy()) for tensor in self.tensors]
         return replace(self, cells=None if self.cells is None else self.cells[:0].copy(), tensors=tensors)
 
-    def blank(self, count: int) -> Iterator[Piece]:
+    def blank(self, count: int) -> Iterator[FilePiece]:
         """The pieces of a section of this shape with `count` rows, and gaps for them."""
         yield self.marker
         if self.kind is SectionKind.COMPRESSED:
@@ -108,7 +108,7 @@ class Section:
         yield bytes(4 * max(0, self.streams - 1))  # The other slots' streams have no cells.
 
 
-def size_of(pieces: Sequence[Piece]) -> int:
+def size_of(pieces: Sequence[FilePiece]) -> int:
     return sum(piece if isinstance(piece, int) else len(piece) for piece in pieces)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from ...identity import Media
 from ..servers.tokens import IMAGE_TOKEN, Tokens
-from .sections import Array, ByteReader, Piece, Section, UnknownLayout, read_sections, require, size_of
+from .sections import Array, ByteReader, FilePiece, Section, UnknownLayout, read_sections, require, size_of
 
 _MAGIC = b"qsgg"
 _VERSIONS = (2, 4)
@@ -62,19 +62,19 @@ class SlotFile:
 
     # The parts of a new file like this one, in their order. `counts` are the rows of each section, which get gaps.
 
-    def blank(self, tokens: Tokens, counts: Sequence[int]) -> Iterator[Piece]:
+    def blank(self, tokens: Tokens, counts: Sequence[int]) -> Iterator[FilePiece]:
         area = _pack_tokens(tokens) if self.is_packed else tokens.ids.astype("<i4").tobytes()
         yield _MAGIC + struct.pack("<II", self.version, len(area) // 4) + area
         yield from _blank_sections(self.sections, counts)
 
-    def blank_checkpoint(self, tokens: int, last_position: int, counts: Sequence[int]) -> Iterator[Piece]:
+    def blank_checkpoint(self, tokens: int, last_position: int, counts: Sequence[int]) -> Iterator[FilePiece]:
         """An appendix with one checkpoint, which claims to have every position from 0."""
         like = self.checkpoints[0]
         yield _CHECKPOINTS + struct.pack("<Iqii", 1, tokens, 0, last_position)
         yield from _blank_blob(like.head, like.sections, counts)
         yield struct.pack("<QQ", 0, 0)  # It has no draft, and no drafter's state.
 
-    def blank_draft(self, counts: Sequence[int], drafter_bytes: int) -> Iterator[Piece]:
+    def blank_draft(self, counts: Sequence[int], drafter_bytes: int) -> Iterator[FilePiece]:
         assert self.draft
         yield _DRAFT
         yield from _blank_blob(self.draft.head, self.draft.sections, counts)
@@ -86,12 +86,12 @@ def _without_data(sections: Sequence[Section]) -> list[Section]:
     return [section.without_data() for section in sections]
 
 
-def _blank_sections(sections: Sequence[Section], counts: Sequence[int]) -> Iterator[Piece]:
+def _blank_sections(sections: Sequence[Section], counts: Sequence[int]) -> Iterator[FilePiece]:
     for section, count in zip(sections, counts, strict=True):
         yield from section.blank(count)
 
 
-def _blank_blob(head: bytes, sections: Sequence[Section], counts: Sequence[int]) -> list[Piece]:
+def _blank_blob(head: bytes, sections: Sequence[Section], counts: Sequence[int]) -> list[FilePiece]:
     blob = [head, *_blank_sections(sections, counts)]
     return [struct.pack("<Q", size_of(blob)), *blob]
 

@@ -22,7 +22,7 @@ from ...identity import Identity
 from ...results import Closed
 from . import checkpoints
 from .adapters import require_safe_kinds
-from .codec import Codec, check_model
+from .codec import ModelCodec, check_model
 from .guard import Guard, Version, require_inference
 from .hooks import Hooks, Observed
 from .inputs import Inputs
@@ -31,7 +31,7 @@ from .request import sort_call
 from .rope import stable_length
 from .streaming import StreamingCache
 from .titles import Titles
-from .turn import Engine, Turn
+from .turn import KnownModel, Turn
 
 __all__ = ["CachedModel", "StreamingCache", "Turn"]
 
@@ -61,14 +61,14 @@ class CachedModel:
         # The caller may have put another CachedModel's `generate` in the place of the model's.
         earlier = getattr(model.generate, "__self__", None)
         self._generate: Any = earlier._generate if isinstance(earlier, CachedModel) else model.generate
-        self._codec = Codec(inner)
+        self._codec = ModelCodec(inner)
         self._probe = Probe(inner, self._codec)
         # A caller who names the model also answers for the hooks that it has now. `config` is not checked until the
         # TieredCache is made, so it may lack these attributes.
         is_named = bool(identity or getattr(config, "identity_text", ""))
         wants_titles = getattr(config, "titles", False)
         guard = Guard(model, inner, identity, trust_hooks=is_named)
-        self._engine = Engine(inner, self._codec, guard, self._probe.own_keywords, stable_length(inner))
+        self._engine = KnownModel(inner, self._codec, guard, self._probe.own_keywords, stable_length(inner))
         self._generation_prompt = checkpoints.generation_prompt(tokenizer)
         self._titles = Titles(tokenizer if wants_titles else None)
         self._tried_hooks: set[Observed] = set()

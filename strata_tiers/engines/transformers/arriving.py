@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...results import Restored
-from .codec import Codec
+from .codec import ModelCodec
 
 # The attributes that hold rows, and those through which `copy` and `pickle` would reach them.
 _LEADS_TO_ROWS = frozenset({"keys", "values", "compressed_states", "__dict__", "__reduce_ex__"})
@@ -33,7 +33,7 @@ def _arriving(stock: type) -> type:
     return type(stock.__name__, (stock,), {"__getattribute__": get_attribute, "_layer_type": None})
 
 
-def hold_until_arrived(codec: Codec, layers: Sequence[Any], restored: Restored) -> None:
+def hold_until_arrived(codec: ModelCodec, layers: Sequence[Any], restored: Restored) -> None:
     """Make each of `layers` wait for its own rows of `restored` when they are first used."""
     for layer_codec, layer in zip(codec.layers, layers, strict=True):
         if names := list(layer_codec.rows(layer)):

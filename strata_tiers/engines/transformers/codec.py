@@ -69,7 +69,7 @@ def _probe_layers(model: Any) -> list[LayerCodec]:
     return [LayerCodec(index, layer, group_sizes[index]) for index, layer in enumerate(cache.layers)]
 
 
-class Codec:
+class ModelCodec:
     """One model's `LayerCodec`s together. Wherever a method takes `layers`, they are those of a `DynamicCache`."""
 
     def __init__(self, model: Any) -> None:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...errors import UsageError
-from .codec import Codec
+from .codec import ModelCodec
 from .layers import Tensors
 from .rope import stable_length
 from .steps import run_piece
@@ -58,7 +58,7 @@ def _differing(model: Any, expected: Tensors, found: Tensors) -> str | None:
 class Probe:
     """Making one runs the experiments, and raises UsageError if the model fails any."""
 
-    def __init__(self, model: Any, codec: Codec) -> None:
+    def __init__(self, model: Any, codec: ModelCodec) -> None:
         self._model = model
         self._codec = codec
         # The keywords that the model's own `prepare_inputs_for_generation` adds to a step. They are no caller's doing.

@@ -9,7 +9,7 @@ import torch
 from transformers import cache_utils
 
 from ... import LiveSequence
-from .codec import Codec
+from .codec import ModelCodec
 from .layers import LayerCodec, Tensors, by_token, with_length
 
 
@@ -74,7 +74,7 @@ def _streamed_like(stock: Any, sequence: LiveSequence, codec: LayerCodec) -> Any
 class StreamingCache(cache_utils.Cache):
     """Made by `CachedModel.restore(..., stream=True)`. Recurrent and sliding layers are the stock ones."""
 
-    def __init__(self, sequence: LiveSequence, codec: Codec, layers: Sequence[Any]) -> None:
+    def __init__(self, sequence: LiveSequence, codec: ModelCodec, layers: Sequence[Any]) -> None:
         self._sequence = sequence
         self._codec = codec
         self._stored_tokens = sequence.tokens  # How far the sequence has the rows that stay with the model.

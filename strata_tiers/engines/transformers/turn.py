@@ -13,7 +13,7 @@ from ...cache import Salt, TieredCache
 from ...errors import UsageError
 from ...results import Parked, Restored
 from .arriving import hold_until_arrived
-from .codec import Codec
+from .codec import ModelCodec
 from .guard import Guard, Version
 from .inputs import Inputs
 from .layers import Tensors
@@ -24,11 +24,11 @@ from .watch import Watch
 log = logging.getLogger("strata_tiers")
 
 
-class Engine(NamedTuple):
+class KnownModel(NamedTuple):
     """What is known of a model, for all its turns."""
 
     model: Any
-    codec: Codec
+    codec: ModelCodec
     guard: Guard
     own_keywords: set[str]  # Those that the model itself adds to a step.
     stable_length: int  # Past so many tokens, the model's RoPE makes a token's KV depend on what follows it.
@@ -53,7 +53,7 @@ class Turn:
     restored: Restored
 
     def __init__(
-        self, engine: Engine, version: Version, cache: TieredCache, prompt: Inputs, salt: Salt, stream: bool
+        self, engine: KnownModel, version: Version, cache: TieredCache, prompt: Inputs, salt: Salt, stream: bool
     ) -> None:
         self._engine = engine
         self._codec = engine.codec

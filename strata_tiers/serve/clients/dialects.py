@@ -10,7 +10,7 @@ from ...engines.servers.engine import Api
 
 SYSTEM, USER, ASSISTANT, TOOL = "system", "user", "assistant", "tool"
 
-Content = str | list[Json]  # A text, or parts that are mostly texts.
+MessageContent = str | list[Json]  # A text, or parts that are mostly texts.
 
 
 class Dialect:
@@ -31,7 +31,7 @@ class Dialect:
         """One more result of the call that `earlier` answers."""
         return earlier | {"content": text}
 
-    def parts(self, content: Content) -> list[Json]:
+    def parts(self, content: MessageContent) -> list[Json]:
         return [{"type": self.text_type, "text": content}] if isinstance(content, str) else content
 
     def items(self, body: Json) -> list[Json]:
@@ -57,7 +57,7 @@ class Dialect:
         return body
 
 
-def _edited(content: Content, edit: Callable[[str], str]) -> Content:
+def _edited(content: MessageContent, edit: Callable[[str], str]) -> MessageContent:
     """A part that the edit leaves empty is dropped, since the engine may put a line feed between parts."""
     if isinstance(content, str):
         return edit(content)

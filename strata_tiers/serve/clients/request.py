@@ -18,7 +18,7 @@ SHAPE_ERRORS = (KeyError, IndexError, TypeError, AttributeError, ValueError, Rec
 
 
 @dataclass(frozen=True)
-class Request:
+class ClientRequest:
     api: Api
     content: bytes
     body: Json | None = None  # None if the content could not be read as a JSON object.
@@ -36,31 +36,31 @@ def encoded(body: Json) -> bytes:
     return json.dumps(body, ensure_ascii=False).encode(errors="backslashreplace")
 
 
-def read_request(api: Api, content: bytes, headers: Headers | None = None) -> Request:
+def read_request(api: Api, content: bytes, headers: Headers | None = None) -> ClientRequest:
     headers = headers or {}
     is_form = headers.get("content-type", "").lower().startswith("multipart/")
     if is_form or headers.get("content-encoding"):  # The engine reads these, and we do not.
-        return Request(api, content, why_uncached="its body is not plain JSON")
+        return ClientRequest(api, content, why_uncached="its body is not plain JSON")
     try:
         # The engine's parser takes a zero byte for the end of its input.
         body = json.loads(content.partition(b"\0")[0].decode("utf-8-sig"))
     except (json.JSONDecodeError, UnicodeDecodeError):
-        return Request(api, content, why_uncached="its body is not JSON", is_invalid=api is not Api.OTHER)
+        return ClientRequest(api, content, why_uncached="its body is not JSON", is_invalid=api is not Api.OTHER)
     except (ValueError, RecursionError):  # These are limits of Python's, which the engine may not have.
-        return Request(api, content, why_uncached="its body was not understood")
+        return ClientRequest(api, content, why_uncached="its body was not understood")
     if not isinstance(body, dict):
-        return Request(api, content, why_uncached="its body is not an object", is_invalid=api is not Api.OTHER)
+        return ClientRequest(api, content, why_uncached="its body is not an object", is_invalid=api is not Api.OTHER)
     if api is Api.OTHER:
-        return Request(api, content, body, why_uncached="it is no completion")
+        return ClientRequest(api, content, body, why_uncached="it is no completion")
     try:
         return _read_completion(api, content, body, headers)
     except SHAPE_ERRORS:
-        return Request(api, content, body, why_uncached="its body was not understood")
+        return ClientRequest(api, content, body, why_uncached="its body was not understood")
 
 
-def _read_completion(api: Api, content: bytes, body: Json, headers: Headers) -> Request:
-    def uncached(reason: str, *, fits_one_slot: bool = True, is_invalid: bool = False) -> Request:
-        return Request(api, content, body, None, reason, fits_one_slot, is_invalid)
+def _read_completion(api: Api, content: bytes, body: Json, headers: Headers) -> ClientRequest:
+    def uncached(reason: str, *, fits_one_slot: bool = True, is_invalid: bool = False) -> ClientRequest:
+        return ClientRequest(api, content, body, None, reason, fits_one_slot, is_invalid)
 
     extra = body.get("extra_params") if api in (Api.MESSAGES, Api.RESPONSES) else None
     extra = extra if isinstance(extra, dict) else {}
@@ -83,7 +83,9 @@ def _read_completion(api: Api, content: bytes, body: Json, headers: Headers) -> 
         conversation = Conversation.of_raw(raw, fields) if raw else Conversation.of_chat(chats.as_chat(api, fields))
     except SHAPE_ERRORS:
         return uncached("its messages were not understood")
-    return Request(api, content, body, conversation, fits_one_slot=True, thread=thread_of(headers, body, conversation))
+    return ClientRequest(
+        api, content, body, conversation, fits_one_slot=True, thread=thread_of(headers, body, conversation)
+    )
 
 
 def _only_prompt(prompt: object) -> RawPrompt | None:

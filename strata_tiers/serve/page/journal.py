@@ -20,7 +20,7 @@ _LONGEST_ROUTE = 80
 
 
 @dataclass(frozen=True)
-class Record:
+class RequestRecord:
     at: float
     owner: bytes
     api: str
@@ -45,7 +45,7 @@ class Record:
 
 class Journal:
     def __init__(self) -> None:
-        self.recent: deque[Record] = deque(maxlen=_RECENT)
+        self.recent: deque[RequestRecord] = deque(maxlen=_RECENT)
         self.requests: Counter[str] = Counter()  # By source.
         self.reused_tokens = self.read_tokens = self.wasted_restores = 0
         self.saved_s = 0.0
@@ -68,7 +68,7 @@ class Journal:
             notes += await _divergence(turn, engine)
         api = turn.request.api
         name = repr(turn.route[:_LONGEST_ROUTE]) if api in (Api.OTHER, Api.INFILL) else api.value
-        record = Record(time.time(), turn.owner, name, slot, prompt, reused, source, outcome.restore_s, notes)
+        record = RequestRecord(time.time(), turn.owner, name, slot, prompt, reused, source, outcome.restore_s, notes)
         self.recent.append(record)
         log.info("%s", record)
 

@@ -26,7 +26,7 @@ from ...engines.servers.connection import Connection, EngineError
 from ...errors import StrataError
 from ...prometheus import CacheCollector
 from ...upkeep.directory import DirectorySnapshot
-from ...upkeep.inventory import Conversation, conversations
+from ...upkeep.inventory import ListedConversation, conversations
 from ..clients.keys import from_sign_in_box, owner_of
 from ..clients.reply import error_body
 from ..models import Models
@@ -103,7 +103,7 @@ class Status(Collector):
         )  # fmt: skip
         return HTMLResponse(page, headers=_PAGE_HEADERS)
 
-    def _conversations(self) -> list[Conversation]:
+    def _conversations(self) -> list[ListedConversation]:
         with suppress(StrataError):  # The cache has logged what is wrong with its directory.
             return conversations(DirectorySnapshot(self._directory).tree)
         return []

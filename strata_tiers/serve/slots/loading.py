@@ -22,7 +22,7 @@ from .reading import Reader
 from .saver import Saver
 from .scheduler import Scheduler
 from .slot import Content, Slot, Unsaved
-from .turn import Prompt, Turn
+from .turn import Turn, TurnPrompt
 from .waypoints import Waypoints
 
 _REMOVE_AFTER_S = 1.0
@@ -136,7 +136,7 @@ class RowLoader(Loader):
         if self._has_state and not turn.is_expected:
             await self._waypoints.visit(slot, turn, match.matched)
 
-    async def _best_match(self, turn: Turn, prompt: Prompt) -> Matched:
+    async def _best_match(self, turn: Turn, prompt: TurnPrompt) -> Matched:
         """What is on its way to the cache, or only in another slot, is waited for if it has more of the prompt."""
         parks = dict(self._saver.pending.subjects)
         match = await self._match(turn, prompt)
@@ -155,7 +155,7 @@ class RowLoader(Loader):
         await unless(turn.client.gone, asyncio.wait(useful))
         return await self._match(turn, prompt)
 
-    async def _match(self, turn: Turn, prompt: Prompt) -> Matched:
+    async def _match(self, turn: Turn, prompt: TurnPrompt) -> Matched:
         # A match leaves the last token for the engine to read, unless our tokens stop at an image and more follows.
         return await asyncio.to_thread(self._store.match, prompt.tokens, turn.salt, with_last_token=not prompt.is_whole)
 
@@ -178,7 +178,7 @@ class RowLoader(Loader):
         finally:
             _remove_later(file)
 
-    def _explain(self, turn: Turn, prompt: Prompt, match: Matched) -> None:
+    def _explain(self, turn: Turn, prompt: TurnPrompt, match: Matched) -> None:
         outcome = turn.outcome
         # A state that is only a generation prompt short of the match is the normal case.
         is_near = match.reason == "no_state" and match.matched - match.tokens < plans.GENERATION_PROMPT_TOKENS

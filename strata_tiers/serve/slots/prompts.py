@@ -20,7 +20,7 @@ from ..clients import chats, made_up, steady
 from ..clients.dialects import Dialect
 from ..stores.notes import Notes
 from ..stores.rows import Stop
-from .turn import Prompt, Turn
+from .turn import Turn, TurnPrompt
 
 _MOST_CLOSING_TOKENS = 8  # After an image, such as <|vision_end|>.
 # Where no template tells, the next prompt is taken to share all but this many of the last tokens.
@@ -58,15 +58,15 @@ class Prompts:
         self._engine, self._images, self._rules = engine, images, rules
         self._opening_ends: OrderedDict[bytes, list[int]] = OrderedDict()  # By the digest of the first question.
 
-    async def of(self, turn: Turn) -> Prompt:
+    async def of(self, turn: Turn) -> TurnPrompt:
         if turn.prompt is None:
             conversation = turn.conversation
             if conversation.chat:
                 turn.prompt = await self._of_chat(turn, conversation.chat)
             elif isinstance(conversation.raw, str):
-                turn.prompt = Prompt(await self._engine.tokenize(turn.connection, conversation.raw))
+                turn.prompt = TurnPrompt(await self._engine.tokenize(turn.connection, conversation.raw))
             else:
-                turn.prompt = Prompt(Tokens.of(conversation.raw))
+                turn.prompt = TurnPrompt(Tokens.of(conversation.raw))
         return turn.prompt
 
     async def shared(self, turn: Turn, tokens: Tokens) -> int:
@@ -81,7 +81,7 @@ class Prompts:
     async def _texts(self, turn: Turn, chat: Json) -> list[Tokens]:
         return await self._engine.tokenize_chat(turn.connection, chats.without_media_data(chat))
 
-    async def _of_chat(self, turn: Turn, chat: Json) -> Prompt:
+    async def _of_chat(self, turn: Turn, chat: Json) -> TurnPrompt:
         first, *texts = await self._texts(turn, chat)
         pieces = [first]
         for key, text in zip(_image_keys(turn, chat), texts, strict=False):
@@ -90,7 +90,7 @@ class Prompts:
                 break
             tiles = [Media(start, length, bytes.fromhex(digest)) for start, length, digest in note["tiles"]]
             pieces += [Tokens(Tokens.of(note["ids"]).ids, tiles), text]
-        return Prompt(Tokens.joined(pieces), is_whole=len(pieces) == 1 + 2 * len(texts))
+        return TurnPrompt(Tokens.joined(pieces), is_whole=len(pieces) == 1 + 2 * len(texts))
 
     async def learn_images(self, turn: Turn, held: Tokens) -> None:
         """`held` is what the slot has after this turn."""

@@ -29,7 +29,7 @@ from .reading import Reader
 from .saver import Saver
 from .scheduler import Scheduler
 from .slot import Slot
-from .turn import Outcome, Prompt, Turn
+from .turn import Turn, TurnOutcome, TurnPrompt
 
 log = logging.getLogger("strata_tiers")
 
@@ -108,8 +108,8 @@ class ReadAhead:
         if not is_displaced and not _holds(slot, turn):
             return
         tokens = await self._rewritten_prompt(turn)
-        prompt = Prompt(tokens) if tokens else turn.prompt
-        expected = replace(turn, client=_NoClient(), outcome=Outcome(), prompt=prompt, expected_after=turn)
+        prompt = TurnPrompt(tokens) if tokens else turn.prompt
+        expected = replace(turn, client=_NoClient(), outcome=TurnOutcome(), prompt=prompt, expected_after=turn)
         if not may_go_on():
             return
         if is_displaced:

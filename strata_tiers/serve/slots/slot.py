@@ -43,7 +43,7 @@ class Busy:
     """The engine is working on a turn."""
 
     turn: Turn
-    before: State
+    before: SlotState
 
 
 @dataclass(frozen=True)
@@ -74,10 +74,10 @@ class Unknown:
     suspects: Sequence[Turn] = ()
 
 
-State = Empty | Busy | Unsaved | Saved | Foreign | Unknown
+SlotState = Empty | Busy | Unsaved | Saved | Foreign | Unknown
 
 
-def turns_of(state: State) -> Sequence[Turn]:
+def turns_of(state: SlotState) -> Sequence[Turn]:
     """The requests whose prompts a slot holds, or may hold. The latest is last."""
     match state:
         case Unsaved(content) | Saved(content):
@@ -89,18 +89,18 @@ def turns_of(state: State) -> Sequence[Turn]:
     return []
 
 
-def holds_only(state: State, salt: bytes) -> bool:
+def holds_only(state: SlotState, salt: bytes) -> bool:
     """Whether all its rows, if it has any, could be parked under this salt."""
     turns = turns_of(state)
     return isinstance(state, Empty) or bool(turns and turns[-1].salt == salt)
 
 
 class Slot:
-    def __init__(self, number: int, state: State) -> None:
+    def __init__(self, number: int, state: SlotState) -> None:
         self.number, self._state = number, state
 
     @property
-    def state(self) -> State:
+    def state(self) -> SlotState:
         return self._state
 
     @property

@@ -13,11 +13,11 @@ from ...engines.servers.engine import Adapters
 from ...engines.servers.tokens import Tokens
 from ..clients.conversation import Conversation
 from ..clients.reply import Reply
-from ..clients.request import Request
+from ..clients.request import ClientRequest
 from ..clients.threads import Purpose
 
 
-class Client(Protocol):
+class WaitingClient(Protocol):
     """The other end of a request, as http/relay.py provides it."""
 
     reply: Reply
@@ -42,7 +42,7 @@ class Placement(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Prompt:
+class TurnPrompt:
     """The tokens that we expect the engine to make of a request. Unless `is_whole`, they stop at a new image."""
 
     tokens: Tokens
@@ -50,7 +50,7 @@ class Prompt:
 
 
 @dataclass
-class Outcome:
+class TurnOutcome:
     source: str = "slot"  # Or the tier that a restore came from: "RAM", "disk" or "remote".
     notes: list[str] = field(default_factory=list)
     held: int = 0  # The tokens that the slot could have given without a restore.
@@ -64,18 +64,18 @@ class Outcome:
 
 @dataclass(eq=False)
 class Turn:
-    request: Request
+    request: ClientRequest
     route: str  # For the log.
     owner: bytes  # A digest of the client's key.
     connection: Connection
-    client: Client
-    outcome: Outcome = field(default_factory=Outcome)
+    client: WaitingClient
+    outcome: TurnOutcome = field(default_factory=TurnOutcome)
     # The rest is filled in once the model is known.
     placement: Placement = Placement.PINNED
     why_uncached: str = ""
     adapters: Adapters = ()
     salt: bytes = b""  # The owner and the adapters. Only turns with one salt may share rows.
-    prompt: Prompt | None = None  # It is made only when needed.
+    prompt: TurnPrompt | None = None  # It is made only when needed.
     # It is set if this is only our guess at the turn after that one. The guess has that turn's request, and its
     # `prompt` is as much of the next prompt as can be known.
     expected_after: Turn | None = None

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ...cache import Label, TieredCache
 from ...engines.llama.codec import Codec
-from ...engines.llama.roles import Arrays
+from ...engines.llama.roles import NamedArrays
 from ...engines.llama.sections import Array
 from ...engines.llama.slot_file import SlotFile
 from ...engines.servers.tokens import Tokens
@@ -82,7 +82,7 @@ class RowStore:
         """
         results: list[Restored] = []
 
-        def fill(kv: Arrays, state: Arrays) -> None:
+        def fill(kv: NamedArrays, state: NamedArrays) -> None:
             results.append(
                 self._cache.restore(_with_one_more(tokens), kv, state or None, media=tokens.media, salt=salt)
             )

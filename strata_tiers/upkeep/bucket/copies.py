@@ -24,7 +24,7 @@ from ...blocks.keys import CHUNK, OPAQUE
 from ...remote.objects import id_of
 from ..branches import attachments_of, is_dead_branch, links_to, root_of, title_of
 from ..erasing import Erased, remove_conversations
-from ..inventory import Conversation, Sharers, Sharing, conversations
+from ..inventory import ListedConversation, Sharers, Sharing, conversations
 from ..paths import Paths
 from ..place import StoredTree
 
@@ -59,7 +59,7 @@ class ErasingCopies:
         remove_conversations(stored, listed, ends, spared=spared)
         self.shared = list(self._what_stays(conversations(stored.tree)))
 
-    def _threads_of_sessions(self, listed: Sequence[Conversation]) -> Iterator[Entry]:
+    def _threads_of_sessions(self, listed: Sequence[ListedConversation]) -> Iterator[Entry]:
         """A session that was named goes under every model. One that went with a model goes only under that."""
         named = {each.session for each in self.erased.named}
         root_ids = defaultdict[str, set[bytes]](set)
@@ -71,7 +71,7 @@ class ErasingCopies:
                     if each.session in named or root_of(end).key in root_ids[each.session]:
                         yield end
 
-    def _earlier_turns(self, listed: Sequence[Conversation]) -> Iterator[Entry]:
+    def _earlier_turns(self, listed: Sequence[ListedConversation]) -> Iterator[Entry]:
         """The very same turn counts too, and so does an upload that was cut off before its labelled end."""
         for each in listed:
             earlier = [end for end in each.ends if self._removed.covers(end) and not unpack_thread(title_of(end))]
@@ -82,7 +82,7 @@ class ErasingCopies:
             if own and not each.session and (latest in own or title_of(latest) in self._removed_titles):
                 yield from each.ends
 
-    def _later_turns(self, listed: Sequence[Conversation]) -> Iterator[Entry]:
+    def _later_turns(self, listed: Sequence[ListedConversation]) -> Iterator[Entry]:
         owners = {end: each for each in listed for end in each.ends}
         in_bucket = Paths(owners)
         for end in self.erased.ends:
@@ -99,7 +99,7 @@ class ErasingCopies:
                 if is_same and not each.session:
                     yield from each.ends
 
-    def _is_this_or_an_earlier_turn(self, conversation: Conversation, end: Entry) -> bool:
+    def _is_this_or_an_earlier_turn(self, conversation: ListedConversation, end: Entry) -> bool:
         latest = conversation.ends[0]
         return latest.position <= end.position and self._removed.covers(latest)
 
@@ -111,7 +111,7 @@ class ErasingCopies:
         hanging = (each for link in links_in_bucket for each in attachments_of(link))
         return any(each.flags & KEPT and each.position == end.position for each in hanging)
 
-    def _parted_turns(self, listed: Sequence[Conversation]) -> Iterator[Entry]:
+    def _parted_turns(self, listed: Sequence[ListedConversation]) -> Iterator[Entry]:
         """A client that drops the model's thinking makes no turn a prefix of the next."""
         removed_ends_beyond = cache(self._removed.ends_beyond)  # All chats under a system prompt have one overlap.
         for each in listed:
@@ -136,7 +136,7 @@ class ErasingCopies:
                 return True
         return False
 
-    def _other_turns_as_files(self, listed: Sequence[Conversation]) -> Iterator[Entry]:
+    def _other_turns_as_files(self, listed: Sequence[ListedConversation]) -> Iterator[Entry]:
         """Where an engine saves a whole file at each turn, only the title shows that two are of one conversation."""
         erased = self.erased
         files = {(id_of(root_of(end).key), erased.titles[end]) for end in erased.ends if end.kind == OPAQUE}
@@ -151,7 +151,7 @@ class ErasingCopies:
             return True
         return self._staying.overlap(end).tokens > self._removed.overlap(end).tokens
 
-    def _what_stays(self, left: Sequence[Conversation]) -> Iterator[Sharing]:
+    def _what_stays(self, left: Sequence[ListedConversation]) -> Iterator[Sharing]:
         """Of a conversation that was named, whatever stays. Of any other, only if it stays whole or under its title."""
         sharers = Sharers(left)
         named_ids = {each.id for each in self.erased.named}
