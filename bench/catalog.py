@@ -44,17 +44,24 @@ def lookup(cache: TieredCache) -> float:
     return time.perf_counter() - started
 
 
+def constructing(directory: Path) -> float:
+    started = time.perf_counter()
+    with open_cache(directory):
+        return time.perf_counter() - started
+
+
 def opening(directory: Path) -> float:
+    """Until the first call returns, which waits for the catalog."""
     started = time.perf_counter()
     with open_cache(directory) as cache:
-        seconds = time.perf_counter() - started
-        assert cache.stats().disk.hits == 0
-    return seconds
+        assert cache.stats().disk.used_bytes
+        return time.perf_counter() - started
 
 
 def memory(directory: Path) -> int:
     tracemalloc.start()
-    with open_cache(directory):
+    with open_cache(directory) as cache:
+        cache.stats()  # Waits for the catalog.
         size = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     return size
@@ -62,6 +69,10 @@ def memory(directory: Path) -> int:
 
 def growth(bench: Bench, scratch: Path) -> None:
     small, large = scratch / "small", scratch / "large"
+    tiny = scratch / "tiny"
+    with open_cache(tiny) as cache:
+        kv = {name: np.zeros((CHUNK_TOKENS, *part.shape), part.dtype) for name, part in LAYOUT.per_token.items()}
+        cache.park(PROMPT[:CHUNK_TOKENS], kv, {"state": np.zeros(4096, "uint8")})
     fill(small, ENTRIES)
     fill(large, 10 * ENTRIES)
     with open_cache(small) as one, open_cache(large) as ten:
@@ -77,6 +88,13 @@ def growth(bench: Bench, scratch: Path) -> None:
         "lookup of 262k tokens / one SHA-256 pass over them", seconds["one"] / seconds["hash"], "<= 10", detail
     )
     bench.report("lookup: ten times the entries / a full 30 GiB", seconds["ten"] / seconds["one"], "<= 1.5")
+    seconds = bench.side_by_side(
+        {"small": lambda: in_new_process(constructing, tiny), "ten": lambda: in_new_process(constructing, large)}
+    )
+    detail = f"{np.median(seconds['ten']) * 1e3:.1f} against {np.median(seconds['small']) * 1e3:.1f} ms"
+    bench.report(
+        "constructor: ten times the entries / a small directory", seconds["ten"] / seconds["small"], "<= 1.5", detail
+    )
     seconds = bench.side_by_side(
         {"one": lambda: in_new_process(opening, small), "ten": lambda: in_new_process(opening, large)}
     )

@@ -7,10 +7,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 from ..tiers.catalog import Header, Record
 from ..tiers.changes import Changes, mark
+from ..tiers.forks import no_fork
 from ..tiers.locks import Busy
 from .disk_jobs import Outcome
 from .entry import BOOKMARK, CACHED, KEPT, SAVED, SPARE, Entry
@@ -18,23 +20,28 @@ from .shared import Lease, SharedState
 from .tree import PrefixTree
 
 _RETRY_S = 1.0
+_ENTRIES_PER_STEP = 4096  # A load checks this often whether the cache was closed.
 
 
 def plant(tree: PrefixTree, records: Iterable[Record], block_bytes: int) -> list[Entry]:
     """Add records to a tree, parents first. Those that have no parent are marked for removal."""
+    return list(_planting(tree, records, block_bytes))
+
+
+def _planting(tree: PrefixTree, records: Iterable[Record], block_bytes: int) -> Iterator[Entry]:
+    """`plant`, one entry at a time."""
     children: defaultdict[bytes, list[Record]] = defaultdict(list)
     for record in records:
         children[record.parent].append(record)
-    added = []
     ready = [key for key in children if not key or (key in tree.entries and tree.entries[key].record)]
     while ready:
         parent_key = ready.pop()
         for record in children.pop(parent_key, ()):
-            added.append(entry := Entry.from_record(record, block_bytes))
+            entry = Entry.from_record(record, block_bytes)
             tree.add(entry, tree.entries.get(parent_key), has_children=record.key in children)
             ready.append(record.key)
+            yield entry
     tree.removed.update(record.key for orphans in children.values() for record in orphans)
-    return added
 
 
 class Seen(NamedTuple):
@@ -63,6 +70,33 @@ class CatalogSync:
 
     # What needs no lock, or takes the catalog lock itself.
 
+    def load(self) -> None:
+        """Fill the empty tree, which no other thread may use meanwhile. The long steps hold no lock."""
+        store = self._store
+        store.preload()
+        with store.locked(), no_fork:
+            store.refresh()
+            seen = self._look()
+        store.forget_changes()
+        self._plant_all()
+        self.seen = seen
+        self._losses = store.losses
+        # This brings in what was committed meanwhile, and the policy's state, and it sets the quota.
+        with store.locked(), no_fork, self.in_step():
+            pass
+
+    def _plant_all(self) -> None:
+        store = self._store
+        planting = _planting(self._tree, store.records.values(), store.header.block_bytes)
+        added: list[Entry] = []
+        while some := list(islice(planting, _ENTRIES_PER_STEP)):
+            store.require_open()
+            added += some
+        # Each entry learns the latest park through it. This does for a whole tree what `mark_parked` does for a path.
+        for entry in reversed(added):
+            if entry.parent and entry.parent.parked_at < entry.parked_at:
+                entry.parent.parked_at = entry.parked_at
+
     def others_have_committed(self) -> bool:
         return self._store.changes.read() not in (self.seen.changes, b"")
 
@@ -83,6 +117,9 @@ class CatalogSync:
 
     def report(self, error: OSError) -> None:
         self._shared.refuse("disk", "catalog", f"cannot use the catalog in {self._store.path}: {error}")
+
+    def report_unopened(self, error: OSError) -> None:
+        self._shared.refuse("disk", "catalog", f"cannot open {self._store.path} yet: {error}")
 
     def missed(self, lease: Lease, seen: Seen) -> Missed:
         """Call after publishing a lease that was taken when the tree had `seen` that much."""

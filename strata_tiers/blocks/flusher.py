@@ -15,6 +15,7 @@ from ..transfer.jobs import Copier
 from ..transfer.threads import start_thread
 from .catalog_sync import CatalogSync
 from .entry import DIRTY, LOST, SAVED, Entry
+from .loader import Loader
 from .shared import SharedState
 from .write_back import FlushRequests, WriteBack
 
@@ -29,8 +30,11 @@ _EARLY_START_BYTES = 64 << 20
 
 
 class Flusher:
-    def __init__(self, shared: SharedState, sync: CatalogSync, copier: Copier, config: Config, threaded: bool) -> None:
+    def __init__(
+        self, shared: SharedState, sync: CatalogSync, loader: Loader, copier: Copier, config: Config, threaded: bool
+    ) -> None:
         assert shared.store
+        self._loader = loader
         self._shared, self._sync, self._store, self._tree = shared, sync, shared.store, shared.tree
         # Each step of a round has its own deadline but the sync, which no call can interrupt.
         self._patience_s = 3 * config.io_timeout_s
@@ -110,27 +114,36 @@ class Flusher:
 
     def close(self, until: Until) -> bool:
         """Commit what has changed since `drain`. Returns whether it has let go of everything."""
+        if self._loader.is_done:
+            self._commit_last_changes(until)
         with self._shared.lock:
-            has_changes = any(entry.record for entry in self._tree.changed)
-        if has_changes and not (until() or self._error):
-            with suppress(StorageError):
-                self.push(until)
-        with self._shared.lock:
+            self._loader.give_up()
             self._stopped = self._store.is_closed = True
+            has_begun = self._loader.is_done
             is_resting = self._busy_since == math.inf
             self._shared.lock.notify_all()
         if not self._thread:
             self._store.close()
             return True
-        self._thread.join(_HOUSEKEEPING_S if is_resting else 0)
-        return not self._thread.is_alive()
+        self._thread.join(_HOUSEKEEPING_S if has_begun and is_resting else _POLL_S)
+        return not has_begun or not self._thread.is_alive()  # Loading uses neither the RAM arena nor the copier.
+
+    def _commit_last_changes(self, until: Until) -> None:
+        if not self.requests.closing:  # The catalog was still being loaded when the cache began to close.
+            self.drain(until)
+        with self._shared.lock:
+            has_changes = any(entry.record for entry in self._tree.changed)
+        if has_changes and not (until() or self._error):
+            with suppress(StorageError):
+                self.push(until)
 
     # The flusher's side.
 
     def _run(self) -> None:
         lock, looked_at = self._shared.lock, 0.0
         try:
-            while True:
+            self._loader.load_in_background()
+            while self._loader.is_done:
                 with lock:
                     if not (self._stopped or self._must_write() or (self.requests.must_check and not self.is_failing)):
                         lock.wait(_TICK_S)

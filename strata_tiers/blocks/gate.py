@@ -10,6 +10,7 @@ from collections.abc import Callable
 from ..errors import UsageError
 from ..transfer.devices import Devices
 from .interrupts import deferred
+from .loader import Loader
 from .pinned_blocks import PinnedBlocks
 from .shared import SharedState
 
@@ -17,10 +18,12 @@ from .shared import SharedState
 class Gate:
     """A context that refuses a call in a forked child, in a graph capture or after `shut`.
 
-    It counts the other calls, and holds back signal handlers until they end.
+    It makes the other calls wait until the catalog is loaded, counts them, and holds back signal handlers until they
+    end.
     """
 
-    def __init__(self, shared: SharedState, devices: Devices) -> None:
+    def __init__(self, shared: SharedState, devices: Devices, loader: Loader) -> None:
+        self._loader = loader
         self._shared, self._devices, self._pid = shared, devices, os.getpid()
         self.is_open = True
         # Of sequences that were never closed. The collector must make no CUDA call, so the next call closes them.
@@ -37,9 +40,16 @@ class Gate:
     def refuse_capture(self) -> None:
         self._devices.refuse_capture()
 
+    def wait_for_catalog(self) -> None:
+        if not self._loader.is_done:
+            self.check_process()  # The thread that loads it did not come along into a child.
+            self._loader.wait()
+
     def __enter__(self) -> None:
         self.check_process()
         self._devices.refuse_capture()
+        if not self._loader.is_done:
+            self._loader.wait()
         deferred.__enter__()
         with self._shared.mutex:
             self._shared.calls += 1

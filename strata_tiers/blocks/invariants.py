@@ -20,6 +20,7 @@ def _require(condition: object, what: str) -> None:
 
 def check(manager: BlockManager, *, idle: bool = True) -> None:
     """With `idle`, no call is under way and no live sequence is open, so nothing may be leased or pinned."""
+    manager.gate.wait_for_catalog()
     shared = manager._shared
     while idle and manager._allocator.reap_uploads(wait=True):
         pass

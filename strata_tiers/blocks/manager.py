@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import logging
+import math
 import secrets
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Protocol, TypeVar
@@ -31,9 +33,10 @@ from .flusher import Flusher
 from .gate import Gate
 from .insertion import Insertion
 from .interrupts import deferred
+from .loader import Loader
 from .metrics import stats_of
 from .moves import Move, Tally
-from .opening import collector_paused, new_pool, new_store
+from .opening import new_pool, new_store
 from .pinned_blocks import PinnedBlocks
 from .policy import Lru
 from .promotion import Load, Loaded, Promoter
@@ -48,6 +51,9 @@ __all__ = ["BlockManager", "Get", "Lease", "Transaction"]
 log = logging.getLogger("strata_tiers")
 
 POLICIES: dict[str, type[Lru]] = {"lru": Lru, "adaptive": Adaptive}
+
+# With nothing to save, `close` waits this long for the catalog, so that it can still tidy a small directory.
+_LOAD_AT_CLOSE_S = 0.5
 
 Get = Callable[[bytes], Entry | None]  # The cached entry with a key.
 
@@ -81,30 +87,30 @@ class BlockManager:
         """
         self._config, timeout_s = config, config.io_timeout_s
         with deferred, ExitStack() as on_failure:
-            with collector_paused():
-                store, failure = new_store(config, machine.disk), None
-                if store:
-                    on_failure.callback(store.close)
-                    try:
-                        with store.locked():
-                            store.refresh()  # For its block size.
-                    except OSError as error:
-                        failure = error
-                    store.is_in_use = True
-                self._block_bytes = size = store.header.block_bytes if store else int(config.block)
-                pool = new_pool(config, size, entry_blocks(size))
-                budget = None if config.daily_writes is None else int(config.daily_writes)
-                self._shared = shared = SharedState(pool, POLICIES[config.eviction](), store, machine.clock_ns, budget)
-                # "auto" leaves a shared directory's quota as it is.
-                quota_bytes = config.disk if isinstance(config.disk, int) else None
-                self._sync = sync = CatalogSync(shared, quota_bytes) if store else None
-                if failure:
-                    shared.refuse("disk", "catalog", f"cannot open {config.directory} yet: {failure}")
-                elif sync:
-                    sync.catch_up(wait=True)
+            store, failure, header = new_store(config, machine.disk), None, None
+            if store:
+                on_failure.callback(store.close)
+                try:
+                    header = store.open()
+                except OSError as error:
+                    failure = error
+                store.is_in_use = True
+            self._block_bytes = size = store.header.block_bytes if store else int(config.block)
+            pool = new_pool(config, size, entry_blocks(size))
+            budget = None if config.daily_writes is None else int(config.daily_writes)
+            self._shared = shared = SharedState(pool, POLICIES[config.eviction](), store, machine.clock_ns, budget)
+            # "auto" leaves a shared directory's quota as it is.
+            quota_bytes = config.disk if isinstance(config.disk, int) else None
+            self._sync = sync = CatalogSync(shared, quota_bytes) if store else None
+            self._changes_quota = header is not None and quota_bytes not in (None, header.quota_bytes)
+            self._loader = loader = Loader(shared, None if failure else sync)
+            if sync and failure:
+                sync.report_unopened(failure)
+            elif header and not (machine.threads and header.sequence):
+                loader.load_now()
             self._copier = copier = machine.copier(machine.disk)
             on_failure.callback(copier.close)
-            self._flusher = Flusher(shared, sync, copier, config, machine.threads) if sync else None
+            self._flusher = Flusher(shared, sync, loader, copier, config, machine.threads) if sync else None
             on_failure.pop_all()
             self._allocator = Allocator(shared, self._flusher, timeout_s)
             self._promoter = Promoter(shared, self._allocator, self._sync, copier, timeout_s)
@@ -116,7 +122,7 @@ class BlockManager:
 
             pinned_bytes = None if config.pinned_ram is None else int(config.pinned_ram)
             self._devices = Devices(pool.arena, copier, arena_bytes, pinned_bytes, on_host=machine.host_vram)
-            self._gate, self._transaction = Gate(shared, self._devices), Transaction(shared, self._flusher)
+            self._gate, self._transaction = Gate(shared, self._devices, loader), Transaction(shared, self._flusher)
             self._copying = Copying(shared, sync, copier, timeout_s)
             self._sequences: set[PinnedBlocks] = set()
             self._may_warm = config.warm and machine.threads and pool.retains
@@ -151,7 +157,7 @@ class BlockManager:
     # Finding entries.
 
     def get(self, key: bytes) -> Entry | None:
-        """Takes no lock, and asks no other process."""
+        """Takes no lock, and asks no other process. While the catalog is being loaded, it may find nothing."""
         return self._transaction.get(key)
 
     def refresh(self) -> None:
@@ -190,10 +196,14 @@ class BlockManager:
             return attempt(lambda key: None) if missed.removed else found  # It may have been dropped for its NaNs.
 
     def transaction(self) -> Transaction:
+        if not self._loader.is_done:
+            self._gate.wait_for_catalog()
         return self._transaction
 
     def bookmarked(self, is_ours: Callable[[Entry], bool]) -> list[Entry]:
         """The entries that are flagged BOOKMARK, under the roots that `is_ours` accepts."""
+        if not self._loader.wait_in_background():
+            return []
         tree = self._shared.tree
         with self._shared.mutex:
             if not any(entry.flags & BOOKMARK for entry in tree.entries.values()):  # Far quicker than the walk below.
@@ -278,15 +288,21 @@ class BlockManager:
     def warm(self, is_ours: Callable[[Entry], bool] | None) -> None:
         """Only the first call with an `is_ours` counts. One with None may come before it, as a guess."""
         earlier = self._warming
-        if self._may_warm and self._shared.tree.entries and (not earlier or earlier.is_a_guess):
+        may_have_entries = not self._loader.is_done or bool(self._shared.tree.entries)
+        if self._may_warm and may_have_entries and (not earlier or earlier.is_a_guess):
             with suppress(ConfigError):  # There is no thread for it, and the cache works without.
-                self._warming = Warming(self._shared, self._allocator, self._promoter, self._gate, is_ours, earlier)
+                self._warming = Warming(
+                    self._shared, self._allocator, self._promoter, self._gate, self._loader, is_ours, earlier
+                )
 
     # Making things last.
 
     def flush(self, ends: Sequence[Entry] | None = None, until: Callable[[], bool] = lambda: False) -> None:
         """Return once these entries, or all, are durable, or sooner with `until`."""
         self._gate.check_process()
+        if not self._loader.is_done:  # Then no call has got through the gate, so nothing is dirty.
+            self._loader.raise_if_failed()
+            return
         is_done = False
         while self._flusher and not is_done:
             with deferred:  # A signal ends the wait, which goes on if its handler does not raise.
@@ -329,11 +345,13 @@ class BlockManager:
     ) -> tuple[list[Entry], int]:
         """For upkeep, which closes the manager next. See `DiskSpace.compact`."""
         assert self._sync
+        self._gate.wait_for_catalog()
         space = DiskSpace(self._shared, self._sync, self._copier, self._config.io_timeout_s)
         return space.compact(removal, wipe, progress)
 
     def come_to_rest(self) -> None:
         """For tests and benchmarks: let warming end, and the flusher do all that is due."""
+        self._gate.wait_for_catalog()
         if self._warming:
             self._warming.thread.join()
         if self._flusher:
@@ -348,7 +366,11 @@ class BlockManager:
             while self._allocator.reap_uploads(wait=True):
                 pass
             self._devices.close()
-        if self._flusher:
+        # A new quota is something to save, so it is worth all the time that there is.
+        patience_s = math.inf if self._changes_quota else _LOAD_AT_CLOSE_S
+        give_up_at = time.monotonic() + patience_s
+        self._loader.wait_until(lambda: is_over() or time.monotonic() >= give_up_at)
+        if self._flusher and self._loader.is_done:
             self._flusher.drain(is_over)
 
     def close(self, is_over: Callable[[], bool] = lambda: False) -> Closed:
@@ -385,7 +407,7 @@ class BlockManager:
         usage = Usage(**tally, **more)  # type: ignore[arg-type]
         with self._shared.mutex:
             self._shared.usage.update(vars(usage))
-            if usage.written_bytes and self.is_over_budget:
+            if usage.written_bytes and self._shared.is_over_budget:
                 self._shared.uncommitted[history.OVER_BUDGET] += 1
                 self._shared.refuse("disk", "daily_writes", "today's daily_writes are used up: parks stay in RAM")
         return usage
@@ -399,15 +421,20 @@ class BlockManager:
 
     @property
     def is_over_budget(self) -> bool:
+        if self._config.daily_writes is not None:
+            self._gate.wait_for_catalog()  # It has today's count.
         return self._shared.is_over_budget
 
     @property
     def secret(self) -> bytes:
         """Random, and the same for all of a directory's processes."""
+        self._gate.wait_for_catalog()
         return (self._shared.store.header.epoch.encode() if self._shared.store else b"") or self._own_secret
 
     def stats(self) -> Stats:
         self._gate.check_process()
+        if self._gate.is_open:
+            self._gate.wait_for_catalog()
         if not self._gate.is_open:
             raise UsageError("the cache is closed")
         with deferred:

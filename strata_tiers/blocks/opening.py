@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import gc
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from ..config import Config
@@ -24,19 +22,6 @@ log = logging.getLogger("strata_tiers")
 
 _RING_BYTES = 32 << 20
 _RING_BLOCKS = 64
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Loading a catalog makes many objects and no garbage. Scanning them again and again would double its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.collect(1)  # One scan ages them. Left young, they would be scanned twice, during some request.
-            gc.enable()
 
 
 def check_config(config: Config) -> int:

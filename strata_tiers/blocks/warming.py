@@ -11,6 +11,7 @@ from .allocator import Allocator
 from .disk_jobs import Outcome
 from .entry import PARTIAL, SAVED, SPARE, Entry
 from .gate import Gate
+from .loader import Loader
 from .moves import Move
 from .promotion import Load, Promoter
 from .shared import Lease, SharedState
@@ -26,6 +27,7 @@ class Warming:
         allocator: Allocator,
         promoter: Promoter,
         gate: Gate,
+        loader: Loader,
         is_ours: Callable[[Entry], bool] | None,
         after: Warming | None,
     ) -> None:
@@ -34,6 +36,7 @@ class Warming:
         It begins when `after` has ended.
         """
         self._shared, self._allocator, self._promoter, self._gate = shared, allocator, promoter, gate
+        self._loader = loader
         self._is_ours, self._after = is_ours, after
         self.is_a_guess = is_ours is None
         self.thread = start_thread(self._run, "strata-warming")
@@ -65,6 +68,8 @@ class Warming:
             return list(wanted)
 
     def _run(self) -> None:
+        if not self._loader.wait_in_background():
+            return
         if self._after:
             self._after.thread.join()
         shared, step = self._shared, self._allocator.window_blocks

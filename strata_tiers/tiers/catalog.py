@@ -29,6 +29,12 @@ _SCHEMA = (
     "CREATE TABLE entries (sequence INTEGER PRIMARY KEY, record BLOB)",
 )
 _QUICK_CHECK = "PRAGMA quick_check(1)"
+_READ_PAGE = (
+    "SELECT group_concat(sequence || ' ' || hex(record)), max(sequence) FROM"
+    " (SELECT * FROM entries WHERE sequence > ? AND sequence <= ? ORDER BY sequence LIMIT ?)"
+)
+BEFORE_ALL_ROWS = -(1 << 63)  # Damage can give a row any number, also a negative one.
+_LARGEST_SEQUENCE = (1 << 63) - 1
 _SEAL_BYTES = 8
 _NUMBERS = struct.Struct("<qBBHIqqq")
 _LENGTHS = struct.Struct("<6I")  # Of a Record's byte strings, which follow.
@@ -142,6 +148,27 @@ class Record(NamedTuple):
             used_at,
             body[_STRINGS_AT + strings.size :],
         )
+
+
+class Rows(NamedTuple):
+    intact: list[Record]
+    broken: list[int]  # The sequence numbers of the rows that fail their seal.
+
+
+class RowPage(NamedTuple):
+    """Some rows as SQLite gave them. Unpacking takes longer than reading, and needs no lock."""
+
+    text: bytes  # For each row its sequence number, a space and its record in hex. Commas separate the rows.
+    last_sequence: int
+
+    def unpack_into(self, rows: Rows) -> None:
+        for row in self.text.split(b","):
+            sequence, _, data = row.partition(b" ")
+            record = Record.unpack(binascii.unhexlify(data))
+            if record and record.sequence == int(sequence):
+                rows.intact.append(record)
+            else:
+                rows.broken.append(int(sequence))
 
 
 def _seal(data: bytes) -> int:
@@ -268,27 +295,23 @@ class Catalog:
         values = json.loads(header)
         return Header(**values | {"slabs": {int(slab): blocks for slab, blocks in values["slabs"].items()}})
 
-    def records(self, after: int = 0) -> tuple[list[Record], list[int]]:
-        """The intact rows past a sequence number, and the sequence numbers of the broken ones."""
-        intact: list[Record] = []
-        broken: list[int] = []
-        after = after or -(1 << 63)
-        while True:
-            ((rows, last),) = self._run(
-                "SELECT group_concat(sequence || ' ' || hex(record)), max(sequence) FROM"
-                " (SELECT * FROM entries WHERE sequence > ? ORDER BY sequence LIMIT ?)", after, _ROWS_PER_READ,
-            )  # fmt: skip
-            if last is None:
-                return intact, broken
-            if last <= after:
-                raise DamagedCatalog("its rows are out of order")
-            after = last
-            for row in rows.split(b","):
-                sequence, _, data = row.partition(b" ")
-                if (record := Record.unpack(binascii.unhexlify(data))) and record.sequence == int(sequence):
-                    intact.append(record)
-                else:
-                    broken.append(int(sequence))
+    def records(self, after: int = 0) -> Rows:
+        """All rows past a sequence number."""
+        rows = Rows([], [])
+        after = after or BEFORE_ALL_ROWS
+        while page := self.read_page(after):
+            page.unpack_into(rows)
+            after = page.last_sequence
+        return rows
+
+    def read_page(self, after: int, up_to: int = _LARGEST_SEQUENCE) -> RowPage | None:
+        """The next few thousand rows past a sequence number, or None if there are no more."""
+        ((text, last),) = self._run(_READ_PAGE, after, up_to, _ROWS_PER_READ)
+        if last is None:
+            return None
+        if last <= after:
+            raise DamagedCatalog("its rows are out of order")
+        return RowPage(text, last)
 
     def sequences(self) -> set[int]:
         ((numbers,),) = self._run("SELECT group_concat(sequence) FROM entries")

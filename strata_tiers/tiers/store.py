@@ -24,9 +24,10 @@ from pathlib import Path
 from ..errors import ConfigError, StorageError
 from . import directory as files
 from . import history
-from .catalog import Catalog, Header, Record, is_damage
+from .catalog import BEFORE_ALL_ROWS, Catalog, Header, Record, Rows, is_damage, read_header
 from .changes import ChangeLog, Changes
 from .disk import Disk
+from .forks import no_fork
 from .lease_file import Leased, LeaseFile
 from .locks import Locks
 from .quota import Quota
@@ -34,12 +35,14 @@ from .slabs import Slabs, split
 
 log = logging.getLogger("strata_tiers")
 
+_ROWS_PER_STEP = 4096  # A load checks this often whether the cache was closed.
+
 
 class Store:
     def __init__(self, path: Path, disk: Disk, *, block_bytes: int, quota_bytes: int, disk_io: str, timeout_s: float):
         """`block_bytes` and `quota_bytes` are for a new directory. An existing one has its own, in `header`.
 
-        No file is touched before `refresh`, which may be tried again and again.
+        No file is touched before `open`. If that fails, `refresh` may be tried again and again.
         """
         self.path, self.disk, self._disk_io = path, disk, disk_io
         self.locks, self.changes = Locks(path, timeout_s), ChangeLog(path)
@@ -69,13 +72,13 @@ class Store:
     @contextmanager
     def locked(self, *, wait: bool = True) -> Iterator[None]:
         """Take the catalog lock. SQLite's own locks get the rest of its timeout, until one has outlasted that."""
-        self._require_open()
+        self.require_open()
         with self.locks.catalog.held(wait=wait) as left_s:
-            self._require_open()
+            self.require_open()
             self._patience_s = 0 if self._sqlite_is_stalled else left_s
             yield
 
-    def _require_open(self) -> None:
+    def require_open(self) -> None:
         if self.is_closed:
             raise StorageError("the cache is closed")
 
@@ -102,12 +105,81 @@ class Store:
                             self.changes.path.unlink()
                 self.lease_file.close()
 
+    # Opening.
+
+    def open(self) -> Header:
+        """Learn the directory's block size, and create its catalog if need be. This reads no row.
+
+        It returns the catalog's header. The store's own `header` follows with the rows, in `preload` or `refresh`.
+        """
+        # Taking no lock is the usual way, so a process that holds the catalog lock does not delay this one's start.
+        header = read_header(self.path / files.CATALOG) or self._read_header_under_lock()
+        self.header = replace(self.header, block_bytes=header.block_bytes)
+        self.slabs = Slabs(self.path, header.block_bytes, self._disk_io)
+        return header
+
+    def _read_header_under_lock(self) -> Header:
+        with self.locked():
+            for _ in range(2):  # The first try may set a damaged catalog aside.
+                with self._guarded():
+                    try:
+                        return self._open_catalog().header()
+                    finally:
+                        self._disconnect()  # Its pages are not checked yet, so `_connect` must not find it.
+        raise StorageError("the catalog was damaged")
+
+    def preload(self) -> None:
+        """Read the rows for the first time, holding the catalog lock only for a page of them at a time.
+
+        Other processes commit meanwhile, so call `refresh` next, before using `records`. That is enough, because a row
+        never changes under its sequence number. What is read here is all of one version of the catalog, less some
+        rows that have been deleted or rewritten since.
+        """
+        with self.locked(), no_fork, self._guarded():
+            catalog = self._connect()
+            header = catalog.header()
+        if self._catalog is None:  # It was damaged, and is set aside.
+            return
+        rows = self._read_in_pages(catalog, header.sequence)
+        if rows is None:
+            return
+        self._start_afresh(header)
+        self.header = header
+        self.slabs.resize(header.slabs)
+        for first in range(0, len(rows.intact), _ROWS_PER_STEP):
+            self.require_open()
+            records = rows.intact[first : first + _ROWS_PER_STEP]
+            rows.broken.extend(self._apply(header, (), records))
+            self._changed += [record.key for record in records]
+        self._note_broken(rows.broken)
+        self._inode = catalog.inode
+
+    def _read_in_pages(self, catalog: Catalog, up_to: int) -> Rows | None:
+        """Returns None if the catalog turns out to be damaged, or another file has taken its place."""
+        rows = Rows([], [])
+        after = BEFORE_ALL_ROWS
+        while True:
+            with self.locked(), no_fork, self._guarded():
+                if self._connect() is not catalog:
+                    return None
+                page = catalog.read_page(after, up_to)
+            if self._catalog is None:
+                return None
+            if page is None:
+                return rows
+            page.unpack_into(rows)
+            after = page.last_sequence
+
     # Reading the catalog.
 
     def take_changes(self) -> Collection[bytes]:
         """The keys whose records appeared, changed or went, other than by this process's own commits."""
         changed, self._changed = self._changed, []
         return dict.fromkeys(changed)  # In the catalog's order, which is also their order in memory.
+
+    def forget_changes(self) -> None:
+        """For a caller that is about to go through all of `records`."""
+        self._changed = []
 
     def refresh(self) -> None:
         """Catch up with other processes. A damaged catalog is set aside."""
@@ -164,6 +236,17 @@ class Store:
             if self._catalog and path.stat().st_ino == self._catalog.inode:
                 self._catalog.set_timeout(self._patience_s)
                 return self._catalog
+        catalog = self._open_catalog()
+        catalog.header()
+        catalog.check_structure()
+        catalog.prepare_for_writing()
+        set_aside = self.path / files.SET_ASIDE
+        self._set_aside_bytes = set_aside.stat().st_size if set_aside.exists() else 0
+        return catalog
+
+    def _open_catalog(self) -> Catalog:
+        """Make a new connection, and a new catalog if there is none."""
+        path = self.path / files.CATALOG
         self._disconnect()
         files.make_private(self.path)
         if not path.exists():
@@ -176,11 +259,6 @@ class Store:
             catalog.create(Header(self.header.block_bytes, self.header.quota_bytes, secrets.token_hex(8)), self.disk)
             self.disk.sync_directory(self.path)
             self.disk.sync_directory(self.path.parent)
-        catalog.header()
-        catalog.check_structure()
-        catalog.prepare_for_writing()
-        set_aside = self.path / files.SET_ASIDE
-        self._set_aside_bytes = set_aside.stat().st_size if set_aside.exists() else 0
         return catalog
 
     def _catch_up(self) -> None:
@@ -196,12 +274,7 @@ class Store:
         header, known, self.counters = catalog.header(), self.header, history.unpack(catalog.meta("counters"))
         # Another file can be a copy with the same epoch, and a history of its own.
         if header.epoch != known.epoch or header.sequence < known.sequence or catalog.inode != self._inode:
-            if self.is_in_use and header.block_bytes != known.block_bytes:
-                raise StorageError(f"its blocks are of {header.block_bytes} bytes: open the cache again to use it")
-            self._changed += self.records
-            self.losses += 1
-            self.records, self._keys, self.row_bytes, self._broken_rows = {}, {}, 0, []
-            self.slabs = Slabs(self.path, header.block_bytes, self._disk_io)
+            self._start_afresh(header)
             known = replace(header, sequence=0)
         if not (changes := Changes.parse(self.changes.read())).end_at(header):  # Its writer was killed, or is older.
             self.changes.write(header, [])
@@ -211,11 +284,27 @@ class Store:
         if header.removals != known.removals:
             gone += self._deleted_since(known, changes, catalog)
         broken += self._apply(header, gone, records)
-        if broken:
-            log.warning("%d damaged rows of the catalog in %s are dropped", len(broken), self.path)
-        self._broken_rows += broken
+        self._note_broken(broken)
         self._changed += gone
         self._inode, self._change_count = catalog.inode, change_count
+
+    def _start_afresh(self, header: Header) -> None:
+        """Forget all rows, because the catalog is not the one that they came from."""
+        if self.is_in_use and header.block_bytes != self.header.block_bytes:
+            raise StorageError(f"its blocks are of {header.block_bytes} bytes: open the cache again to use it")
+        self._changed += self.records
+        self.losses += 1
+        self.records = {}
+        self._keys = {}
+        self.row_bytes = 0
+        self._broken_rows = []
+        self.slabs = Slabs(self.path, header.block_bytes, self._disk_io)
+
+    def _note_broken(self, rows: list[int]) -> None:
+        """The next commit deletes these rows."""
+        if rows:
+            log.warning("%d damaged rows of the catalog in %s are dropped", len(rows), self.path)
+        self._broken_rows += rows
 
     def _deleted_since(self, known: Header, changes: Changes, catalog: Catalog) -> list[bytes]:
         commits = changes.since(known)

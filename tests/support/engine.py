@@ -46,7 +46,12 @@ class Engine:
         self.cache = TieredCache(self.config, self.identity, layout, _machine=machine)
         self.backend = self.cache._backend
         self.manager = self.cache._manager
-        self.shared = self.manager._shared
+
+    @property
+    def shared(self):
+        """The manager's insides, once the catalog is loaded."""
+        self.manager.gate.wait_for_catalog()
+        return self.manager._shared
 
     @property
     def remote(self):
