@@ -90,7 +90,7 @@ class CatalogSync:
         planting = _planting(self._tree, store.records.values(), store.header.block_bytes)
         added: list[Entry] = []
         while some := list(islice(planting, _ENTRIES_PER_STEP)):
-            store.require_open()
+            store.locks.require_open()
             added += some
         # Each entry learns the latest park through it. This does for a whole tree what `mark_parked` does for a path.
         for entry in reversed(added):

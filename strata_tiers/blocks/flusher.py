@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import chain
 
@@ -14,12 +14,11 @@ from ..errors import StorageError
 from ..transfer.jobs import Copier
 from ..transfer.threads import start_thread
 from .catalog_sync import CatalogSync
+from .closing import Until, join
 from .entry import DIRTY, LOST, SAVED, Entry
 from .loader import Loader
 from .shared import SharedState
 from .write_back import FlushRequests, WriteBack
-
-Until = Callable[[], object]
 
 IDLE_S = 2.0
 _HOUSEKEEPING_S = 1.0
@@ -118,15 +117,15 @@ class Flusher:
             self._commit_last_changes(until)
         with self._shared.lock:
             self._loader.give_up()
-            self._stopped = self._store.is_closed = True
+            self._stopped = self._store.locks.is_closed = True
             has_begun = self._loader.is_done
             is_resting = self._busy_since == math.inf
             self._shared.lock.notify_all()
         if not self._thread:
             self._store.close()
             return True
-        self._thread.join(_HOUSEKEEPING_S if has_begun and is_resting else _POLL_S)
-        return not has_begun or not self._thread.is_alive()  # Loading uses neither the RAM arena nor the copier.
+        has_ended = join(self._thread, until if has_begun and is_resting else lambda: True)
+        return has_ended or not has_begun  # Loading uses neither the RAM arena nor the copier.
 
     def _commit_last_changes(self, until: Until) -> None:
         if not self.requests.closing:  # The catalog was still being loaded when the cache began to close.

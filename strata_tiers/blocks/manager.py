@@ -26,6 +26,7 @@ from ..transfer.views import View, Views
 from .adaptive import Adaptive
 from .allocator import Allocator
 from .catalog_sync import CatalogSync
+from .closing import join
 from .copying import Copying
 from .disk_space import DiskSpace, Progress
 from .entry import BOOKMARK, DIRTY, Entry
@@ -383,8 +384,7 @@ class BlockManager:
             if self._flusher:
                 is_idle &= self._flusher.close(is_over)
             if self._warming:
-                self._warming.thread.join(0.1)
-                is_idle &= not self._warming.thread.is_alive()
+                is_idle &= join(self._warming.thread, is_over)
             report = self._report_unsaved()
             if is_idle:  # Otherwise something still uses the arena, which goes with the last reference.
                 self._copier.close()

@@ -107,6 +107,8 @@ class SharedState:
 
     def refuse(self, tier: str, reason: str, message: str) -> None:
         """Count a fault, and log it unless its kind was logged a moment ago."""
+        if self.store and self.store.locks.is_closed:
+            return  # Closing has cut some thread's work short, which is no fault.
         self.refusals[tier].add(reason, message)
 
     def being_read(self) -> set[Entry]:

@@ -54,7 +54,6 @@ class Store:
         self.lease_file: LeaseFile | None = None
         # Once it is, its block size is fixed, and no fault of the directory may stop an engine.
         self.is_in_use = False
-        self.is_closed = False  # It may be set before `close`, to stop a thread that is still waiting for a lock.
         self.losses = 0  # How often damage, or another directory in its place, has taken entries away.
         self._keys: dict[int, bytes] = {}  # By sequence number.
         self._changed: list[bytes] = []
@@ -72,15 +71,11 @@ class Store:
     @contextmanager
     def locked(self, *, wait: bool = True) -> Iterator[None]:
         """Take the catalog lock. SQLite's own locks get the rest of its timeout, until one has outlasted that."""
-        self.require_open()
+        self.locks.require_open()
         with self.locks.catalog.held(wait=wait) as left_s:
-            self.require_open()
+            self.locks.require_open()
             self._patience_s = 0 if self._sqlite_is_stalled else left_s
             yield
-
-    def require_open(self) -> None:
-        if self.is_closed:
-            raise StorageError("the cache is closed")
 
     def stamp(self) -> object:
         """A value that changes with the catalog's file, whoever changes it. It takes no lock."""
@@ -94,7 +89,7 @@ class Store:
         return functools.reduce(Leased.plus, self.lease_file.others() if self.lease_file else (), Leased())
 
     def close(self) -> None:
-        self.is_closed = True
+        self.locks.is_closed = True
         with self.locks.catalog.threads:
             self._disconnect()
             self.slabs.close()
@@ -147,7 +142,7 @@ class Store:
         self.header = header
         self.slabs.resize(header.slabs)
         for first in range(0, len(rows.intact), _ROWS_PER_STEP):
-            self.require_open()
+            self.locks.require_open()
             records = rows.intact[first : first + _ROWS_PER_STEP]
             rows.broken.extend(self._apply(header, (), records))
             self._changed += [record.key for record in records]

@@ -2,6 +2,7 @@
 
 import contextlib
 import sqlite3
+import threading
 
 import filelock
 import pytest
@@ -12,7 +13,7 @@ from strata_tiers.transfer.machine import Machine
 
 from ..support.disks import GatedDisk
 from ..support.engine import BLOCK, CHUNK, tokens
-from ..support.waiting import eventually, in_background, returns
+from ..support.waiting import LONG_S, eventually, in_background, returns
 
 FOR_EVER_S = 3600
 IDS = tokens(10 * CHUNK)
@@ -111,3 +112,39 @@ def test_a_lookup_does_wait_for_a_commit_that_drops_what_it_found(start, directo
         reached = in_background(lambda: engine.reach(IDS))
         eventually(lambda: engine.shared.leases or reached.done())
     assert reached.result(60) == 0
+
+
+def test_close_ends_the_flushers_wait_for_a_lock_and_logs_no_fault(start, directory, monkeypatch, caplog):
+    engine = start(io_timeout_s=FOR_EVER_S, engine_close_s=0)
+    engine.park(IDS).wait()
+    engine.come_to_rest()
+    sync, thread, is_waiting = engine.manager._sync, engine.manager._flusher._thread, threading.Event()
+    monkeypatch.setattr("strata_tiers.blocks.closing._LONGEST_JOIN_S", FOR_EVER_S)
+    catch_up = sync.catch_up
+    with suspended(directory, "commit"):
+        monkeypatch.setattr(sync, "catch_up", lambda wait: is_waiting.set() or catch_up(wait=wait))
+        monkeypatch.setattr(sync, "others_have_committed", lambda: True)
+        monkeypatch.setattr(engine.shared.store, "stamp", lambda: "another")
+        assert is_waiting.wait(LONG_S)
+        eventually(lambda: is_taken(engine.shared.store.locks.catalog.threads))
+        returns(engine.close)
+        returns(thread.join)
+    assert not caplog.records
+
+
+def is_taken(lock):
+    if not lock.acquire(blocking=False):
+        return True
+    lock.release()
+    return False
+
+
+def test_close_does_not_wait_past_its_deadline_for_a_thread_that_hangs(start, monkeypatch):
+    engine = start(engine_close_s=0)
+    engine.come_to_rest()
+    monkeypatch.setattr("strata_tiers.blocks.closing._LONGEST_JOIN_S", FOR_EVER_S)
+    hangs, may_go_on = threading.Event(), threading.Event()
+    monkeypatch.setattr(engine.manager._sync, "others_have_committed", lambda: hangs.set() or not may_go_on.wait())
+    assert hangs.wait(LONG_S)
+    returns(engine.close)
+    may_go_on.set()
