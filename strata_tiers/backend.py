@@ -1,8 +1,8 @@
 """The backend owns one set of tiers: a block manager, and a remote tier if the config names a bucket.
 
 A `TieredCache` normally makes a backend of its own. An adapter that keeps several identities, or values beside its
-conversations, makes one backend and gets each of its faces on that. They then share one RAM tier and one quota.
-Nothing here is public.
+conversations, makes one backend and asks it for a face for each: a `TieredCache`, a `ChunkStore` or a `BlobStore`. All
+then share one RAM tier and one quota. Nothing here is public.
 """
 
 from __future__ import annotations
@@ -31,6 +31,8 @@ from .values import BlobStore, ChunkStore
 from .values.chunks import require_whole_pages
 from .values.space import ValueSpace
 
+_SPARE_WINDOW_BLOCKS = 2  # So that rounding never leaves a window short.
+
 
 def _largest_entry_blocks(layout: Layout | None, block_bytes: int) -> int:
     return Geometry(layout, block_bytes).largest_entry_blocks if layout else 1
@@ -40,7 +42,8 @@ def _vram_for_window(layout: Layout, tokens: int, block_bytes: int, device: int)
     """The VRAM for a live sequence's window of this many tokens on one device, and for fetching ahead."""
     sizes = [(part.row_bytes, part.every) for part in layout.per_token.values() if part.stage in (None, device)]
     blocks = math.ceil(window_bytes(sizes, tokens) / block_bytes)
-    return math.ceil((blocks + 2) * AHEAD_SHARE / (AHEAD_SHARE - 1)) * block_bytes
+    # A sequence uses one part in AHEAD_SHARE of the arena for fetching ahead, and the rest for its window.
+    return math.ceil((blocks + _SPARE_WINDOW_BLOCKS) * AHEAD_SHARE / (AHEAD_SHARE - 1)) * block_bytes
 
 
 class Backend:
@@ -55,6 +58,8 @@ class Backend:
         counts_restores: bool = True,
     ) -> None:
         """With a `layout`, the RAM and VRAM tiers are sized so that its entries and its live window fit.
+
+        It refuses a bad directory, but does not wait for the catalog to load. The first call on a face does.
 
         An adapter that reports its own requests with `count_request` turns `counts_restores` off.
         """

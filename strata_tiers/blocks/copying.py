@@ -9,8 +9,8 @@ import ctypes
 from collections.abc import Mapping, Sequence
 
 from ..errors import StorageError
-from ..tiers.catalog import Record
 from ..tiers.ram import Bytes
+from ..tiers.record import Record
 from ..transfer.jobs import Copier
 from .catalog_sync import CatalogSync
 from .disk_jobs import Outcome

@@ -1,6 +1,8 @@
 """What entries say about themselves: a conversation's title and session, and a root's identity.
 
-It is part of the on-disk format.
+It is part of the on-disk format. There are two kinds of description:
+    a conversation's end    a digest of the title, the title's beginning, and with a session a `ThreadId`
+    a root                  the identity's facts as compressed JSON, and then the sizes of a chunk's rows
 """
 
 from __future__ import annotations
@@ -16,12 +18,17 @@ from typing import Any
 
 from ..errors import UsageError
 
-_TITLE_CHARACTERS, _TITLE_DIGEST_BYTES = 80, 8
-_LONGEST_VALUE, _MOST_FACTS_BYTES = 60, 4096
+_TITLE_CHARACTERS = 80
+_TITLE_DIGEST_BYTES = 8
+_LONGEST_VALUE = 60  # A fact with more characters is stored as a digest.
+_MOST_FACTS_BYTES = 4096
 _ROW_SIZE = struct.Struct("<QI")
 
+MAIN = "main"
+SUBAGENT = "subagent"
+SIDE_REQUEST = "side"
 # A thread's kind is stored as its index here, so new kinds go at the end.
-KINDS = MAIN, SUBAGENT, SIDE_REQUEST = "main", "subagent", "side"
+KINDS = (MAIN, SUBAGENT, SIDE_REQUEST)
 _ID_DIGEST_BYTES = 8
 # UTF-8 never has this byte, so it ends a title. After it come the kind, the session's digest and the thread's.
 _END_OF_TITLE = b"\xff"
@@ -43,7 +50,8 @@ class Label:
 
     def __post_init__(self) -> None:
         for name, wanted in (("title", str), ("session", bytes), ("thread", bytes)):
-            if not isinstance(value := getattr(self, name), wanted):
+            value = getattr(self, name)
+            if not isinstance(value, wanted):
                 raise UsageError(f"a label's {name} must be {wanted.__name__}, not {type(value).__name__}")
         if self.kind not in KINDS:
             raise UsageError(f"a label's kind must be one of {', '.join(KINDS)}, not {self.kind!r}")
@@ -73,11 +81,12 @@ def pack_title(title: str | Label | None, *, with_text: bool = True) -> bytes:
 
 
 def _pack_text(title: str) -> bytes:
-    """Its beginning, after a digest of all of it. Agents' first messages often begin alike."""
+    """A digest of the whole title, and then its beginning. Agents' titles often differ only after the beginning."""
     if not title or title.isspace():
         return b""
     digest = hashlib.sha256(title.encode(errors="replace")).digest()[:_TITLE_DIGEST_BYTES]
-    return digest + " ".join(title.split(maxsplit=_TITLE_CHARACTERS))[:_TITLE_CHARACTERS].encode(errors="replace")
+    on_one_line = " ".join(title.split(maxsplit=_TITLE_CHARACTERS))
+    return digest + on_one_line[:_TITLE_CHARACTERS].encode(errors="replace")
 
 
 def unpack_title(description: bytes) -> str:
@@ -110,6 +119,7 @@ def _digest(text: str) -> str:
 
 
 def _flattened(name: str, value: Any) -> Iterator[tuple[str, str]]:
+    """A short text for each value in nested dicts, under a dotted name."""
     if isinstance(value, str) and value.startswith("{"):  # Adapters give a model's config as text.
         with suppress(ValueError):
             value = json.loads(value)
@@ -124,12 +134,16 @@ def _flattened(name: str, value: Any) -> Iterator[tuple[str, str]]:
 def pack_facts(facts: Mapping[str, Any]) -> bytes:
     """Enough to show how two identities differ. Where that is too much, digests stand for the largest facts."""
     flat = {name: dict(_flattened(name, value)) for name, value in facts.items()}
-    for name in [*sorted(flat, key=lambda name: -len(flat[name])), ""]:
-        packed = zlib.compress(json.dumps({key: text for each in flat.values() for key, text in each.items()}).encode())
+    largest_first = sorted(flat, key=lambda name: -len(flat[name]))
+    while True:
+        merged = {key: text for texts in flat.values() for key, text in texts.items()}
+        packed = zlib.compress(json.dumps(merged).encode())
         if len(packed) <= _MOST_FACTS_BYTES:
             return packed
-        flat[name] = {name: _digest(repr(flat.get(name)))}
-    return b""
+        if not largest_first:
+            return b""
+        name = largest_first.pop(0)
+        flat[name] = {name: _digest(repr(flat[name]))}
 
 
 def unpack_facts(description: bytes) -> dict[str, str]:

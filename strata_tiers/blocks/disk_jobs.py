@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import google_crc32c
 
-from ..tiers.catalog import PLACE, Record
+from ..tiers.record import PLACE, Record
 from ..tiers.slabs import Slabs
 from ..transfer.jobs import MISMATCH, NO_PIECES, READ, SHORT, WRITE, Job, Pattern
 
@@ -25,17 +25,21 @@ class Outcome(enum.Enum):
 
 def outcome_of(statuses: Sequence[int]) -> tuple[Outcome, int]:
     """What the reads of one entry's blocks show, and the status that shows it."""
-    if evidence := [status for status in statuses if status in _EVIDENCE]:
-        return Outcome.DAMAGED, evidence[0]
-    fault = max(filter(None, statuses), default=0)
-    return Outcome.UNAVAILABLE if fault else Outcome.BYTES, fault
+    for status in statuses:
+        if status in _EVIDENCE:
+            return Outcome.DAMAGED, status
+    if faults := [status for status in statuses if status]:
+        return Outcome.UNAVAILABLE, max(faults)  # An errno says more than the copier's own negative codes.
+    return Outcome.BYTES, 0
 
 
 def status_of(error: OSError) -> int:
     """The status for a slab that could not be opened. Only one that is missing or too short counts as damaged."""
     if isinstance(error, FileNotFoundError):
         return SHORT
-    return error.errno if error.errno and error.errno not in _EVIDENCE else errno.EAGAIN
+    if not error.errno or error.errno in _EVIDENCE:
+        return errno.EAGAIN
+    return error.errno
 
 
 def _size_and_seed(key: bytes, size: int, index: int, block_bytes: int) -> tuple[int, int]:
@@ -46,11 +50,13 @@ def _size_and_seed(key: bytes, size: int, index: int, block_bytes: int) -> tuple
 def read_jobs(
     slabs: Slabs, record: Record, addresses: Sequence[int], patterns: Sequence[Pattern] = (), origin: int = 0
 ) -> list[Job]:
+    """A job for each block: read it to its address, check it, and with a pattern copy it on into the host's arrays."""
     jobs = []
     for index, (slot, checksum) in enumerate(PLACE.iter_unpack(record.places)):
         pattern = patterns[index] if patterns else NO_PIECES
         size, seed = _size_and_seed(record.key, record.size, index, slabs.block_bytes)
-        jobs.append(Job(READ, addresses[index], size, pattern, origin, *slabs.locate(slot), seed, checksum))
+        file, offset = slabs.locate(slot)
+        jobs.append(Job(READ, addresses[index], size, pattern, origin, file, offset, seed, checksum))
     return jobs
 
 
@@ -58,5 +64,6 @@ def write_jobs(slabs: Slabs, key: bytes, size: int, addresses: Sequence[int], sl
     jobs = []
     for index, (address, slot) in enumerate(zip(addresses, slots, strict=True)):
         used, seed = _size_and_seed(key, size, index, slabs.block_bytes)
-        jobs.append(Job(WRITE, address, used, NO_PIECES, 0, *slabs.locate(slot), seed))
+        file, offset = slabs.locate(slot)
+        jobs.append(Job(WRITE, address, used, NO_PIECES, 0, file, offset, seed))
     return jobs

@@ -1,4 +1,7 @@
-"""An entry: an immutable run of bytes in one or more blocks, with an optional parent."""
+"""An entry: an immutable run of bytes in one or more blocks, with an optional parent.
+
+It is the unit that the cache stores, finds and evicts. A conversation is a chain of entries (keys.py lists the kinds).
+"""
 
 from __future__ import annotations
 
@@ -9,14 +12,16 @@ from typing import Any
 
 import xxhash
 
-from ..tiers.catalog import PLACE, ROW_OVERHEAD_BYTES, Record
 from ..tiers.ram import memory_at
+from ..tiers.record import PLACE, ROW_OVERHEAD_BYTES, Record
 
-# An entry that is of no use unless something follows it. As a leaf, it is evicted first.
+# An entry's flags. They are part of the on-disk format.
+
+# It is of no use unless another entry follows it, as rows are with no state after them. As a leaf, it is evicted first.
 PARTIAL = 1
-# Exempt from thinning.
+# Thinning leaves it alone.
 KEPT = 2
-# Unlikely to be asked for again. Evicted first, unless it is.
+# It is unlikely to be asked for again, so it is evicted first. A hit clears the flag.
 SPARE = 4
 # A caller has work left to do on the park that ends here, and wants to find it again after a restart.
 BOOKMARK = 8
@@ -35,17 +40,22 @@ class State(enum.Enum):
 PRIVATE, DIRTY, SAVED, REMOVED, LOST = State
 CACHED = (DIRTY, SAVED)
 
+# An entry's place in the order of eviction: its queue, its last use, minus its position, a serial number, and itself.
+# It is a plain tuple, because one is made whenever a leaf changes.
+Rank = tuple[int, int, int, int, "Entry"]
+
 
 def blocks_for(size: int, block_bytes: int) -> int:
-    return -(-size // block_bytes)
+    return (size + block_bytes - 1) // block_bytes
 
 
 def row_bytes_for(blocks: int, text_bytes: int) -> int:
+    """The size of an entry's row in the catalog. Its text is its token ids, media hashes and description."""
     return ROW_OVERHEAD_BYTES + text_bytes + blocks * PLACE.size
 
 
 class Entry:
-    """Its maker fills and names it while it is private. From then on only this layer changes it.
+    """Its maker fills it and gives it its key while it is private. From then on only this layer changes it.
 
     A lease keeps it from eviction, and readable even if it is removed. A pin keeps its blocks in RAM.
     """
@@ -57,36 +67,77 @@ class Entry:
     )  # fmt: skip
 
     def __init__(self, size: int, block_bytes: int) -> None:
-        self.size, self.block_bytes, self.blocks = size, block_bytes, blocks_for(size, block_bytes)
+        self.size = size
+        self.block_bytes = block_bytes
+        self.blocks = blocks_for(size, block_bytes)
         self.state = PRIVATE
-        self.key = self.token_ids = self.media_hashes = self.digest = self.description = b""
-        self.kind = self.position = self.flags = self.cohort = self.parked_at = self.used_at = 0
+
+        # What it is. docs/format.md says what each kind keeps in these fields.
+        self.key = b""
+        self.kind = 0
+        self.position = 0  # The token at which it ends.
+        self.token_ids = b""
+        self.media_hashes = b""
+        self.digest = b""  # Of its bytes.
+        self.description = b""  # See descriptions.py.
+
+        # Its place in the tree.
         self.parent: Entry | None = None
-        self.children: dict[Entry, None] = {}
-        self.child_index: Any = None  # The caller's. The tree adds each child that changes to its set `stale`.
-        self.successor: Entry | None = None  # What replaces it, or will.
-        self.record: Record | None = None  # Its copy on disk.
-        self.ram: list[int] | None = None  # The addresses of its copy in RAM.
-        self.rank: tuple[int, int, int, int, Entry] | None = None  # The policy's, while it is evictable.
-        self.leases = self.pins = 0
-        self.borrowed = False  # Its RAM is the engine's, lent until it is written.
-        self.verified = False  # This process has read or written its copy on disk.
+        self.children: dict[Entry, None] = {}  # An ordered set.
+        # The caller may keep an index of the children here. The tree adds each child that changes to its set `stale`.
+        self.child_index: Any = None
+        self.successor: Entry | None = None  # The entry that has replaced it, or will.
+
+        # Where its bytes are.
+        self.record: Record | None = None  # Its row in the catalog, which says where its copy on disk is.
+        self.verified = False  # Whether this process has read or written its copy on disk.
+        self.ram: list[int] | None = None  # The address of each block of its copy in RAM.
+        self.borrowed = False  # Whether that RAM is the engine's, lent until it is written.
+
+        # What decides its eviction.
+        self.flags = 0
+        self.parked_at = 0  # The stamp of the latest park through it.
+        self.used_at = 0
+        self.cohort = 0  # See adaptive.py.
+        self.rank: Rank | None = None  # Set while it is evictable.
+        self.leases = 0
+        self.pins = 0
 
     @classmethod
     def from_record(cls, record: Record, block_bytes: int) -> Entry:
         entry = cls(record.size, block_bytes)
-        entry.key, entry.kind, entry.position, entry.digest = record.key, record.kind, record.position, record.digest
-        entry.token_ids, entry.media_hashes = record.token_ids, record.media_hashes
-        entry.flags, entry.cohort, entry.description = record.flags, record.cohort, record.description
-        entry.parked_at, entry.used_at, entry.record = record.parked_at, record.used_at, record
+        entry.record = record
+        entry.key = record.key
+        entry.kind = record.kind
+        entry.position = record.position
+        entry.token_ids = record.token_ids
+        entry.media_hashes = record.media_hashes
+        entry.digest = record.digest
+        entry.description = record.description
+        entry.flags = record.flags
+        entry.parked_at = record.parked_at
+        entry.used_at = record.used_at
+        entry.cohort = record.cohort
         return entry
 
     def to_record(self, places: bytes, sequence: int = 0) -> Record:
         return Record(
-            sequence, self.key, self.parent.key if self.parent else b"", self.kind, self.position, self.token_ids,
-            self.media_hashes, self.digest, self.size, places, self.flags, self.cohort, self.parked_at, self.used_at,
-            self.description,
-        )  # fmt: skip
+            sequence=sequence,
+            key=self.key,
+            parent=self.parent.key if self.parent else b"",
+            kind=self.kind,
+            position=self.position,
+            token_ids=self.token_ids,
+            media_hashes=self.media_hashes,
+            digest=self.digest,
+            size=self.size,
+            places=places,
+            flags=self.flags,
+            cohort=self.cohort,
+            parked_at=self.parked_at,
+            used_at=self.used_at,
+            description=self.description,
+        )
 
     @property
     def row_bytes(self) -> int:
@@ -100,10 +151,13 @@ class Entry:
             entry = entry.parent
 
     def replacement(self) -> Entry | None:
-        """The cached entry at the end of its line of successors."""
-        found, link = None, self.successor
+        """The last of its successor, that one's successor and so on that is still cached."""
+        found = None
+        link = self.successor
         while link:
-            found, link = link if link.state in CACHED else found, link.successor
+            if link.state in CACHED:
+                found = link
+            link = link.successor
         return found
 
     def survivor(self) -> Entry | None:
@@ -116,21 +170,24 @@ class Entry:
     def subtree(self) -> list[Entry]:
         """Itself and its descendants, parents first."""
         entries = [self]
-        for entry in entries:
+        for entry in entries:  # The list grows as it is walked.
             entries.extend(entry.children)
         return entries
 
     # The rest works on its bytes in RAM, and needs it pinned.
 
     def slices(self, start: int, size: int) -> Iterator[tuple[int, int]]:
+        """The address and size of each piece of a range of its bytes. Its blocks need not be adjacent."""
         assert self.ram is not None
         while size:
             block, offset = divmod(start, self.block_bytes)
             count = min(size, self.block_bytes - offset)
             yield self.ram[block] + offset, count
-            start, size = start + count, size - count
+            start += count
+            size -= count
 
     def digest_of(self, ranges: Iterable[tuple[int, int]]) -> bytes:
+        """The digest of some of its bytes. A range is a start and a size."""
         digest = xxhash.xxh3_128()
         for start, size in ranges:
             for address, count in self.slices(start, size):
@@ -139,9 +196,9 @@ class Entry:
 
     def copy_from(self, source: Entry, source_start: int, start: int, size: int) -> None:
         for address, count in source.slices(source_start, size):
-            for to, part in self.slices(start, count):
-                ctypes.memmove(to, address, part)
-                address += part
+            for target, piece_bytes in self.slices(start, count):
+                ctypes.memmove(target, address, piece_bytes)
+                address += piece_bytes
             start += count
 
     def clear(self) -> None:

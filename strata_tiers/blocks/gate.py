@@ -10,9 +10,11 @@ from collections.abc import Callable
 from ..errors import UsageError
 from ..transfer.devices import Devices
 from .interrupts import deferred
-from .loader import Loader
+from .loader import CatalogLoader
 from .pinned_blocks import PinnedBlocks
 from .shared import SharedState
+
+_POLL_S = 0.05
 
 
 class Gate:
@@ -22,11 +24,14 @@ class Gate:
     end.
     """
 
-    def __init__(self, shared: SharedState, devices: Devices, loader: Loader) -> None:
+    def __init__(self, shared: SharedState, devices: Devices, loader: CatalogLoader) -> None:
+        self._shared = shared
+        self._devices = devices
         self._loader = loader
-        self._shared, self._devices, self._pid = shared, devices, os.getpid()
+        self._pid = os.getpid()
         self.is_open = True
-        # Of sequences that were never closed. The collector must make no CUDA call, so the next call closes them.
+        # The blocks of sequences that were dropped without `close`. The garbage collector puts them here, because it
+        # must make no CUDA call, and the next call closes them.
         self.abandoned: deque[PinnedBlocks] = deque()
 
     @property
@@ -51,9 +56,11 @@ class Gate:
         if not self._loader.is_done:
             self._loader.wait()
         deferred.__enter__()
+        abandoned = []
         with self._shared.mutex:
             self._shared.calls += 1
-            abandoned = [self.abandoned.pop() for _ in range(len(self.abandoned))] if self.abandoned else ()
+            while self.abandoned:
+                abandoned.append(self.abandoned.pop())
         try:
             if not self.is_open:
                 raise UsageError("the cache is closed")
@@ -73,10 +80,10 @@ class Gate:
         deferred.__exit__()
 
     def shut(self, until: Callable[[], object]) -> bool:
-        """Wait for the calls that are under way. Returns False if `until` came first."""
+        """Refuse new calls, and wait for those that are under way. Returns False if `until` came first."""
         self.is_open = False
         with self._shared.lock:
             self._shared.lock.notify_all()
             while self._shared.calls and not until():
-                self._shared.lock.wait(0.05)
+                self._shared.lock.wait(_POLL_S)
             return not self._shared.calls

@@ -22,12 +22,14 @@ _NOT_PYTHONS = (signal.SIG_DFL, signal.SIG_IGN, None)
 
 
 class _Deferral:
+    """A context that may be nested. On other threads it does nothing, because handlers run only on the main one."""
+
     def __init__(self) -> None:
         self._depth = 0
-        self._handlers: dict[int, Callable[[int, FrameType | None], object]] = {}
-        self._replaced: list[int] = []
+        self._handlers: dict[int, Callable[[int, FrameType | None], object]] = {}  # The program's own.
+        self._replaced: list[int] = []  # The signals that have the stand-in for a handler now.
         self._pending: list[tuple[int, FrameType | None]] = []
-        self._stand_in = self._receive
+        self._stand_in = self._receive  # Bound once, so that `is` can recognise it.
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
         if self._depth:
@@ -42,7 +44,7 @@ class _Deferral:
             self._replaced = []
             for number, handler in zip(_SIGNALS, map(_native.getsignal, _SIGNALS), strict=True):
                 if handler not in _NOT_PYTHONS:
-                    self._replaced += (number,)
+                    self._replaced += (number,)  # `append` would be one more call.
                     if handler is not self._stand_in:
                         self._handlers[number] = handler
                         _native.signal(number, self._stand_in)
@@ -54,15 +56,16 @@ class _Deferral:
         self._depth -= 1
         if self._depth:
             return
-        pending, self._pending = self._pending, []
+        pending = self._pending
+        self._pending = []
         try:
             for number in self._replaced:
                 _native.signal(number, self._handlers[number])
         finally:
             if pending:
-                with ExitStack() as each:  # All of them run, also after one has raised.
+                with ExitStack() as handlers:  # All of them run, also after one has raised.
                     for number, frame in reversed(pending):
-                        each.callback(self._handlers[number], number, frame)
+                        handlers.callback(self._handlers[number], number, frame)
 
     @property
     def waiting(self) -> list[int]:

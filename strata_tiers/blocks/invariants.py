@@ -46,9 +46,8 @@ def _check_tree(tree: PrefixTree, idle: bool) -> None:
     _require(tree.dirty_bytes == sum(entry.size for entry in dirty), "the tree counts its dirty bytes")
     _require(tree.dirty_blocks == sum(entry.blocks for entry in dirty), "the tree counts its dirty blocks")
     _require(set(tree.dirty_leaves) == {entry for entry in dirty if not entry.children}, "dirty leaves are known")
-    _require(
-        set(tree.dirty_tops) == {each for each in dirty if each.parent and each.parent.record}, "so are their tops"
-    )
+    dirty_tops = {entry for entry in dirty if entry.parent and entry.parent.record}
+    _require(set(tree.dirty_tops) == dirty_tops, "so are their tops")
     for entry in entries:
         _require(entry.state in CACHED and all(child.parent is entry for child in entry.children), "links go both ways")
         _require(entry.record if entry.state is SAVED else entry.ram is not None, "every entry is where its state says")
@@ -70,7 +69,8 @@ def _check_ram(shared: SharedState, idle: bool) -> None:
 
 
 def _check_disk(tree: PrefixTree, store: Store) -> None:
-    slabs, slots = store.slabs, [slot for record in store.records.values() for slot in record.slots]
+    slabs = store.slabs
+    slots = [slot for record in store.records.values() for slot in record.slots]
     _require(len(slots) == len(set(slots)), "no slot has two owners")
     spared = len(slabs.retired | slabs.in_limbo)
     _require(len(slots) + slabs.free_blocks + spared == slabs.blocks, "free and used slots add up")

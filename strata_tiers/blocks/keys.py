@@ -1,4 +1,14 @@
-"""The kinds of entry, and their keys. Part of the on-disk format."""
+"""The kinds of entry, and their keys. Part of the on-disk format.
+
+    root      an identity, a layout and a salt. It has no blocks.
+    chunk     the required rows of a run of tokens
+    state     one block of a model's recurrent state
+    side      the optional rows of several chunks
+    opaque    a value under an engine's own key
+
+Equal tokens can have different KV bytes. So the key of a chunk, a state or a side covers the digest of its bytes, and
+the key of what comes before it.
+"""
 
 from __future__ import annotations
 
@@ -33,11 +43,12 @@ def state_key(previous: bytes, digest: bytes) -> bytes:
 
 
 def side_key(host: bytes, position: int, media_hashes: bytes, digest: bytes) -> bytes:
+    """`host` is the key of a chunk that ends where the side does."""
     return derive(SIDE, host, position.to_bytes(8, "little"), media_hashes, digest)
 
 
 def model_of(root: Entry) -> str:
-    """A root has no tokens. In their place is its model's name, and in that of the media hashes its space's digest."""
+    """A root has no tokens. It keeps its model's name in `token_ids`, and its space's digest in `media_hashes`."""
     return root.token_ids.decode(errors="replace")
 
 
@@ -73,6 +84,11 @@ class Space:
 
     def new_root(self, salt: bytes) -> Entry:
         root = Entry(0, self._block_bytes)
-        root.key, root.kind, root.flags, root.ram = self.root_key(salt), ROOT, PARTIAL, []
-        root.token_ids, root.media_hashes, root.description = self._name, self.digest, self.description
+        root.key = self.root_key(salt)
+        root.kind = ROOT
+        root.flags = PARTIAL
+        root.ram = []
+        root.token_ids = self._name
+        root.media_hashes = self.digest
+        root.description = self.description
         return root

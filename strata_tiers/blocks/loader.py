@@ -42,7 +42,7 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-class Loader:
+class CatalogLoader:
     def __init__(self, shared: SharedState, sync: CatalogSync | None) -> None:
         """With no `sync`, there is nothing to load."""
         self._shared = shared

@@ -1,18 +1,29 @@
-"""The block manager: all that the layers above may ask of the tiers. It alone takes their locks."""
+"""The block manager: all that the layers above may ask of the tiers. It alone takes their locks.
+
+A restore is a `lookup` and a `load`:
+    lookup    finds entries in the prefix tree (tree.py), and leases them (shared.py)
+    load      promotion.py claims RAM (allocator.py), and hands read jobs (disk_jobs.py) to the copier
+
+A park is a `lookup` and an `insert`, and the disk follows in the background:
+    insert    insertion.py claims RAM, has it filled and hashed (demotion.py), and adds dirty entries to the tree
+    flusher   flusher.py decides when to write. write_back.py makes room (disk_space.py), writes and syncs the blocks
+              (scrubbing.py), and commits their rows (catalog_sync.py, and tiers/store.py)
+
+The copier makes the reads and writes, in the native core or through tiers/disk.py.
+"""
 
 from __future__ import annotations
 
-import logging
 import math
 import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Protocol, TypeVar
 
 from ..config import Config
-from ..config.sizes import format_size
 from ..errors import ConfigError, StorageError, UsageError
 from ..results import Closed, Stats, Usage
 from ..tiers import history
@@ -34,10 +45,10 @@ from .flusher import Flusher
 from .gate import Gate
 from .insertion import Insertion
 from .interrupts import deferred
-from .loader import Loader
-from .metrics import stats_of
+from .loader import CatalogLoader
+from .metrics import report_unsaved, stats_of
 from .moves import Move, Tally
-from .opening import new_pool, new_store
+from .opening import OpenedDisk, arena_bytes, fixed_quota_bytes, new_pool, open_disk
 from .pinned_blocks import PinnedBlocks
 from .policy import Lru
 from .promotion import Load, Loaded, Promoter
@@ -49,20 +60,20 @@ from .warming import Warming
 
 __all__ = ["BlockManager", "Get", "Lease", "Transaction"]
 
-log = logging.getLogger("strata_tiers")
-
 POLICIES: dict[str, type[Lru]] = {"lru": Lru, "adaptive": Adaptive}
 
 # With nothing to save, `close` waits this long for the catalog, so that it can still tidy a small directory.
 _LOAD_AT_CLOSE_S = 0.5
 
-Get = Callable[[bytes], Entry | None]  # The cached entry with a key.
+Get = Callable[[bytes], Entry | None]  # Gives the cached entry that has a key.
 
 
 class Found(Protocol):
+    """What the caller's search returns to `lookup`."""
+
     @property
     def ends(self) -> Sequence[Entry]:
-        """A lease on these keeps all that was found."""
+        """A lease on these entries keeps all that was found, because it keeps their ancestors."""
 
 
 F = TypeVar("F", bound=Found)
@@ -82,56 +93,65 @@ class BlockManager:
         entry_blocks: Callable[[int], int] = lambda block_bytes: 1,
         vram_bytes: Callable[[int, int], int] | None = None,
     ) -> None:
-        """Given the directory's block size, `entry_blocks` is the largest entry.
+        """It returns before the catalog is loaded, and the first call waits for that (loader.py).
 
-        Given that size and a device's number, `vram_bytes` is what "auto" means on that device.
+        Two sizes depend on the directory's block size, so they are given as functions of it. `entry_blocks` gives the
+        blocks of the largest entry. `vram_bytes` also takes a device's number, and gives what "auto" means there.
         """
-        self._config, timeout_s = config, config.io_timeout_s
-        with deferred, ExitStack() as on_failure:
-            store, failure, header = new_store(config, machine.disk), None, None
-            if store:
-                on_failure.callback(store.close)
-                try:
-                    header = store.open()
-                except OSError as error:
-                    failure = error
-                store.is_in_use = True
-            self._block_bytes = size = store.header.block_bytes if store else int(config.block)
-            pool = new_pool(config, size, entry_blocks(size))
-            budget = None if config.daily_writes is None else int(config.daily_writes)
-            self._shared = shared = SharedState(pool, POLICIES[config.eviction](), store, machine.clock_ns, budget)
-            # "auto" leaves a shared directory's quota as it is.
-            quota_bytes = config.disk if isinstance(config.disk, int) else None
-            self._sync = sync = CatalogSync(shared, quota_bytes) if store else None
-            self._changes_quota = header is not None and quota_bytes not in (None, header.quota_bytes)
-            self._loader = loader = Loader(shared, None if failure else sync)
-            if sync and failure:
-                sync.report_unopened(failure)
-            elif header and not (machine.threads and header.sequence):
-                loader.load_now()
-            self._copier = copier = machine.copier(machine.disk)
-            on_failure.callback(copier.close)
-            self._flusher = Flusher(shared, sync, loader, copier, config, machine.threads) if sync else None
-            on_failure.pop_all()
+        self._config = config
+        timeout_s = config.io_timeout_s
+        with deferred:
+            self._open_tiers(config, machine, entry_blocks)
+            shared = self._shared
             self._allocator = Allocator(shared, self._flusher, timeout_s)
-            self._promoter = Promoter(shared, self._allocator, self._sync, copier, timeout_s)
-
-            def arena_bytes(device: int) -> int | None:
-                if config.vram != "auto":
-                    return int(config.vram)
-                return vram_bytes(size, device) if vram_bytes else None
-
-            pinned_bytes = None if config.pinned_ram is None else int(config.pinned_ram)
-            self._devices = Devices(pool.arena, copier, arena_bytes, pinned_bytes, on_host=machine.host_vram)
-            self._gate, self._transaction = Gate(shared, self._devices, loader), Transaction(shared, self._flusher)
-            self._copying = Copying(shared, sync, copier, timeout_s)
+            self._promoter = Promoter(shared, self._allocator, self._sync, self._copier, timeout_s)
+            self._copying = Copying(shared, self._sync, self._copier, timeout_s)
+            self._devices = Devices(
+                shared.pool.arena,
+                self._copier,
+                partial(arena_bytes, config, vram_bytes, self._block_bytes),
+                None if config.pinned_ram is None else int(config.pinned_ram),
+                on_host=machine.host_vram,
+            )
+            self._gate = Gate(shared, self._devices, self._loader)
+            self._transaction = Transaction(shared, self._flusher)
             self._sequences: set[PinnedBlocks] = set()
-            self._may_warm = config.warm and machine.threads and pool.retains
+            self._may_warm = config.warm and machine.threads and shared.pool.retains
             self._warming: Warming | None = None
             # Two long parks could each take half of the last tier and wait for the other. So they take turns.
             self._inserting = threading.Lock()
-            self._calls_have_ended: bool | None = None  # Known after `drain`.
+            self._calls_have_ended: bool | None = None  # None until `drain` has run.
             self._own_secret = secrets.token_bytes(16)
+
+    def _open_tiers(self, config: Config, machine: Machine, entry_blocks: Callable[[int], int]) -> None:
+        """The steps of opening that can fail. If one does, what the earlier ones have opened is closed."""
+        with ExitStack() as on_failure:
+            disk = open_disk(config, machine.disk, on_failure)
+            store = disk.store if disk else None
+            self._block_bytes = store.header.block_bytes if store else int(config.block)
+            pool = new_pool(config, self._block_bytes, entry_blocks(self._block_bytes))
+            daily_bytes = None if config.daily_writes is None else int(config.daily_writes)
+            self._shared = SharedState(pool, POLICIES[config.eviction](), store, machine.clock_ns, daily_bytes)
+            self._sync = CatalogSync(self._shared, fixed_quota_bytes(config)) if store else None
+            self._changes_quota = disk is not None and disk.changes_quota
+            self._loader = self._new_loader(disk, machine.threads)
+            self._copier = machine.copier(machine.disk)
+            on_failure.callback(self._copier.close)
+            self._flusher: Flusher | None = None
+            if self._sync:
+                self._flusher = Flusher(self._shared, self._sync, self._loader, self._copier, config, machine.threads)
+            on_failure.pop_all()
+
+    def _new_loader(self, disk: OpenedDisk | None, has_threads: bool) -> CatalogLoader:
+        if not (disk and self._sync):
+            return CatalogLoader(self._shared, None)
+        if disk.failure:  # The cache works from RAM, and later calls try the directory again.
+            self._sync.report_unopened(disk.failure)
+            return CatalogLoader(self._shared, None)
+        loader = CatalogLoader(self._shared, self._sync)
+        if disk.is_new or not has_threads:
+            loader.load_now()
+        return loader
 
     @property
     def block_bytes(self) -> int:
@@ -162,6 +182,7 @@ class BlockManager:
         return self._transaction.get(key)
 
     def refresh(self) -> None:
+        """Catch up with other processes. It waits for the catalog only if one of them has committed."""
         if self._sync:
             self._sync.catch_up(wait=self._sync.others_have_committed())
 
@@ -169,32 +190,39 @@ class BlockManager:
         return Lease(self._shared)
 
     def lookup(self, find: Callable[[Get], F], lease: Lease) -> F:
-        """Find entries among every process's, and lease them. `find` runs under the lock, and may run twice.
+        """Find entries among every process's, and lease them. `find` runs under the manager's lock, and may run twice.
 
         It waits for the catalog only if a commit that this process has not seen concerns what was found.
         """
-        shared, sync = self._shared, self._sync
+        shared = self._shared
+        sync = self._sync
 
-        def attempt(get: Get = self._transaction.get) -> F:
+        def find_and_lease(get: Get = self._transaction.get) -> F:
             with shared.mutex:
-                lease.move_to((found := find(get)).ends)
+                found = find(get)
+                lease.move_to(found.ends)
                 shared.publish_leases()
                 return found
 
         if not sync:
-            return attempt()
+            return find_and_lease()
         sync.catch_up(wait=False)
         with shared.mutex:
-            found, seen = attempt(), sync.seen
+            found = find_and_lease()
+            seen = sync.seen
+        # The lease is published, so every later commit spares what was found. An earlier one may have been missed.
         missed = sync.missed(lease, seen)
-        if not (missed.removed or (missed.extended and not lease.writing)):
+        could_find_more = missed.extended and not lease.writing
+        if not (missed.removed or could_find_more):
             return found
         try:
             with sync.in_step():
-                return attempt()
+                return find_and_lease()
         except OSError as error:
             sync.report(error)
-            return attempt(lambda key: None) if missed.removed else found  # It may have been dropped for its NaNs.
+            if missed.removed:  # It may have been dropped because its KV is bad, so it must not be served.
+                return find_and_lease(lambda key: None)
+            return found
 
     def transaction(self) -> Transaction:
         if not self._loader.is_done:
@@ -202,7 +230,10 @@ class BlockManager:
         return self._transaction
 
     def bookmarked(self, is_ours: Callable[[Entry], bool]) -> list[Entry]:
-        """The entries that are flagged BOOKMARK, under the roots that `is_ours` accepts."""
+        """The entries that are flagged BOOKMARK, under the roots that `is_ours` accepts.
+
+        It waits for the catalog, and returns none if the cache is closed first.
+        """
         if not self._loader.wait_in_background():
             return []
         tree = self._shared.tree
@@ -215,6 +246,7 @@ class BlockManager:
     # Moving bytes.
 
     def arrays(self, views: Mapping[int, View], stages: Mapping[int, int]) -> Arrays:
+        """Sort the engine's arrays by where they are: on the host, or on which device and stream."""
         return self._devices.sort(views, stages)
 
     @staticmethod
@@ -229,10 +261,11 @@ class BlockManager:
         return self._promoter.load_by_layer(moves, how, arrival)
 
     def wait_at_close(self, arrival: Arrival) -> None:
-        """`close` waits for it before it destroys the device's events, unless a later load has seen it end."""
+        """Have `close` wait for the arrival before it destroys the device's events, unless a load sees it end first."""
         self._allocator.unpin([], after=[arrival])
 
     def load_zeros(self, pattern: Pattern, arrays: Arrays) -> None:
+        """Clear the parts of the arrays that a pattern covers."""
         with self._allocator.scratch(self._block_bytes) as zeros:
             if not zeros:
                 raise UsageError("the RAM tier has no block left with which to clear the rows that were not restored")
@@ -249,7 +282,8 @@ class BlockManager:
 
         Nobody waits for their copy on disk. So if RAM has room for them all, write-behind does not start early.
         """
-        shared, pool = self._shared, self._shared.pool
+        shared = self._shared
+        pool = shared.pool
         with shared.mutex:
             has_room = blocks <= len(pool.free) + pool.clean_blocks - pool.ring_blocks
             if has_room:
@@ -262,9 +296,11 @@ class BlockManager:
                     shared.calls_before_writes -= 1
 
     def could_fit(self, blocks: int, row_bytes: int) -> bool:
-        """Whether the last tier can hold this much, once everything else is evicted."""
+        """Whether the last tier can hold these blocks and their catalog rows, once everything else is evicted."""
         store = self._shared.store
-        return blocks <= (store.quota.most_blocks(row_bytes) if store else self._shared.pool.lasting_blocks)
+        if store:
+            return blocks <= store.quota.most_blocks(row_bytes)
+        return blocks <= self._shared.pool.lasting_blocks
 
     def refuse_too_large(self, what: str) -> None:
         tier = "disk" if self._sync else "ram"
@@ -272,9 +308,10 @@ class BlockManager:
 
     @contextmanager
     def insert(self, tally: Tally) -> Iterator[Insertion]:
-        shared, timeout_s = self._shared, self._config.io_timeout_s
+        """Wait for this park's turn. What it inserts is leased until the context ends."""
+        shared = self._shared
         with self._inserting, Lease(shared, writing=True) as lease:
-            yield Insertion(shared, self._allocator, self._sync, self._copier, timeout_s, lease, tally)
+            yield Insertion(shared, self._allocator, self._sync, self._copier, self._config.io_timeout_s, lease, tally)
 
     def open_sequence(
         self,
@@ -282,44 +319,53 @@ class BlockManager:
         entries: Mapping[AddressTable, Sequence[Entry]],
         on_loss: Callable[[Entry], None],
     ) -> PinnedBlocks:
-        promoter, copier = self._promoter, self._copier
-        streamer = Streamer(promoter, copier, parts, entries, self._config.resident_tokens)
-        return PinnedBlocks(self._shared, self._allocator, promoter, copier, streamer, on_loss, self._sequences)
+        streamer = Streamer(self._promoter, self._copier, parts, entries, self._config.resident_tokens)
+        return PinnedBlocks(
+            self._shared, self._allocator, self._promoter, self._copier, streamer, on_loss, self._sequences
+        )
 
     def warm(self, is_ours: Callable[[Entry], bool] | None) -> None:
-        """Only the first call with an `is_ours` counts. One with None may come before it, as a guess."""
+        """Start to read recent conversations into RAM, from the roots that `is_ours` accepts.
+
+        Only the first call with an `is_ours` counts. A call with None may come before it, as a guess.
+        """
         earlier = self._warming
-        may_have_entries = not self._loader.is_done or bool(self._shared.tree.entries)
-        if self._may_warm and may_have_entries and (not earlier or earlier.is_a_guess):
-            with suppress(ConfigError):  # There is no thread for it, and the cache works without.
-                self._warming = Warming(
-                    self._shared, self._allocator, self._promoter, self._gate, self._loader, is_ours, earlier
-                )
+        if not self._may_warm or (earlier and not earlier.is_a_guess):
+            return
+        if self._loader.is_done and not self._shared.tree.entries:
+            return
+        with suppress(ConfigError):  # There is no thread for it, and the cache works without.
+            self._warming = Warming(
+                self._shared, self._allocator, self._promoter, self._gate, self._loader, is_ours, earlier
+            )
 
     # Making things last.
 
     def flush(self, ends: Sequence[Entry] | None = None, until: Callable[[], bool] = lambda: False) -> None:
-        """Return once these entries, or all, are durable, or sooner with `until`."""
+        """Return once these entries and their ancestors are durable, or sooner with `until`. None means all."""
         self._gate.check_process()
         if not self._loader.is_done:  # Then no call has got through the gate, so nothing is dirty.
             self._loader.raise_if_failed()
             return
-        is_done = False
-        while self._flusher and not is_done:
+        while self._flusher:
             with deferred:  # A signal ends the wait, which goes on if its handler does not raise.
-                with self._shared.mutex:
-                    ends = list(self._shared.tree.dirty_leaves) if ends is None else ends
-                is_done = self._flusher.wait(ends, lambda: until() or deferred.waiting) or until()
+                if ends is None:
+                    with self._shared.mutex:
+                        ends = list(self._shared.tree.dirty_leaves)
+                is_durable = self._flusher.wait(ends, lambda: until() or deferred.waiting)
+                if is_durable or until():
+                    return
 
     def remove(self, find: Callable[[Get], Sequence[Entry]]) -> int:
         """Remove entries with their descendants, for good and for every process. Returns their bytes."""
-        shared, sync = self._shared, self._sync
+        shared = self._shared
+        sync = self._sync
 
         def doomed() -> set[Entry]:
             with shared.mutex:
                 return {entry for top in find(self._transaction.get) for entry in top.subtree()}
 
-        def remove_here() -> int:
+        def remove_from_tree() -> int:
             with shared.mutex:
                 entries = doomed()
                 for entry in entries:
@@ -327,18 +373,19 @@ class BlockManager:
                 return sum(entry.size for entry in entries)
 
         if not sync:
-            return remove_here()
+            return remove_from_tree()
+        # A removed entry stays readable for its readers. Saving it first lets it leave RAM while they still have it.
         with shared.mutex:
             in_use = [entry for entry in doomed() & shared.being_read() if entry.state is DIRTY]
-        with suppress(StorageError):  # From disk, their readers can have them without keeping all of RAM.
+        with suppress(StorageError):
             self.flush(in_use)
         try:
             with sync.in_step():
-                size = remove_here()
+                size = remove_from_tree()
                 sync.push()
                 return size
         except OSError as error:
-            remove_here()
+            remove_from_tree()
             raise StorageError(f"it is dropped in this process, but not yet from the directory: {error}") from error
 
     def compact(
@@ -351,12 +398,14 @@ class BlockManager:
         return space.compact(removal, wipe, progress)
 
     def come_to_rest(self) -> None:
-        """For tests and benchmarks: let warming end, and the flusher do all that is due."""
+        """For tests and benchmarks: let loading and warming end, and the flusher do all that is due."""
         self._gate.wait_for_catalog()
         if self._warming:
             self._warming.thread.join()
         if self._flusher:
             self._flusher.flush()
+
+    # Closing.
 
     def drain(self, is_over: Callable[[], bool]) -> None:
         """The first half of closing: refuse further calls, and save what is dirty, newest first, until `is_over`."""
@@ -379,48 +428,41 @@ class BlockManager:
         with deferred:
             if self._calls_have_ended is None:
                 self.drain(is_over)
-            is_idle = bool(self._calls_have_ended)
-            is_idle &= self._copying.close()
+            have_stopped = [self._calls_have_ended, self._copying.close()]
             if self._flusher:
-                is_idle &= self._flusher.close(is_over)
+                have_stopped.append(self._flusher.close(is_over))
             if self._warming:
-                is_idle &= join(self._warming.thread, is_over)
-            report = self._report_unsaved()
-            if is_idle:  # Otherwise something still uses the arena, which goes with the last reference.
+                have_stopped.append(join(self._warming.thread, is_over))
+            report = report_unsaved(self._shared)
+            if all(have_stopped):  # Otherwise something still uses the arena, which goes with the last reference.
                 self._copier.close()
                 self._shared.pool.arena.release()
             return report
 
-    def _report_unsaved(self) -> Closed:
-        if not self._sync:
-            return Closed()
-        with self._shared.mutex:
-            conversations = len({leaf.parked_at for leaf in self._shared.tree.dirty_leaves if leaf.parent})
-            size = self._shared.tree.dirty_bytes
-        if size:
-            log.warning("closed with %s of %d conversations not saved", format_size(size), conversations)
-        return Closed(unsaved_conversations=conversations, unsaved_bytes=size)
-
     # Metrics.
 
     def account(self, tally: Tally, **more: float) -> Usage:
+        """Add what a call has cost to the cache's totals, and return it."""
+        shared = self._shared
         usage = Usage(**tally, **more)  # type: ignore[arg-type]
-        with self._shared.mutex:
-            self._shared.usage.update(vars(usage))
-            if usage.written_bytes and self._shared.is_over_budget:
-                self._shared.uncommitted[history.OVER_BUDGET] += 1
-                self._shared.refuse("disk", "daily_writes", "today's daily_writes are used up: parks stay in RAM")
+        with shared.mutex:
+            shared.usage.update(vars(usage))
+            if usage.written_bytes and shared.is_over_budget:
+                shared.uncommitted[history.OVER_BUDGET] += 1
+                shared.refuse("disk", "daily_writes", "today's daily_writes are used up: parks stay in RAM")
         return usage
 
     def count_request(self, tokens: int, reused: int, reason: str) -> None:
+        """Add a request to the directory's counters. `reason` says why its match ended."""
         counts = {history.REQUESTS: 1, history.REUSED: reused, history.READ: tokens - reused}
+        if reason not in ("complete", "end"):
+            counts[history.MISS + reason] = 1
         with self._shared.mutex:
-            self._shared.uncommitted.update(
-                counts | ({} if reason in ("complete", "end") else {history.MISS + reason: 1})
-            )
+            self._shared.uncommitted.update(counts)
 
     @property
     def is_over_budget(self) -> bool:
+        """Whether today's `daily_writes` are used up."""
         if self._config.daily_writes is not None:
             self._gate.wait_for_catalog()  # It has today's count.
         return self._shared.is_over_budget
@@ -429,17 +471,20 @@ class BlockManager:
     def secret(self) -> bytes:
         """Random, and the same for all of a directory's processes."""
         self._gate.wait_for_catalog()
-        return (self._shared.store.header.epoch.encode() if self._shared.store else b"") or self._own_secret
+        store = self._shared.store
+        if store and store.header.epoch:
+            return store.header.epoch.encode()
+        return self._own_secret
 
     def stats(self) -> Stats:
         self._gate.check_process()
         if self._gate.is_open:
             self._gate.wait_for_catalog()
-        if not self._gate.is_open:
+        if not self._gate.is_open:  # It may also have been closed during that wait.
             raise UsageError("the cache is closed")
         with deferred:
             if self._sync:
                 self._sync.catch_up(wait=False)
             with self._shared.mutex:
-                live = [each.streamer.tally for each in self._sequences]
+                live = [sequence.streamer.tally for sequence in self._sequences]
                 return stats_of(self._shared, self._devices, live)

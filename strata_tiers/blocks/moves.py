@@ -1,4 +1,4 @@
-"""What a load or an insertion is asked to move, and that as the blocks and jobs which the transfer layer takes."""
+"""What a load or an insertion is asked to move, and its translation into the blocks that a device's link takes."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ Tally = Counter[str]  # The byte counts of `Usage`.
 
 
 class Move(NamedTuple):
-    """An entry, a pattern for each of its blocks, and the token at which it begins. No patterns: just into RAM."""
+    """An entry, and where its bytes lie in the engine's arrays. With no patterns, it moves only into RAM."""
 
     entry: Entry
-    patterns: Sequence[Pattern] = ()
-    origin: int = 0
+    patterns: Sequence[Pattern] = ()  # One for each of its blocks.
+    origin: int = 0  # The token at which it begins.
 
 
 def moves_with_one_pattern(entries: Iterable[Entry], patterns: Sequence[Pattern], origins: Iterable[int]) -> list[Move]:
@@ -33,9 +33,13 @@ def bytes_of(moves: Sequence[Move]) -> int:
 
 
 def blocks_of(moves: Iterable[Move], lane: Lane, *, cache: bool = True) -> list[Block]:
-    """The blocks of which a lane has a share. One that is not in RAM has address 0."""
+    """The blocks of which a lane has a share, each as its tag, its address, its pattern and its origin.
+
+    VRAM keeps a block under its tag, so without `cache` there is none. A block that is not in RAM has address 0.
+    This is one expression because it runs for every block, where a loop would add a call.
+    """
     return [
-        ((entry, index) if cache else None, ram[index] if (ram := entry.ram) else 0, pattern, origin)
+        ((entry, index) if cache else None, entry.ram[index] if entry.ram else 0, pattern, origin)
         for entry, patterns, origin in moves
         for index, pattern in enumerate(patterns)
         if lane[pattern].size
@@ -43,4 +47,4 @@ def blocks_of(moves: Iterable[Move], lane: Lane, *, cache: bool = True) -> list[
 
 
 def lane_bytes(blocks: Iterable[Block], lane: Lane) -> int:
-    return sum([lane[block[2]].size for block in blocks])
+    return sum([lane[pattern].size for _, _, pattern, _ in blocks])

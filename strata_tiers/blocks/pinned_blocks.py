@@ -16,7 +16,7 @@ from .promotion import Load, Promoter
 from .shared import Lease, SharedState
 from .streamer import Streamer
 
-Ranges = Iterable[tuple[int, int]]
+Ranges = Iterable[tuple[int, int]]  # Of an entry's bytes, each as a start and a size.
 
 
 class PinnedBlocks:
@@ -26,14 +26,27 @@ class PinnedBlocks:
     """
 
     def __init__(
-        self, shared: SharedState, allocator: Allocator, promoter: Promoter, copier: Copier, streamer: Streamer,
-        on_loss: Callable[[Entry], None], sequences: set[PinnedBlocks],
-    ) -> None:  # fmt: skip
+        self,
+        shared: SharedState,
+        allocator: Allocator,
+        promoter: Promoter,
+        copier: Copier,
+        streamer: Streamer,
+        on_loss: Callable[[Entry], None],
+        sequences: set[PinnedBlocks],
+    ) -> None:
         """`on_loss` hears of each entry that is unpinned to make room. `sequences` are all that are open."""
-        self._shared, self._pool, self._allocator, self._promoter = shared, shared.pool, allocator, promoter
-        self._copier, self._on_loss, self._sequences = copier, on_loss, sequences
-        self.streamer, self.lease, self.lock = streamer, Lease(shared), threading.RLock()
-        self.entries: dict[Entry, None] = {}  # Oldest first.
+        self._shared = shared
+        self._pool = shared.pool
+        self._allocator = allocator
+        self._promoter = promoter
+        self._copier = copier
+        self._on_loss = on_loss
+        self._sequences = sequences
+        self.streamer = streamer
+        self.lease = Lease(shared)
+        self.lock = threading.RLock()
+        self.entries: dict[Entry, None] = {}  # The pinned ones, oldest first.
         self.is_open = True
         with shared.mutex:
             sequences.add(self)
@@ -71,18 +84,23 @@ class PinnedBlocks:
 
     def allocate(self, sizes: Sequence[int]) -> list[Entry]:
         """New private entries: all of them, or none. What cannot fit is refused before anything makes room for it."""
-        pool, taken = self._pool, list[Entry]()
+        pool = self._pool
+        blocks = [(size + pool.block_bytes - 1) // pool.block_bytes for size in sizes]
         with self._shared.mutex:
-            lacking = pool.live_blocks + sum([-(-size // pool.block_bytes) for size in sizes]) - pool.lasting_blocks
+            lacking = pool.live_blocks + sum(blocks) - pool.lasting_blocks
             may_fit = lacking <= 0 or lacking <= self._blocks_that_can_yield()
-        while may_fit and len(taken) < len(sizes):
-            blocks = -(-sizes[len(taken)] // pool.block_bytes)
-            if may_fit := self._take_room(blocks) and self._allocator.make_room(blocks):
-                with self._allocator.scratch(sizes[len(taken)]) as entry:
-                    may_fit = entry is not None
-                    taken += [entry] if entry and self.try_pin(entry) else []  # Another thread may have been quicker.
-        if may_fit:
-            return taken
+        taken: list[Entry] = []
+        while may_fit:
+            index = len(taken)
+            if index == len(sizes):
+                return taken
+            if not (self._take_room(blocks[index]) and self._allocator.make_room(blocks[index])):
+                break
+            with self._allocator.scratch(sizes[index]) as entry:
+                if entry is None:
+                    break
+                if self.try_pin(entry):  # If another thread has taken the room meanwhile, the loop tries again.
+                    taken.append(entry)
         self.unpin(taken)
         message = "the rows of live sequences that are not parked yet must fit in the RAM tier: park, or raise ram"
         if any(sequence.streamer.stepping for sequence in list(self._sequences)):
@@ -91,7 +109,7 @@ class PinnedBlocks:
         raise UsageError(message)
 
     def _can_yield(self, entry: Entry) -> bool:
-        """Whether the disk has it, or will."""
+        """Whether a sequence can give up its pin on the entry, because the disk has the entry or will."""
         return bool(entry.record or (self._shared.store and entry.state in CACHED))
 
     def _blocks_that_can_yield(self) -> int:
@@ -102,16 +120,25 @@ class PinnedBlocks:
         if self.streamer.stepping:  # The engine may be about to replay a graph that uses every block.
             return None
         with self._shared.mutex:
-            return next(filter(self._can_yield, self.entries), None)
+            for entry in self.entries:
+                if self._can_yield(entry):
+                    return entry
+        return None
 
     def _take_room(self, blocks: int) -> bool:
-        """A sequence frees its own blocks before it locks another sequence. So no one needs its lock while it waits,
-        and there is no cycle."""
+        """Unpin entries that the disk has, until live sequences may pin this many more blocks.
+
+        A sequence gives up all that it can before it locks another. So while it waits for that lock, nobody has a
+        reason to wait for its own, and there is no deadlock.
+        """
         while True:
             with self._shared.mutex:
                 if self._pool.live_blocks + blocks <= self._pool.lasting_blocks:
                     return True
-                if not (giver := next(filter(PinnedBlocks._oldest_that_can_yield, (self, *self._sequences)), None)):
+                for giver in (self, *self._sequences):
+                    if giver._oldest_that_can_yield():
+                        break
+                else:
                     return False
             with giver.lock:
                 if oldest := giver._oldest_that_can_yield():
@@ -121,22 +148,23 @@ class PinnedBlocks:
     def copy(self, source: Entry, ranges: Ranges, target: Entry, target_ranges: Ranges) -> bool:
         """Copy between entries. Returns False if the source was not pinned, and could not be read."""
 
-        def copy(_: object) -> None:
+        def copy_ranges(_: object = None) -> None:
             for (start, size), (to, _) in zip(ranges, target_ranges, strict=True):
                 target.copy_from(source, start, to, size)
 
         if source in self.entries:
-            copy(None)
+            copy_ranges()
             return True
-        return bool(self._promoter.load([Move(source)], Load(while_pinned=copy)).done)
+        return bool(self._promoter.load([Move(source)], Load(while_pinned=copy_ranges)).done)
 
     # What a park takes from a sequence. Each is hashed, and pinned meanwhile.
 
     @contextmanager
     def window(self, entries: list[Entry]) -> Iterator[list[Entry]]:
-        """The first of some private entries, as they are."""
+        """As many of these private entries as make a window, with no copy."""
         with self._shared.mutex:
-            self._pool.pin(window := entries[: self._allocator.window_blocks])
+            window = entries[: self._allocator.window_blocks]
+            self._pool.pin(window)
         try:
             digest_in_ram(self._copier, window)
             yield window
@@ -145,8 +173,10 @@ class PinnedBlocks:
 
     @contextmanager
     def copy_of(self, source: Entry | None, ranges: Ranges, size: int, packed: Ranges) -> Iterator[list[Entry]]:
-        """A new entry with some bytes of another, or nothing if that fails."""
+        """A window of one new entry, with the source's `ranges` at its own `packed` ones. It is empty on failure."""
         with self._allocator.scratch(size) as copy:
-            made = [copy] if copy and (not source or self.copy(source, ranges, copy, packed)) else []
+            made = []
+            if copy and (source is None or self.copy(source, ranges, copy, packed)):
+                made = [copy]
             digest_in_ram(self._copier, made)
             yield made

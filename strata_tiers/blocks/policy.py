@@ -4,13 +4,21 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from sortedcontainers import SortedList
 
 from .entry import PARTIAL, SPARE, Entry
 
-WORTHLESS = -1
+WORTHLESS = -1  # The queue of the leaves that go before all others.
+
+
+class _Choice(NamedTuple):
+    """The latest victim that took a comparison between the queues."""
+
+    now: int
+    queue: int
+    used_at: int
 
 
 class Lru:
@@ -20,9 +28,9 @@ class Lru:
     """
 
     def __init__(self) -> None:
-        self._queues: dict[int, Any] = {}
-        self._serial = itertools.count()
-        self._chosen = (-1, 0, 0)
+        self._queues: dict[int, Any] = {}  # Each is a sorted list of `Rank`, with the next victim first.
+        self._serial = itertools.count()  # Breaks ties, so that entries themselves are never compared.
+        self._chosen: _Choice | None = None
 
     def track(self, entry: Entry) -> None:
         queue = WORTHLESS if entry.flags & (PARTIAL | SPARE) else self._queue_of(entry)
@@ -33,20 +41,24 @@ class Lru:
 
     def forget(self, entry: Entry) -> None:
         if entry.rank:
-            self._queues[entry.rank[0]].remove(entry.rank)
+            queue = entry.rank[0]
+            self._queues[queue].remove(entry.rank)
             entry.rank = None
 
     def victim(self, now: int) -> Entry | None:
-        # A victim's parent usually inherits its stamp and cohort, and then the choice stands.
-        if self._chosen[0] == now and not self._queues.get(WORTHLESS) and (queue := self._queues[self._chosen[1]]):
-            entry: Entry = queue[0][-1]
-            if entry.used_at == self._chosen[2]:
+        # A victim's parent usually inherits its stamp and cohort. It then goes next, with no new comparison.
+        chosen = self._chosen
+        if chosen and chosen.now == now and not self._queues.get(WORTHLESS) and self._queues[chosen.queue]:
+            entry: Entry = self._queues[chosen.queue][0][-1]
+            if entry.used_at == chosen.used_at:
                 return entry
-        oldest = {name: queue[0][-1] for name, queue in self._queues.items() if queue}
-        if WORTHLESS in oldest or not oldest:
-            return oldest.get(WORTHLESS)
+        oldest: dict[int, Entry] = {name: queue[0][-1] for name, queue in self._queues.items() if queue}
+        if not oldest:
+            return None
+        if WORTHLESS in oldest:
+            return oldest[WORTHLESS]
         entry = self._choose(list(oldest.values()), now)
-        self._chosen = (now, self._queue_of(entry), entry.used_at)
+        self._chosen = _Choice(now, self._queue_of(entry), entry.used_at)
         return entry
 
     def visit(self, trail: Callable[[], Sequence[int]], now: int) -> int:
@@ -64,4 +76,5 @@ class Lru:
         return 0
 
     def _choose(self, oldest: list[Entry], now: int) -> Entry:
+        """Choose among the oldest leaf of each queue."""
         return oldest[0]

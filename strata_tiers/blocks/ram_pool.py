@@ -1,6 +1,7 @@
 """Who has which block of the RAM arena. Every method needs the manager's lock.
 
-A block is free, or its entry is pinned, or dirty, or clean. Only clean entries leave for lack of room here.
+A block is free, or its entry is pinned, or dirty, or clean. Clean means that it is also on disk and has no pin. Only
+clean entries lose their RAM for lack of room here, the least recently used first.
 """
 
 from __future__ import annotations
@@ -14,14 +15,24 @@ from .entry import DIRTY, SAVED, Entry
 
 class RamPool:
     def __init__(self, arena: RamArena, *, ring_blocks: int, retains: bool) -> None:
-        """Live sequences never get the last `ring_blocks`, so transfers go on. Unless it `retains`, all is ring."""
-        self.arena, self.ring_blocks, self.retains = arena, ring_blocks, retains
-        self.blocks, self.block_bytes = arena.blocks, arena.block_bytes
+        """Live sequences never get the last `ring_blocks`, so that transfers can always go on.
+
+        A pool that `retains` nothing is all ring: an entry gives its blocks back as soon as it is on disk.
+        """
+        self.arena = arena
+        self.ring_blocks = ring_blocks
+        self.retains = retains
+        self.blocks = arena.blocks
+        self.block_bytes = arena.block_bytes
         # A stack: the blocks just used are used again, and untouched ones cost no memory.
         self.free = list(reversed(arena.addresses()))
         self.clean: OrderedDict[Entry, None] = OrderedDict()
         self.live: Counter[Entry] = Counter()  # The pins of live sequences, which outlast a call.
-        self.clean_blocks = self.pinned_blocks = self.live_blocks = self.retired_blocks = self.evictions = 0
+        self.clean_blocks = 0
+        self.pinned_blocks = 0
+        self.live_blocks = 0
+        self.retired_blocks = 0
+        self.evictions = 0
 
     @property
     def lasting_blocks(self) -> int:
@@ -30,15 +41,19 @@ class RamPool:
 
     def allocate(self, entry: Entry, *, evict: bool = True) -> bool:
         """Give blocks and a pin to a new private entry, if there is room."""
-        if (lacking := entry.blocks - len(self.free)) > (self.clean_blocks if evict else 0):
+        lacking = entry.blocks - len(self.free)
+        evictable = self.clean_blocks if evict else 0
+        if lacking > evictable:
             return False
         while lacking > 0:
             victim = next(iter(self.clean))
             self.evictions += victim.blocks
             lacking -= victim.blocks
             self._release(victim)
-        entry.ram, entry.pins = self.free[: -entry.blocks - 1 : -1], 1
-        del self.free[: -entry.blocks - 1 : -1]
+        top_of_stack = slice(None, -entry.blocks - 1, -1)  # The last `entry.blocks` items, last first.
+        entry.ram = self.free[top_of_stack]
+        del self.free[top_of_stack]
+        entry.pins = 1
         self.pinned_blocks += entry.blocks
         return True
 
@@ -47,13 +62,15 @@ class RamPool:
             if entry in self.clean:
                 del self.clean[entry]
                 self.clean_blocks -= entry.blocks
-            self.pinned_blocks += entry.blocks * (not entry.pins and not entry.borrowed)
+            if not entry.pins and not entry.borrowed:
+                self.pinned_blocks += entry.blocks
             entry.pins += 1
 
     def unpin(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
             entry.pins -= 1
-            self.pinned_blocks -= entry.blocks * (not entry.pins and not entry.borrowed)
+            if not entry.pins and not entry.borrowed:
+                self.pinned_blocks -= entry.blocks
             self.settle(entry)
 
     def pin_live(self, entry: Entry) -> bool:
@@ -76,7 +93,8 @@ class RamPool:
     def adopt(self, entry: Entry, copy: Entry) -> None:
         """Move the pin from a private copy to its cached twin, and the blocks too if the twin has none."""
         if entry.ram is None:
-            entry.ram, copy.ram = copy.ram, None
+            entry.ram = copy.ram
+            copy.ram = None
         self.pin([entry])
         self.unpin([copy])
 
@@ -93,10 +111,12 @@ class RamPool:
         self.unpin([copy])
 
     def settle(self, entry: Entry) -> None:
-        """File an entry anew after its pins, its leases or its state changed."""
+        """After an entry's pins, leases or state have changed: free its RAM, or count it as clean, if that is due."""
         if entry.ram is None or entry.pins or entry.state is DIRTY:
             return
-        if not (entry.state is SAVED or entry.leases) or entry.borrowed or (entry.record and not self.retains):
+        can_be_read = entry.state is SAVED or entry.leases
+        is_only_passing = entry.borrowed or (entry.record and not self.retains)
+        if not can_be_read or is_only_passing:
             self._release(entry)
         elif entry.record and entry not in self.clean and entry.blocks:
             self.clean[entry] = None
@@ -108,4 +128,5 @@ class RamPool:
             self.clean_blocks -= entry.blocks
         if entry.ram and not entry.borrowed:
             self.free += entry.ram[::-1]
-        entry.ram, entry.borrowed = None, False
+        entry.ram = None
+        entry.borrowed = False

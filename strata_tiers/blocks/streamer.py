@@ -6,6 +6,7 @@ block or touches one itself. Only rows that are on disk go through the promoter.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -24,25 +25,35 @@ from .entry import Entry
 from .moves import Move, Tally
 from .promotion import Load, Promoter
 
-_JOB_BYTES, _MOST_JOBS = 1 << 20, 16
+# A copy on the host is shared among the copier's threads, in jobs of at least this size.
+_JOB_BYTES = 1 << 20
+_MOST_JOBS = 16
 
 
 class Streamer:
     def __init__(
-        self, promoter: Promoter, copier: Copier, parts: Sequence[LivePart],
-        entries: Mapping[AddressTable, Sequence[Entry]], resident_tokens: int | None,
-    ) -> None:  # fmt: skip
+        self,
+        promoter: Promoter,
+        copier: Copier,
+        parts: Sequence[LivePart],
+        entries: Mapping[AddressTable, Sequence[Entry]],
+        resident_tokens: int | None,
+    ) -> None:
         """`parts` are in the layout's order, and `entries` are what each of their tables stands for."""
-        self._promoter, self._copier, self._parts, self._entries = promoter, copier, parts, entries
+        self._promoter = promoter
+        self._copier = copier
+        self._parts = parts
+        self._entries = entries
         self._resident_tokens = resident_tokens
         self.tally: Tally = Tally()
-        self._residents: dict[Link, Resident] = {}
-        self._writes: dict[Link, Event] = {}
+        self._residents: dict[Link, Resident] = {}  # What the sequence keeps on each card.
+        self._writes: dict[Link, Event] = {}  # Each card's latest append.
         self._cards = {part: part.stage for part in parts if part.stage is not None}
         self._card_plans: list[CardPlan] = []
-        self.stepping: Sequence[CardPlan] = ()  # Those whose steps the engine may be replaying at this moment.
+        self.stepping: Sequence[CardPlan] = ()  # The plans whose steps the engine may be replaying at this moment.
 
     def settle(self) -> None:
+        """Wait until no device reads or writes the sequence's blocks."""
         self.end_steps()
         wait_for([resident.last for resident in self._residents.values() if resident.last])
         self._writes.clear()
@@ -111,7 +122,7 @@ class Streamer:
             part.filled += count
 
     def read_ranges(self, wanted: Mapping[LivePart, range], arrays: Arrays, ahead: slice) -> None:
-        """Fill each array with a range of rows. That slice of the parts which come next is fetched meanwhile."""
+        """Fill each array with a range of rows. Meanwhile, the rows `ahead` of the next parts are fetched."""
         for lane in arrays.lanes:
             if own := {part: wanted[part] for part in wanted if part.view in lane.views}:
                 self._prepared(own, lane).read_ranges(lane, own, self._writes_of_other_cards(lane), ahead)
@@ -149,7 +160,8 @@ class Streamer:
     def _read_on_host(self, wanted: Mapping[LivePart, Selection], arrays: Arrays) -> None:
         wait_for(self._writes.values())
         wanted = {part: rows for part, rows in wanted.items() if part.view in arrays.host}
-        zeros, pieces = np.zeros(max([part.row_bytes for part in wanted], default=0), np.uint8), []
+        zeros = np.zeros(max([part.row_bytes for part in wanted], default=0), np.uint8)  # For rows with bad numbers.
+        pieces = []
         for part, rows in wanted.items():
             spans = part.spans(rows)
             self._read_from_disk(part, spans, arrays)
@@ -162,23 +174,30 @@ class Streamer:
 
     def _copy_on_host(self, op: int, pieces: Sequence[Integers], arrays: Arrays) -> None:
         """These pieces have addresses for offsets, so that one job can span many blocks."""
-        if pieces and len(table := np.concatenate(pieces)):
-            count = min(len(table), 1 + int(table[:, 2].sum()) // _JOB_BYTES, _MOST_JOBS)
-            step = -(-len(table) // count)
-            jobs = [Job(op, 0, 0, Pattern(table[first : first + step])) for first in range(0, len(table), step)]
-            finished(self._copier.submit(jobs, arrays.host))
+        if not pieces:
+            return
+        table = np.concatenate(pieces)
+        if not len(table):
+            return
+        total_bytes = int(table[:, 2].sum())
+        job_count = min(len(table), 1 + total_bytes // _JOB_BYTES, _MOST_JOBS)
+        step = math.ceil(len(table) / job_count)
+        jobs = [Job(op, 0, 0, Pattern(table[first : first + step])) for first in range(0, len(table), step)]
+        finished(self._copier.submit(jobs, arrays.host))
 
     def _read_from_disk(self, part: LivePart, spans: Spans, arrays: Arrays) -> None:
         """Read those of the spans whose blocks the sequence does not have in RAM."""
         on_disk = spans.where(part.table.addresses[spans.block] == 0)
         if len(on_disk.block):
-            moves, passing = self._moves(part, on_disk), Tally()
+            moves = self._moves(part, on_disk)
+            passing = Tally()
             loaded = self._promoter.load(moves, Load(arrays, passing, use_vram=False))
             self.tally["disk_bytes"] += passing["disk_bytes"]
             if len(loaded.done) < len(moves):
                 raise StorageError("rows of a live sequence that is larger than the RAM tier were lost on disk")
 
     def _moves(self, part: LivePart, spans: Spans) -> list[Move]:
+        """A move for each entry that the spans touch."""
         spans = spans.where(np.argsort(spans.block, kind="stable"))
         pieces = pieces_of(part.view, spans.offset, spans.size, spans.start)
         blocks, firsts = np.unique(spans.block, return_index=True)

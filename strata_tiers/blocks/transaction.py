@@ -13,10 +13,15 @@ class Transaction:
     """A context in which no other thread changes the tree, so entries may be walked. Nothing in it may wait."""
 
     def __init__(self, shared: SharedState, flusher: Flusher | None) -> None:
-        self._shared, self._tree, self._flusher = shared, shared.tree, flusher
+        self._shared = shared
+        self._tree = shared.tree
+        self._flusher = flusher
+        # These are bound here and not wrapped, because a park calls some of them for each block.
         self.get: Callable[[bytes], Entry | None] = shared.tree.entries.get
-        self.set_flags, self.remove, self.being_read = shared.tree.set_flags, shared.tree.remove, shared.being_read
+        self.set_flags = shared.tree.set_flags
         self.describe = shared.tree.describe
+        self.remove = shared.tree.remove
+        self.being_read = shared.being_read
 
     def __enter__(self) -> Transaction:
         self._shared.mutex.acquire()
@@ -26,7 +31,10 @@ class Transaction:
         self._shared.mutex.release()
 
     def touch(self, entries: Iterable[Entry], trail: Callable[[], Sequence[int]] | None = None, stamp: int = 0) -> None:
-        """These were used, now or at `stamp`. With `trail`, a hash of each prefix, the policy learns of a new turn."""
+        """Note that these entries were used, now or at `stamp`.
+
+        A park gives a `trail`, which returns a hash of each prefix. From it the policy learns of a new turn.
+        """
         stamp = stamp or self._shared.now()
         cohort = self._tree.policy.visit(trail, stamp) if trail else None
         for entry in entries:

@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -14,25 +15,37 @@ DEFAULT_QUOTA_BYTES = 30 << 30
 _MOST_AUTO_VRAM_BYTES = 1 << 30
 _LEAST_DISK_MARGIN_BYTES = 1 << 30
 
-# A cgroup's files of limit and use, and the line of memory.stat that counts reclaimable page cache.
+
+class _CgroupFiles(NamedTuple):
+    mount: str
+    limit: str
+    used: str
+    reclaimable: str  # The line of memory.stat that counts page cache which the kernel can take back.
+
+
+# By the controller's name in /proc/self/cgroup: version 2 gives none, and version 1 "memory".
 _CGROUP_FILES = {
-    "": ("", "memory.max", "memory.current", "inactive_file"),
-    "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    "": _CgroupFiles("", "memory.max", "memory.current", "inactive_file"),
+    "memory": _CgroupFiles("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 }
 
 
 def _cgroup_room(root: Path, membership: Path) -> Iterator[int]:
-    for line in membership.read_text().splitlines() if membership.exists() else ():
+    """The bytes that are left under each limit: that of this process's cgroup, and those of its ancestors."""
+    if not membership.exists():
+        return
+    for line in membership.read_text().splitlines():
         _, controller, group = line.split(":", 2)
         if controller not in _CGROUP_FILES:
             continue
-        mount, limit, used, reclaimable = _CGROUP_FILES[controller]
+        files = _CGROUP_FILES[controller]
         relative = Path(group.lstrip("/"))
-        for folder in (root / mount / ancestor for ancestor in (relative, *relative.parents)):
+        for level in (relative, *relative.parents):
+            folder = root / files.mount / level
             with suppress(OSError, ValueError):  # This level is not mounted, or its limit is "max".
-                room = int((folder / limit).read_text()) - int((folder / used).read_text())
+                room = int((folder / files.limit).read_text()) - int((folder / files.used).read_text())
                 stat = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
-                yield room + int(stat.get(reclaimable, 0))
+                yield room + int(stat.get(files.reclaimable, 0))
 
 
 def _host_free_bytes() -> int:
@@ -57,7 +70,9 @@ def auto_vram_bytes(free_bytes: int) -> int:
 
 
 def spare_disk_bytes(directory: Path) -> int:
-    free = shutil.disk_usage(next(path for path in (directory, *directory.parents) if path.exists())).free
+    """The free space where the directory is or will be, less a margin for everything else on that file system."""
+    nearest = next(path for path in (directory, *directory.parents) if path.exists())
+    free = shutil.disk_usage(nearest).free
     margin = max(free // 10, min(_LEAST_DISK_MARGIN_BYTES, free // 2))
     return free - margin
 

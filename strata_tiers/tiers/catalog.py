@@ -1,14 +1,16 @@
-"""The SQLite catalog: which entries exist, and where their blocks are. docs/format.md describes the format."""
+"""The SQLite catalog: which entries exist, and where their blocks are. docs/format.md describes the format.
+
+It has two tables. `entries` has a packed `Record` for each entry. `meta` has the format's version, the `Header`, the
+directory's counters and the eviction policy's state. This module knows nothing of other processes: store.py does.
+"""
 
 from __future__ import annotations
 
 import binascii
-import functools
 import json
 import os
 import shutil
 import sqlite3
-import struct
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -21,6 +23,7 @@ import xxhash
 
 from ..errors import ConfigError
 from .disk import Disk
+from .record import Record as Record
 
 FORMAT_VERSION = 2
 
@@ -35,15 +38,13 @@ _READ_PAGE = (
 )
 BEFORE_ALL_ROWS = -(1 << 63)  # Damage can give a row any number, also a negative one.
 _LARGEST_SEQUENCE = (1 << 63) - 1
-_SEAL_BYTES = 8
-_NUMBERS = struct.Struct("<qBBHIqqq")
-_LENGTHS = struct.Struct("<6I")  # Of a Record's byte strings, which follow.
-_STRINGS_AT = _NUMBERS.size + _LENGTHS.size
 # sqlite3 gives up the GIL for each row, and winning it back from a busy thread takes 5 ms. So rows go in bulk.
-_ROWS_PER_WRITE, _ROWS_PER_READ = 400, 2048
-PLACE = struct.Struct("<QI")  # A block's slot and checksum.
-ROW_OVERHEAD_BYTES = 168
-_READER_TIMEOUT_S, _GLANCE_S = 5.0, 0.1
+_ROWS_PER_WRITE = 400
+_ROWS_PER_READ = 2048
+_READER_TIMEOUT_S = 5.0
+_GLANCE_S = 0.1  # How long `read_header` waits for a commit to end.
+_PRIMARY_CODE = 0xFF  # The rest of an SQLite error code only refines this part.
+# The errors that say something of the machine or of the moment, and nothing of the file.
 _CIRCUMSTANCES = {
     sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_CANTOPEN,
     sqlite3.SQLITE_PERM, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PROTOCOL, sqlite3.SQLITE_INTERRUPT,
@@ -57,9 +58,11 @@ class DamagedCatalog(sqlite3.DatabaseError):
 
 def is_damage(error: sqlite3.Error) -> bool:
     """Whether the file itself is bad, as against a full or failing disk, which may recover."""
-    # Garbage can provoke nearly any code, so it is the others that are listed.
+    if isinstance(error, DamagedCatalog):
+        return True
+    # Garbage can provoke nearly any code, so it is the harmless codes that are listed.
     code = getattr(error, "sqlite_errorcode", None)
-    return isinstance(error, DamagedCatalog) or (code is not None and code & 0xFF not in _CIRCUMSTANCES)
+    return code is not None and (code & _PRIMARY_CODE) not in _CIRCUMSTANCES
 
 
 def uri_of(path: PurePath) -> str:
@@ -68,89 +71,7 @@ def uri_of(path: PurePath) -> str:
     return uri if uri.startswith("file:///") else uri.replace("file://", "file:////", 1)
 
 
-@functools.lru_cache
-def _strings_of(lengths: bytes) -> struct.Struct:
-    return struct.Struct("".join(f"{length}s" for length in _LENGTHS.unpack(lengths)))
-
-
-class Record(NamedTuple):
-    """A row. Each rewrite gets a higher sequence number, which is how other processes find what changed.
-
-    Kinds of entry that have no tokens keep other facts in `token_ids` and `media_hashes`: see docs/format.md.
-    """
-
-    sequence: int
-    key: bytes
-    parent: bytes
-    kind: int
-    position: int
-    token_ids: bytes
-    media_hashes: bytes
-    digest: bytes
-    size: int
-    places: bytes
-    flags: int
-    cohort: int
-    parked_at: int
-    used_at: int
-    description: bytes = b""  # Since version 2. A row that has none is also one of version 1.
-
-    @property
-    def slots(self) -> list[int]:
-        return [slot for slot, _ in PLACE.iter_unpack(self.places)]
-
-    @property
-    def row_bytes(self) -> int:
-        return (
-            ROW_OVERHEAD_BYTES + len(self.token_ids) + len(self.media_hashes) + len(self.places) + len(self.description)
-        )
-
-    def pack(self) -> bytes:
-        """SQLite has no checksums, and one flipped bit in a token would match the wrong prompt. So rows are sealed."""
-        strings = (self.key, self.parent, self.token_ids, self.media_hashes, self.digest, self.places)
-        numbers = (
-            self.sequence,
-            self.kind,
-            self.flags,
-            self.cohort,
-            self.position,
-            self.size,
-            self.parked_at,
-            self.used_at,
-        )
-        body = _NUMBERS.pack(*numbers) + _LENGTHS.pack(*map(len, strings)) + b"".join(strings) + self.description
-        return xxhash.xxh3_64_digest(body) + body
-
-    @classmethod
-    def unpack(cls, data: bytes) -> Record | None:
-        body = data[_SEAL_BYTES:]
-        if len(body) < _STRINGS_AT or xxhash.xxh3_64_digest(body) != data[:_SEAL_BYTES]:
-            return None
-        sequence, kind, flags, cohort, position, size, parked_at, used_at = _NUMBERS.unpack_from(body)
-        strings = _strings_of(body[_NUMBERS.size : _STRINGS_AT])
-        if len(body) < _STRINGS_AT + strings.size:
-            return None
-        key, parent, token_ids, media_hashes, digest, places = strings.unpack_from(body, _STRINGS_AT)
-        return cls(
-            sequence,
-            key,
-            parent,
-            kind,
-            position,
-            token_ids,
-            media_hashes,
-            digest,
-            size,
-            places,
-            flags,
-            cohort,
-            parked_at,
-            used_at,
-            body[_STRINGS_AT + strings.size :],
-        )
-
-
-class Rows(NamedTuple):
+class CatalogRows(NamedTuple):
     intact: list[Record]
     broken: list[int]  # The sequence numbers of the rows that fail their seal.
 
@@ -161,7 +82,7 @@ class RowPage(NamedTuple):
     text: bytes  # For each row its sequence number, a space and its record in hex. Commas separate the rows.
     last_sequence: int
 
-    def unpack_into(self, rows: Rows) -> None:
+    def unpack_into(self, rows: CatalogRows) -> None:
         for row in self.text.split(b","):
             sequence, _, data = row.partition(b" ")
             record = Record.unpack(binascii.unhexlify(data))
@@ -172,20 +93,20 @@ class RowPage(NamedTuple):
 
 
 def _seal(data: bytes) -> int:
-    return xxhash.xxh3_64_intdigest(data) >> 1
+    return xxhash.xxh3_64_intdigest(data) >> 1  # SQLite's integers are signed.
 
 
 @dataclass(frozen=True)
 class Header:
-    """`epoch` changes when the catalog starts afresh, and `removals` with each commit that removes an entry."""
+    """What the catalog says of the directory as a whole. Every commit rewrites it."""
 
     block_bytes: int
     quota_bytes: int
-    epoch: str
-    slabs: dict[int, int] = field(default_factory=dict)
+    epoch: str  # Random. It changes when the catalog starts afresh.
+    slabs: dict[int, int] = field(default_factory=dict)  # The blocks of each slab, by its number.
     next_slab: int = 1
-    sequence: int = 0
-    removals: int = 0
+    sequence: int = 0  # The highest number that a row has been given.
+    removals: int = 0  # How many commits have removed an entry.
 
     @property
     def version(self) -> int:
@@ -194,12 +115,16 @@ class Header:
 
 
 def page_bytes(block_bytes: int) -> int:
+    """The size of SQLite's pages. Small blocks go with small quotas, of which an empty catalog must take little."""
     return 4096 if block_bytes >= 1 << 20 else 1024
 
 
 class Catalog:
+    """One connection. Its methods raise `sqlite3.Error`, and `is_damage` tells whether the file is to blame."""
+
     def __init__(self, path: Path, *, read_only: bool = False, timeout_s: float = _READER_TIMEOUT_S) -> None:
-        uri = f"{uri_of(path.absolute())}?mode={'ro' if read_only else 'rw'}"
+        mode = "ro" if read_only else "rw"
+        uri = f"{uri_of(path.absolute())}?mode={mode}"
         try:
             self._db = sqlite3.connect(
                 uri, uri=True, isolation_level=None, check_same_thread=False, timeout=timeout_s, cached_statements=16
@@ -207,7 +132,8 @@ class Catalog:
         except (sqlite3.Error, MemoryError) as error:  # Nothing has been read yet, so this says nothing of the file.
             raise sqlite3.OperationalError(f"cannot open it: {error!r}") from error
         self._db.text_factory = bytes
-        self._path, self.inode = path, path.stat().st_ino
+        self._path = path
+        self.inode = path.stat().st_ino
 
     def close(self) -> None:
         self._db.close()
@@ -217,7 +143,7 @@ class Catalog:
         self._run(f"PRAGMA busy_timeout={int(seconds * 1000)}")
 
     def move_to_memory(self) -> None:
-        """Go on with a copy. No engine can commit while the file is being read, and copying is far quicker."""
+        """Go on with a copy. No engine can commit while the file is being read, and copying is quicker than parsing."""
         with closing(self._db) as file:
             self._run("BEGIN")
             self.is_empty()  # Takes the lock within the timeout. The backup would wait for it for ever.
@@ -236,7 +162,8 @@ class Catalog:
             raise sqlite3.OperationalError("out of memory") from error
 
     def _require_sound_pages(self) -> None:
-        if (verdict := self._run(_QUICK_CHECK)) != [(b"ok",)]:
+        verdict = self._run(_QUICK_CHECK)
+        if verdict != [(b"ok",)]:
             raise DamagedCatalog(f"quick_check says {verdict[0][0][:80]!r}")
 
     def prepare_for_writing(self) -> None:
@@ -262,9 +189,10 @@ class Catalog:
             self._put_meta("header", json.dumps(vars(header)).encode())
 
     def check_structure(self) -> None:
+        """This reads every page."""
         self._require_sound_pages()
         try:
-            self._run("DELETE FROM meta WHERE 0")
+            self._run("DELETE FROM meta WHERE 0")  # It changes nothing, but shows whether SQLite would write.
         except sqlite3.Error as error:
             if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_READONLY and os.access(self._path, os.W_OK):
                 raise DamagedCatalog("its file header forbids writing") from error
@@ -275,6 +203,7 @@ class Catalog:
         return self._run("PRAGMA data_version")[0][0]
 
     def meta(self, name: str) -> bytes | None:
+        """None if it is missing or damaged."""
         for value, seal in self._run("SELECT value, seal FROM meta WHERE name = ?", name):
             if isinstance(value, bytes) and seal == _seal(name.encode() + value):
                 return value
@@ -284,7 +213,9 @@ class Catalog:
         self._run("INSERT OR REPLACE INTO meta VALUES (?, ?, ?)", name, value, _seal(name.encode() + value))
 
     def header(self) -> Header:
-        version, header = self.meta("version"), self.meta("header")
+        """Raises ConfigError for a newer format."""
+        version = self.meta("version")
+        header = self.meta("header")
         if version and version.isdigit() and int(version) > FORMAT_VERSION:
             raise ConfigError(
                 f"the cache directory has format version {int(version)}, and this release reads up to "
@@ -293,11 +224,12 @@ class Catalog:
         if version is None or header is None:
             raise DamagedCatalog("its header fails its checksum")
         values = json.loads(header)
-        return Header(**values | {"slabs": {int(slab): blocks for slab, blocks in values["slabs"].items()}})
+        values["slabs"] = {int(slab): blocks for slab, blocks in values["slabs"].items()}  # JSON's keys are text.
+        return Header(**values)
 
-    def records(self, after: int = 0) -> Rows:
+    def records(self, after: int = 0) -> CatalogRows:
         """All rows past a sequence number."""
-        rows = Rows([], [])
+        rows = CatalogRows([], [])
         after = after or BEFORE_ALL_ROWS
         while page := self.read_page(after):
             page.unpack_into(rows)
@@ -314,22 +246,26 @@ class Catalog:
         return RowPage(text, last)
 
     def sequences(self) -> set[int]:
+        """The numbers of all rows."""
         ((numbers,),) = self._run("SELECT group_concat(sequence) FROM entries")
         return set(map(int, numbers.split(b","))) if numbers else set()
 
     def commit(
         self, disk: Disk, header: Header, delete: Sequence[int], insert: Sequence[Record], meta: Mapping[str, bytes]
     ) -> None:
+        """Delete rows by their sequence numbers, insert others, and rewrite the header, in one durable step."""
         with self._transaction(disk):
-            # This is the whole migration from version 1, whose engines would take such a row for a damaged one.
+            # This is the whole migration from version 1, whose engines would take a row with a description for damage.
             if any(row.description for row in insert) and self.meta("version") == b"1":
                 self._put_meta("version", b"2")
             for first in range(0, len(delete), _ROWS_PER_WRITE):
-                some = delete[first : first + _ROWS_PER_WRITE]
-                self._run(f"DELETE FROM entries WHERE sequence IN ({','.join('?' * len(some))})", *some)
+                sequences = delete[first : first + _ROWS_PER_WRITE]
+                placeholders = ",".join(["?"] * len(sequences))
+                self._run(f"DELETE FROM entries WHERE sequence IN ({placeholders})", *sequences)
             for first in range(0, len(insert), _ROWS_PER_WRITE):
                 rows = [(row.sequence, row.pack()) for row in insert[first : first + _ROWS_PER_WRITE]]
-                self._run(f"INSERT INTO entries VALUES {','.join(['(?,?)'] * len(rows))}", *chain(*rows))
+                placeholders = ",".join(["(?,?)"] * len(rows))
+                self._run(f"INSERT INTO entries VALUES {placeholders}", *chain(*rows))
             self._put_meta("header", json.dumps(vars(header)).encode())
             for name, value in meta.items():
                 self._put_meta(name, value)
@@ -355,6 +291,8 @@ def read_header(path: Path) -> Header | None:
 
 
 class Contents(NamedTuple):
+    """All of a catalog. `version` is that of its format."""
+
     header: Header
     records: list[Record]
     broken_rows: int
@@ -363,13 +301,15 @@ class Contents(NamedTuple):
 
 
 def read_snapshot(path: Path) -> Contents:
-    """It changes no file."""
+    """Read a whole catalog, for upkeep's reports. It changes no file."""
 
     def read(catalog: Catalog) -> Contents:
         with closing(catalog):
             catalog.move_to_memory()
-            header, (intact, broken) = catalog.header(), catalog.records()
-            return Contents(header, intact, len(broken), int(catalog.meta("version") or 0), catalog.meta("counters"))
+            header = catalog.header()
+            rows = catalog.records()
+            version = int(catalog.meta("version") or 0)
+            return Contents(header, rows.intact, len(rows.broken), version, catalog.meta("counters"))
 
     try:
         return read(Catalog(path, read_only=True))

@@ -31,7 +31,7 @@ def slab_path(directory: Path, slab: int) -> Path:
 
 
 def own_files(directory: Path, pattern: str) -> list[Path]:
-    """Not such as "strata-000001 copy.slab", which a file manager made."""
+    """The cache's files that match a pattern. A file manager's "strata-000001 copy.slab" is not among them."""
     return [path for path in directory.glob(pattern) if _OURS.fullmatch(path.name)]
 
 
@@ -78,18 +78,28 @@ def make_private(directory: Path) -> None:
 
 
 def check_writable(directory: Path) -> None:
-    """Or, if it is not there, that it can be made."""
-    nearest = next((path for path in (directory, *directory.parents) if os.path.lexists(path)), directory)
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-        fault = "is not writable" if nearest.is_dir() else "is not a folder"
-        raise ConfigError(
-            f"{directory} cannot be the cache directory: {'it' if nearest == directory else nearest} {fault}"
-        )
+    """Refuse a directory that cannot be written, or that is not there and cannot be made."""
+    nearest = directory
+    for path in (directory, *directory.parents):
+        if os.path.lexists(path):
+            nearest = path
+            break
+    if not nearest.is_dir():
+        fault = "is not a folder"
+    elif not os.access(nearest, os.W_OK | os.X_OK):
+        fault = "is not writable"
+    else:
+        return
+    subject = "it" if nearest == directory else nearest
+    raise ConfigError(f"{directory} cannot be the cache directory: {subject} {fault}")
 
 
 def give_to_owner(path: Path) -> None:
     """A file that root made in a user's directory would lock that user out."""
-    if sys.platform != "win32" and os.geteuid() == 0 and (owner := path.parent.stat()).st_uid:
+    if sys.platform != "win32" and os.geteuid() == 0:
+        owner = path.parent.stat()
+        if owner.st_uid == 0:
+            return
         with suppress(PermissionError):  # A network file system may not let root do it.
             os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)
 

@@ -24,7 +24,8 @@ OPEN_FLAGS = os.O_RDWR | getattr(os, "O_BINARY", 0)
 
 
 def padded(size: int) -> int:
-    return -(-size // PAGE_BYTES) * PAGE_BYTES
+    """Rounded up to whole pages, which direct I/O needs."""
+    return (size + PAGE_BYTES - 1) // PAGE_BYTES * PAGE_BYTES
 
 
 def _open_direct(path: Path, flags: int) -> int:
@@ -40,18 +41,22 @@ def _open_direct(path: Path, flags: int) -> int:
 class SlabFile:
     """An open slab. It closes with its last reference, so a job in flight never meets a reused descriptor."""
 
-    fd = direct_fd = -1
+    # `__del__` also runs if opening fails, and then finds these.
+    fd = -1
+    direct_fd = -1
 
     def __init__(self, path: Path, disk_io: str, block_bytes: int, read_only: bool = False) -> None:
-        self.path, self.block_bytes = path, block_bytes
+        self.path = path
+        self.block_bytes = block_bytes
         flags = OPEN_FLAGS & ~os.O_RDWR if read_only else OPEN_FLAGS
         self.fd = os.open(path, flags)
         status = os.fstat(self.fd)
-        self.inode, self.size = status.st_ino, status.st_size
-        self.position_lock = threading.Lock()
+        self.inode = status.st_ino
+        self.size = status.st_size
+        self.position_lock = threading.Lock()  # Windows has no `pread`, so a seek and a read must stay together.
         if disk_io != "mapped":
             self.direct_fd = _open_direct(path, flags)
-        self.mapping = 0
+        self.mapping = 0  # Its address, if it is mapped.
         if self.size and disk_io != "direct":
             self._map()
 
@@ -74,21 +79,23 @@ class SlabFile:
                 os.close(fd)
 
 
+# `_copy_guarded` has the kernel copy out of a mapping, and returns whether it did. A bad page then gives no SIGBUS.
 if sys.platform == "linux":
     _libc = ctypes.CDLL(None)
 
     def _copy_guarded(to: int, source: int, size: int) -> bool:
-        pair, one = ctypes.c_size_t * 2, ctypes.c_ulong(1)
-        return (
-            _libc.process_vm_readv(os.getpid(), pair(to, size), one, pair(source, size), one, ctypes.c_ulong(0)) == size
-        )
+        iovec = ctypes.c_size_t * 2
+        count = ctypes.c_ulong(1)
+        flags = ctypes.c_ulong(0)
+        return _libc.process_vm_readv(os.getpid(), iovec(to, size), count, iovec(source, size), count, flags) == size
 
 elif sys.platform == "win32":
 
     def _copy_guarded(to: int, source: int, size: int) -> bool:
         pointer = ctypes.c_void_p
         read = ctypes.windll.kernel32.ReadProcessMemory
-        return bool(read(pointer(-1), pointer(source), pointer(to), ctypes.c_size_t(size), None))
+        this_process = pointer(-1)
+        return bool(read(this_process, pointer(source), pointer(to), ctypes.c_size_t(size), None))
 
 else:
 
@@ -99,13 +106,11 @@ else:
 class Disk:
     def read(self, file: SlabFile, offset: int, buffer: Bytes) -> int:
         """Read some bytes. The kernel copies from the mapping, so a bad page is an error and not a signal."""
-        if (
-            file.direct_fd < 0
-            and file.mapping
-            and _copy_guarded(buffer.ctypes.data, file.mapping + offset, len(buffer))
-        ):
-            if sys.platform == "linux":
-                start, size = ctypes.c_void_p(file.mapping + offset), ctypes.c_size_t(len(buffer))
+        is_mapped = file.direct_fd < 0 and file.mapping
+        if is_mapped and _copy_guarded(buffer.ctypes.data, file.mapping + offset, len(buffer)):
+            if sys.platform == "linux":  # The RAM tier has the block now, so its pages can leave the mapping.
+                start = ctypes.c_void_p(file.mapping + offset)
+                size = ctypes.c_size_t(len(buffer))
                 _libc.madvise(start, size, mmap.MADV_DONTNEED)
             return len(buffer)
         if sys.platform == "win32":

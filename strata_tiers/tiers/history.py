@@ -6,18 +6,19 @@ import json
 from collections import Counter
 from datetime import date
 
-REQUESTS, REUSED, READ, EVICTED, OVER_BUDGET = (
-    "requests",
-    "reused tokens",
-    "read tokens",
-    "evicted blocks",
-    "over budget",
-)
-MISS, WRITTEN = "miss ", "written "  # A reason follows one, and a day the other.
-_DAYS = 30
+# The counters' names are part of the on-disk format.
+REQUESTS = "requests"
+REUSED = "reused tokens"
+READ = "read tokens"
+EVICTED = "evicted blocks"
+OVER_BUDGET = "over budget"
+MISS = "miss "  # A family of counters: the reason follows.
+WRITTEN = "written "  # A family of counters: the day follows.
+_DAYS = 30  # Written bytes are kept for this many days.
 
 
 def day_of(clock_ns: int) -> str:
+    """The name of the counter of that day's written bytes."""
     return WRITTEN + date.fromtimestamp(clock_ns / 1e9).isoformat()
 
 
@@ -31,4 +32,5 @@ def pack(counters: Counter[str]) -> bytes:
 
 
 def family(counters: Counter[str], prefix: str) -> dict[str, int]:
+    """The counters whose names begin with a prefix, by the rest of their names."""
     return {name.removeprefix(prefix): count for name, count in sorted(counters.items()) if name.startswith(prefix)}

@@ -1,4 +1,7 @@
-"""The leases that a directory's processes show one another, each in a file that counts only while its owner runs."""
+"""The leases that a directory's processes show one another, each in a file that counts only while its owner runs.
+
+Each process has two files. It writes its leases to `.holds`, and holds a lock on `.alive`, which ends with the process.
+"""
 
 from __future__ import annotations
 
@@ -13,13 +16,15 @@ from typing import NamedTuple
 import filelock
 import xxhash
 
-from .catalog import PLACE
 from .directory import KEY_BYTES, open_private, own_files
 from .locks import POLL_S, file_lock
+from .record import PLACE
 
 _KEYS = struct.Struct("<QII")  # A seal, and the numbers of reading and of writing keys that follow.
 _PLACES = struct.Struct("<8sQI")  # A marker, a seal, and the bytes of places that follow.
 _PLACES_FOLLOW = b"places:\n"  # An engine of the first release writes only the keys.
+_READ_TRIES = 20
+_ANY_LEASE_FILE = "strata-" + "?" * 16 + ".*"
 
 
 class Leased(NamedTuple):
@@ -47,15 +52,19 @@ class Leased(NamedTuple):
 
     @classmethod
     def unpack(cls, data: bytes) -> Leased | None:
+        """None if a seal fails. Bytes past the end are left over from longer leases, and are ignored."""
         keys_seal, reading, writing = _KEYS.unpack_from(data)
-        body, rest = data[_KEYS.size : (end := _KEYS.size + (reading + writing) * KEY_BYTES)], data[end:]
+        end_of_keys = _KEYS.size + (reading + writing) * KEY_BYTES
+        body = data[_KEYS.size : end_of_keys]
         if keys_seal != xxhash.xxh3_64_intdigest(body, reading):
             return None
         keys = [body[at : at + KEY_BYTES] for at in range(0, len(body), KEY_BYTES)]
+        rest = data[end_of_keys:]
         places = b""
         if rest.startswith(_PLACES_FOLLOW):
-            _, seal, size = _PLACES.unpack_from(rest.ljust(_PLACES.size))
-            if seal != xxhash.xxh3_64_intdigest(places := rest[_PLACES.size :][:size], keys_seal):
+            _, places_seal, size = _PLACES.unpack_from(rest.ljust(_PLACES.size))
+            places = rest[_PLACES.size : _PLACES.size + size]
+            if places_seal != xxhash.xxh3_64_intdigest(places, keys_seal):
                 return None
         return cls(frozenset(keys[:reading]), frozenset(keys[reading:]), places)
 
@@ -82,21 +91,30 @@ class LeaseFile:
     def others(self) -> list[Leased]:
         """One for each other running process. Needs the catalog lock, because it clears away dead ones' files."""
         found = []
-        for path in {path.with_suffix(".holds") for path in own_files(self._path.parent, f"strata-{'?' * 16}.*")}:
-            if path != self._path:
-                try:
-                    file_lock(path.with_suffix(".alive")).acquire(blocking=False).lock.release()
-                except filelock.Timeout:
-                    found.append(_read(path))
-                else:
-                    _remove(path)
+        paths = {path.with_suffix(".holds") for path in own_files(self._path.parent, _ANY_LEASE_FILE)}
+        for path in paths - {self._path}:
+            if _is_alive(path):
+                found.append(_read(path))
+            else:
+                _remove(path)
         return found
 
     def close(self) -> None:
-        fd, self._fd = self._fd, -1
+        fd = self._fd
+        self._fd = -1
         os.close(fd)
         self._alive.release()
         _remove(self._path)
+
+
+def _is_alive(path: Path) -> bool:
+    lock = file_lock(path.with_suffix(".alive"))
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        return True
+    lock.release()
+    return False
 
 
 def _remove(path: Path) -> None:
@@ -106,7 +124,7 @@ def _remove(path: Path) -> None:
 
 
 def _read(path: Path) -> Leased:
-    for _ in range(20):  # It is written without a lock, so a read can catch half of a change.
+    for _ in range(_READ_TRIES):  # It is written without a lock, so a read can catch half of a change.
         try:
             data = path.read_bytes()
         except FileNotFoundError:

@@ -17,7 +17,7 @@ POLL_S = 0.002
 _WAIT_STEP_S = 0.01  # A wait checks this often whether the cache was closed.
 
 
-class Busy(StorageError):
+class LockBusy(StorageError):
     """Someone else has the lock."""
 
 
@@ -40,14 +40,14 @@ class Lock:
 
     @contextmanager
     def held(self, *, wait: bool = True) -> Iterator[float]:
-        """Gives the seconds that are left of the timeout. Raises `Busy` if the lock cannot be had."""
+        """Gives the seconds that are left of the timeout. Raises `LockBusy` if the lock cannot be had."""
         started = time.monotonic()
         patience_s = self._locks.patience_s() if wait else 0
         with ExitStack() as stack:
             if not self._acquire(stack, patience_s):
                 if patience_s:
                     self._locks.stalled = self
-                raise Busy(f"the disk, or a process that has {self._path.name}, has not answered")
+                raise LockBusy(f"the disk, or a process that has {self._path.name}, has not answered")
             yield max(0.0, started + patience_s - time.monotonic())
 
     def _acquire(self, stack: ExitStack, timeout_s: float) -> bool:

@@ -19,13 +19,16 @@ _stuck: list[RamArena] = []
 
 
 def memory_at(address: int, size: int) -> Bytes:
+    """An array over memory that someone else owns, and must keep alive."""
     interface = {"version": 3, "data": (address, False), "shape": (size,), "typestr": "|u1"}
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 class RamArena:
     def __init__(self, blocks: int, block_bytes: int) -> None:
-        self.blocks, self.block_bytes, self.size = blocks, block_bytes, blocks * block_bytes
+        self.blocks = blocks
+        self.block_bytes = block_bytes
+        self.size = blocks * block_bytes
         try:
             if sys.platform == "win32":
                 mapping = mmap.mmap(-1, self.size)
@@ -44,9 +47,11 @@ class RamArena:
         return range(self.address, self.address + self.size, self.block_bytes)
 
     def never_free(self) -> None:
+        """Keep the mapping until the process ends, because a job that was given up may still use it."""
         if self not in _stuck:
             _stuck.append(self)
 
     def release(self) -> None:
+        """Unmap it now, by dropping the one array that refers to the mapping."""
         if self not in _stuck:
             self._memory = self._memory[:0].copy()

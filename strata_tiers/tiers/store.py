@@ -10,7 +10,6 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 import os
 import secrets
@@ -24,17 +23,19 @@ from pathlib import Path
 from ..errors import ConfigError, StorageError
 from . import directory as files
 from . import history
-from .catalog import BEFORE_ALL_ROWS, Catalog, Header, Record, Rows, is_damage, read_header
-from .changes import ChangeLog, Changes
+from .catalog import BEFORE_ALL_ROWS, Catalog, CatalogRows, Header, is_damage, read_header
+from .changes import ChangeLog, Changes, keys_touched
 from .disk import Disk
 from .forks import no_fork
 from .lease_file import Leased, LeaseFile
 from .locks import Locks
 from .quota import Quota
+from .record import Record
 from .slabs import Slabs, split
 
 log = logging.getLogger("strata_tiers")
 
+_UNKNOWN = -1
 _ROWS_PER_STEP = 4096  # A load checks this often whether the cache was closed.
 
 
@@ -44,24 +45,32 @@ class Store:
 
         No file is touched before `open`. If that fails, `refresh` may be tried again and again.
         """
-        self.path, self.disk, self._disk_io = path, disk, disk_io
-        self.locks, self.changes = Locks(path, timeout_s), ChangeLog(path)
+        self.path = path
+        self.disk = disk
+        self._disk_io = disk_io
+        self.locks = Locks(path, timeout_s)
+        self.changes = ChangeLog(path)
+        self.lease_file: LeaseFile | None = None
+        # Set once an engine relies on the block size. From then on, no fault of the directory may stop that engine.
+        self.is_in_use = False
+
+        # This process's copy of the catalog.
         self.header = Header(block_bytes, quota_bytes, epoch="")
-        self.slabs = Slabs(path, block_bytes, disk_io)
         self.records: dict[bytes, Record] = {}
+        self.slabs = Slabs(path, block_bytes, disk_io)
         self.row_bytes = 0
         self.counters: Counter[str] = Counter()
-        self.lease_file: LeaseFile | None = None
-        # Once it is, its block size is fixed, and no fault of the directory may stop an engine.
-        self.is_in_use = False
         self.losses = 0  # How often damage, or another directory in its place, has taken entries away.
         self._keys: dict[int, bytes] = {}  # By sequence number.
-        self._changed: list[bytes] = []
+        self._changed: list[bytes] = []  # For `take_changes`.
         self._broken_rows: list[int] = []
+        self._inode = _UNKNOWN  # Of the file that the copy came from.
+
+        # The connection.
         self._catalog: Catalog | None = None
-        self._inode = self._change_count = -1
-        self._set_aside_bytes = 0
-        self._patience_s = 0.0
+        self._change_count = _UNKNOWN  # The connection's, when the copy was last up to date.
+        self._set_aside_bytes = 0  # Of a damaged catalog that is kept for inspection. They count towards the quota.
+        self._patience_s = 0.0  # For SQLite's own locks.
         self._sqlite_is_stalled = False
 
     @property
@@ -70,7 +79,11 @@ class Store:
 
     @contextmanager
     def locked(self, *, wait: bool = True) -> Iterator[None]:
-        """Take the catalog lock. SQLite's own locks get the rest of its timeout, until one has outlasted that."""
+        """Hold the catalog lock.
+
+        A reader such as `ls` takes only SQLite's own locks. Those get what is left of the timeout. Once one has
+        outlasted that, they are not waited for again until a commit succeeds.
+        """
         self.locks.require_open()
         with self.locks.catalog.held(wait=wait) as left_s:
             self.locks.require_open()
@@ -86,7 +99,11 @@ class Store:
         return status.st_ino, status.st_size, status.st_mtime_ns
 
     def leased_by_others(self) -> Leased:
-        return functools.reduce(Leased.plus, self.lease_file.others() if self.lease_file else (), Leased())
+        leased = Leased()
+        if self.lease_file:
+            for theirs in self.lease_file.others():
+                leased = leased.plus(theirs)
+        return leased
 
     def close(self) -> None:
         self.locks.is_closed = True
@@ -94,11 +111,15 @@ class Store:
             self._disconnect()
             self.slabs.close()
             if self.lease_file:
-                if self.lease_file.exists:  # Else taking the lock would make a deleted directory anew.
-                    with suppress(OSError), self.locks.catalog.held(wait=False):
-                        if not self.lease_file.others():
-                            self.changes.path.unlink()
+                self._remove_change_log_if_last(self.lease_file)
                 self.lease_file.close()
+
+    def _remove_change_log_if_last(self, lease_file: LeaseFile) -> None:
+        if not lease_file.exists:  # The directory was deleted, and taking the lock would make it anew.
+            return
+        with suppress(OSError), self.locks.catalog.held(wait=False):
+            if not lease_file.others():
+                self.changes.path.unlink()
 
     # Opening.
 
@@ -149,9 +170,9 @@ class Store:
         self._note_broken(rows.broken)
         self._inode = catalog.inode
 
-    def _read_in_pages(self, catalog: Catalog, up_to: int) -> Rows | None:
+    def _read_in_pages(self, catalog: Catalog, up_to: int) -> CatalogRows | None:
         """Returns None if the catalog turns out to be damaged, or another file has taken its place."""
-        rows = Rows([], [])
+        rows = CatalogRows([], [])
         after = BEFORE_ALL_ROWS
         while True:
             with self.locked(), no_fork, self._guarded():
@@ -165,11 +186,12 @@ class Store:
             page.unpack_into(rows)
             after = page.last_sequence
 
-    # Reading the catalog.
+    # Reading the catalog. From here on, every method needs the catalog lock.
 
     def take_changes(self) -> Collection[bytes]:
         """The keys whose records appeared, changed or went, other than by this process's own commits."""
-        changed, self._changed = self._changed, []
+        changed = self._changed
+        self._changed = []
         return dict.fromkeys(changed)  # In the catalog's order, which is also their order in memory.
 
     def forget_changes(self) -> None:
@@ -180,7 +202,7 @@ class Store:
         """Catch up with other processes. A damaged catalog is set aside."""
         with self._guarded():
             self._catch_up()
-        if self._catalog is None:
+        if self._catalog is None:  # It was set aside, so this makes a new one.
             with self._guarded():
                 self._catch_up()
 
@@ -191,17 +213,23 @@ class Store:
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
+        """Turn SQLite's errors into StorageError, except for damage.
+
+        Damage raises nothing. The catalog is set aside, the rest of the block is skipped, and `_catalog` is None.
+        """
         try:
             yield
         except sqlite3.Error as error:
             is_busy = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY
-            self._sqlite_is_stalled |= is_busy and self._patience_s > 0
-            if not is_busy or self._change_count < 0:  # Connecting again checks every page.
+            if is_busy and self._patience_s > 0:
+                self._sqlite_is_stalled = True
+            # Connecting again checks every page, so a connection that has worked is kept through a mere wait.
+            if not is_busy or self._change_count == _UNKNOWN:
                 self._disconnect()
             if not is_damage(error):
                 raise StorageError(f"the catalog failed: {error}") from error
             self._set_aside(error)
-        except ConfigError as error:
+        except ConfigError as error:  # Such as a newer format.
             self._disconnect()
             if self.is_in_use:
                 raise StorageError(str(error)) from error
@@ -210,7 +238,8 @@ class Store:
     def _disconnect(self) -> None:
         if self._catalog:
             self._catalog.close()
-        self._catalog, self._change_count = None, -1
+        self._catalog = None
+        self._change_count = _UNKNOWN
 
     def _set_aside(self, error: sqlite3.Error) -> None:
         log.warning(
@@ -226,13 +255,14 @@ class Store:
             self.disk.shrink(path, 0)
 
     def _connect(self) -> Catalog:
+        """The connection that there is, unless another file has taken its place. A new one is checked first."""
         path = self.path / files.CATALOG
         with suppress(FileNotFoundError):
             if self._catalog and path.stat().st_ino == self._catalog.inode:
                 self._catalog.set_timeout(self._patience_s)
                 return self._catalog
         catalog = self._open_catalog()
-        catalog.header()
+        catalog.header()  # Refuses a newer format before anything is written.
         catalog.check_structure()
         catalog.prepare_for_writing()
         set_aside = self.path / files.SET_ASIDE
@@ -258,30 +288,40 @@ class Store:
 
     def _catch_up(self) -> None:
         catalog = self._connect()
-        if self.lease_file and (catalog.inode != self._inode or not self.lease_file.exists):
-            stale, self.lease_file = self.lease_file, None
-            stale.close()
-        if not self.lease_file:
-            self.lease_file = LeaseFile(self.path)
-            self.lease_file.others()  # Clears away what dead processes left.
-        if (change_count := catalog.change_count()) == self._change_count:
+        self._renew_lease_file(catalog)
+        change_count = catalog.change_count()
+        if change_count == self._change_count:
             return
-        header, known, self.counters = catalog.header(), self.header, history.unpack(catalog.meta("counters"))
+        header = catalog.header()
+        self.counters = history.unpack(catalog.meta("counters"))
+        known = self.header
         # Another file can be a copy with the same epoch, and a history of its own.
         if header.epoch != known.epoch or header.sequence < known.sequence or catalog.inode != self._inode:
             self._start_afresh(header)
             known = replace(header, sequence=0)
-        if not (changes := Changes.parse(self.changes.read())).end_at(header):  # Its writer was killed, or is older.
+        changes = Changes.parse(self.changes.read())
+        if not changes.end_at(header):  # The last writer was killed before it logged, or is of an older release.
             self.changes.write(header, [])
             changes = Changes()
-        records, broken = catalog.records(after=known.sequence)
-        gone = [record.key for record in records]
+        new = catalog.records(after=known.sequence)
+        outdated = [record.key for record in new.intact]
         if header.removals != known.removals:
-            gone += self._deleted_since(known, changes, catalog)
-        broken += self._apply(header, gone, records)
-        self._note_broken(broken)
-        self._changed += gone
-        self._inode, self._change_count = catalog.inode, change_count
+            outdated += self._deleted_since(known, changes, catalog)
+        impossible = self._apply(header, outdated, new.intact)
+        self._note_broken(new.broken + impossible)
+        self._changed += outdated
+        self._inode = catalog.inode
+        self._change_count = change_count
+
+    def _renew_lease_file(self, catalog: Catalog) -> None:
+        """Other processes would not see a lease file in a directory that was deleted or swapped."""
+        stale = self.lease_file
+        if stale and (catalog.inode != self._inode or not stale.exists):
+            self.lease_file = None
+            stale.close()
+        if not self.lease_file:
+            self.lease_file = LeaseFile(self.path)
+            self.lease_file.others()  # Clears away what dead processes left.
 
     def _start_afresh(self, header: Header) -> None:
         """Forget all rows, because the catalog is not the one that they came from."""
@@ -302,14 +342,18 @@ class Store:
         self._broken_rows += rows
 
     def _deleted_since(self, known: Header, changes: Changes, catalog: Catalog) -> list[bytes]:
+        """The keys of the rows that have gone. If the change log has a gap, it takes a scan of the catalog."""
         commits = changes.since(known)
         if commits is None or any(commit.deleted is None for commit in commits):
             return [self._keys[row] for row in self._keys.keys() - catalog.sequences()]
-        rows = (row for commit in commits for first, end in commit.deleted or () for row in range(first, end))
+        rows: list[int] = []
+        for commit in commits:
+            for first, end in commit.deleted or ():
+                rows += range(first, end)
         return [self._keys[row] for row in rows if row in self._keys]
 
     def _apply(self, header: Header, gone: Iterable[bytes], records: Iterable[Record]) -> list[int]:
-        """Update the copy in memory. Returns the rows that claim what they cannot have."""
+        """Update the copy in memory. Returns the rows that claim a key or a slot that is taken, or does not exist."""
         for key in gone:
             if old := self.records.pop(key, None):
                 del self._keys[old.sequence]
@@ -322,7 +366,8 @@ class Store:
             if record.key in self.records or not self.slabs.take(record.slots):
                 impossible.append(record.sequence)
                 continue
-            self.records[record.key], self._keys[record.sequence] = record, record.key
+            self.records[record.key] = record
+            self._keys[record.sequence] = record.key
             self.row_bytes += record.row_bytes
         return impossible
 
@@ -341,33 +386,35 @@ class Store:
         policy_state: bytes | None = None,
         counts: Counter[str] | None = None,
     ) -> None:
-        """`counts` are added to the directory's counters."""
-        header, counters = header or self.header, self.counters + (counts or Counter())
-        meta = {"policy": policy_state, "counters": history.pack(counters) if counts else None}
+        """Write these rows, delete those of these keys, and tell other processes through the change log.
+
+        `header` is given to change the slabs or the quota. `counts` are added to the directory's counters.
+        """
+        header = header or self.header
         put = [record._replace(sequence=header.sequence + 1 + index) for index, record in enumerate(put)]
-        header = replace(header, sequence=header.sequence + len(put), removals=header.removals + bool(remove))
-        gone = [*remove, *(record.key for record in put)]
-        rows = [self.records[key].sequence for key in gone if key in self.records]
+        removals = header.removals + 1 if remove else header.removals
+        header = replace(header, sequence=header.sequence + len(put), removals=removals)
+        counters = self.counters + (counts or Counter())
+        meta = {}
+        if policy_state:
+            meta["policy"] = policy_state
+        if counts:
+            meta["counters"] = history.pack(counters)
+        outdated = [*remove, *(record.key for record in put)]  # A row is rewritten by deleting it and adding another.
+        outdated_rows = [self.records[key].sequence for key in outdated if key in self.records]
         with self._guarded():
             if self._catalog is None:
                 raise StorageError("the catalog is closed")
-            self._catalog.commit(
-                self.disk, header, rows + self._broken_rows, put, {name: value for name, value in meta.items() if value}
-            )
-            self._sqlite_is_stalled, self.counters = False, counters
-            before, marks = self.header, self._marks(put, remove)
-            self._broken_rows = self._apply(header, gone, put)
+            self._catalog.commit(self.disk, header, outdated_rows + self._broken_rows, put, meta)
+            self._sqlite_is_stalled = False
+            self.counters = counters
+            before = self.header
+            touched = keys_touched(self.records, put, remove)
+            self._broken_rows = self._apply(header, outdated, put)
             if header.version != before.version:
-                self.changes.append(before, header, rows, *marks)
+                self.changes.append(before, header, outdated_rows, touched)
             return
         raise StorageError("the catalog was damaged")
-
-    def _marks(self, put: Sequence[Record], remove: Collection[bytes]) -> tuple[set[bytes], set[bytes]]:
-        """The topmost entries that a commit removes or moves, and those on which it hangs new ones."""
-        old = self.records
-        gone = {*remove, *(new.key for new in put if new.key in old and old[new.key].places != new.places)}
-        added = {new.key: new.parent for new in put if new.key not in old}
-        return {key for key in gone if key in old and old[key].parent not in gone}, {*added.values()} - added.keys()
 
     def make_do_without_space(self) -> None:
         """On a full disk, the journal of the commit that frees space has to be in memory.
@@ -382,20 +429,24 @@ class Store:
         (self.path / files.SET_ASIDE).unlink(missing_ok=True)
         self._set_aside_bytes = 0
 
+    # The slab files. These need the write lock too.
+
     def add_slab(self, blocks: int) -> None:
         slab = self.header.next_slab
+        path = files.slab_path(self.path, slab)
         try:
-            self.disk.create(files.slab_path(self.path, slab), blocks * self.header.block_bytes)
-            files.give_to_owner(files.slab_path(self.path, slab))
+            self.disk.create(path, blocks * self.header.block_bytes)
+            files.give_to_owner(path)
             self.disk.sync_directory(self.path)
         except OSError:
-            files.slab_path(self.path, slab).unlink(missing_ok=True)
+            path.unlink(missing_ok=True)
             raise
         self.commit(header=replace(self.header, slabs=self.header.slabs | {slab: blocks}, next_slab=slab + 1))
 
     def cut_slabs(self, at_least: int) -> None:
         """Give the free slots at the end back to the file system."""
-        if (sizes := self.slabs.used_sizes(at_least)) != self.header.slabs:
+        sizes = self.slabs.used_sizes(at_least)
+        if sizes != self.header.slabs:
             self.commit(header=replace(self.header, slabs=sizes))
         self.remove_strays()
 
@@ -413,17 +464,17 @@ class Store:
         """Forget the blocks that a truncated or deleted slab no longer has."""
         real = self.slabs.real_sizes()
         short = {slab: real[slab] for slab, blocks in self.header.slabs.items() if real[slab] < blocks}
-        if short:
-            lost = [
-                key
-                for key, record in self.records.items()
-                if any(index >= short.get(slab, index + 1) for slab, index in map(split, record.slots))
-            ]
-            log.warning(
-                "%d slabs in %s are truncated or missing: %d entries are lost", len(short), self.path, len(lost)
-            )
-            sizes = {slab: blocks for slab, blocks in (self.header.slabs | short).items() if blocks}
-            self.commit(remove=lost, header=replace(self.header, slabs=sizes))
-            self._changed += lost
-            self.losses += 1
-            self.remove_strays()
+        if not short:
+            return
+
+        def is_cut_off(slot: int) -> bool:
+            slab, index = split(slot)
+            return slab in short and index >= short[slab]
+
+        lost = [key for key, record in self.records.items() if any(map(is_cut_off, record.slots))]
+        log.warning("%d slabs in %s are truncated or missing: %d entries are lost", len(short), self.path, len(lost))
+        sizes = {slab: blocks for slab, blocks in (self.header.slabs | short).items() if blocks}
+        self.commit(remove=lost, header=replace(self.header, slabs=sizes))
+        self._changed += lost
+        self.losses += 1
+        self.remove_strays()

@@ -11,7 +11,7 @@ from itertools import groupby, islice
 from operator import attrgetter
 from typing import Generic, TypeVar
 
-Range = tuple[int, int]
+Range = tuple[int, int]  # Of a block's bytes, as its start and its end.
 Use = TypeVar("Use")  # Whatever marks the end of a frame's last use.
 
 
@@ -20,7 +20,7 @@ class Frame(Generic[Use]):
 
     def __init__(self, address: int) -> None:
         self.address = address
-        self.tag: Hashable = None
+        self.tag: Hashable = None  # Says which block it has. None if it has nothing that may be served.
         self.ranges: Sequence[Range] = ()
         self.last_use: Use | None = None
 
@@ -32,18 +32,22 @@ class VramArena(Generic[Use]):
     """Its owner lets one thread use it at a time."""
 
     def __init__(self, address: int, blocks: int, block_bytes: int) -> None:
-        self.blocks, self.block_bytes = blocks, block_bytes
+        self.blocks = blocks
+        self.block_bytes = block_bytes
         self._frames: list[Frame[Use]] = [Frame(address + index * block_bytes) for index in range(blocks)]
-        self._by_age = OrderedDict.fromkeys(self._frames)  # Those that are not lent.
+        self._by_age = OrderedDict.fromkeys(self._frames)  # The frames that are not lent, least recently used first.
         self._by_tag: dict[Hashable, Frame[Use]] = {}
-        self.hits = self.evictions = 0
+        self.hits = 0
+        self.evictions = 0
 
     @property
     def cache_blocks(self) -> int:
+        """The frames that are not lent, and so can serve as a cache."""
         return len(self._by_age)
 
     @property
     def cached_blocks(self) -> int:
+        """The frames that have a block now."""
         return len(self._by_tag)
 
     @property
@@ -53,8 +57,9 @@ class VramArena(Generic[Use]):
     def find(self, wanted: Iterable[tuple[Hashable, Sequence[Range]]]) -> list[Frame[Use] | None]:
         """For each tag, the frame that has these ranges of its block."""
         by_tag = self._by_tag
+        # This runs for each block of a restore. Nearly always the ranges are equal, and then it makes no call.
         return [
-            frame if tag in by_tag and ((frame := by_tag[tag]).ranges == ranges or frame.covers(ranges)) else None
+            by_tag[tag] if tag in by_tag and (by_tag[tag].ranges == ranges or by_tag[tag].covers(ranges)) else None
             for tag, ranges in wanted
         ]
 
@@ -75,7 +80,9 @@ class VramArena(Generic[Use]):
             if tag in self._by_tag:
                 self._by_tag[tag].tag = None
             if tag is not None:
-                frame.tag, frame.ranges, self._by_tag[tag] = tag, own, frame
+                frame.tag = tag
+                frame.ranges = own
+                self._by_tag[tag] = frame
 
     def _empty(self, frames: Iterable[Frame[Use]]) -> None:
         for frame in frames:
@@ -95,6 +102,7 @@ class VramArena(Generic[Use]):
         return frames
 
     def take_back(self, frames: Sequence[Frame[Use]], use: Use | None) -> None:
+        """End a loan. The frames are empty, so they are the next to be claimed."""
         for frame in reversed(frames):
             frame.last_use = use or frame.last_use
             self._by_age[frame] = None
