@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import ctypes
 import json
+import math
 import multiprocessing
 import os
 import platform
@@ -29,8 +30,11 @@ from strata_tiers.tiers.ram import RamArena, memory_at
 BLOCK = 2 << 20
 LAYOUT = reference_layout()
 ROWS_ONLY = Layout(dict(LAYOUT.per_token))
-TOKEN_BYTES, STATE_BYTES = 15_264, 118_063_152
+TOKEN_BYTES = 15_264
+STATE_BYTES = 118_063_152
 TOKENS = 97_100  # With one state, 1.6 GB.
+_DISK_THREADS = 8
+_RANDOM_PIECE_BYTES = 16 << 20
 T = TypeVar("T")
 Trial = Callable[[], float]  # Sets itself up, and returns the seconds that its measured part took.
 
@@ -65,7 +69,7 @@ class Bench:
         return {name: np.array([seconds[name] for seconds in rounds]) for name in trials}
 
     def orders(self, contenders: list[T]) -> list[list[T]]:
-        """One for each round, so that none always meets the machine as the same other one left it."""
+        """A shuffled order for each round, so that no contender always runs right after the same other one."""
         return [random.Random(seed).sample(contenders, len(contenders)) for seed in range(self.options.repeats)]
 
     def report(self, name: str, values: Any, target: str = "", detail: str = "") -> None:
@@ -76,6 +80,7 @@ class Bench:
         print(f"{name:<66} {figure['median']:>8.3g} {spread:<18} {target:<8} {detail}", flush=True)
 
     def speed(self, name: str, size: int, ours: np.ndarray, limit: np.ndarray, target: str = "") -> None:
+        """Report our speed as a share of the hardware's. `ours` and `limit` are the seconds for `size` bytes."""
         detail = f"{size / np.median(ours) / 1e9:.2f} against {size / np.median(limit) / 1e9:.2f} GB/s"
         self.report(name, limit / ours, target, detail)
 
@@ -92,10 +97,13 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def randomise(array: np.ndarray, seed: int = 0) -> np.ndarray:
-    flat, generator = array.reshape(-1).view(np.uint8), np.random.SFC64(seed)
-    for at in range(0, len(flat), 16 << 20):
-        piece = flat[at : at + (16 << 20)]
-        piece[:] = generator.random_raw(-(-len(piece) // 8)).view(np.uint8)[: len(piece)]
+    """Fill it in place, a piece at a time, so that gigabytes need no second copy."""
+    flat = array.reshape(-1).view(np.uint8)
+    generator = np.random.SFC64(seed)
+    for at in range(0, len(flat), _RANDOM_PIECE_BYTES):
+        piece = flat[at : at + _RANDOM_PIECE_BYTES]
+        words = generator.random_raw(math.ceil(len(piece) / 8))
+        piece[:] = words.view(np.uint8)[: len(piece)]
     return array
 
 
@@ -117,7 +125,9 @@ def random_tokens(count: int, seed: int = 0) -> np.ndarray:
 
 def open_cache(directory: Path | None, layout: Layout = LAYOUT, **settings: Any) -> TieredCache:
     """Its RAM is touched first, as pinning does on a GPU machine, and as the baselines' buffers are."""
-    cache = TieredCache(Config(directory, **{"warm": False} | settings), Identity("bench"), layout)
+    settings.setdefault("warm", False)
+    cache = TieredCache(Config(directory, **settings), Identity("bench"), layout)
+    cache._manager.gate.wait_for_catalog()  # So that no trial has the load in its time.
     arena = cache._manager._shared.pool.arena
     ctypes.memset(arena.address, 0, arena.size)
     return cache
@@ -144,7 +154,8 @@ class PlainFile:
     """The disk's limit: eight threads of direct I/O on one preallocated file, with no checksum and no catalog."""
 
     def __init__(self, path: Path, size: int) -> None:
-        self._arena, self._path = RamArena(-(-size // BLOCK), BLOCK), path
+        self._arena = RamArena(math.ceil(size / BLOCK), BLOCK)
+        self._path = path
         self.memory = randomise(memory_at(self._arena.address, self._arena.size))
         self.write()
 
@@ -158,11 +169,11 @@ class PlainFile:
 
     def _each_block(self, call: Callable[..., int], fd: int) -> None:
         def stripe(first: int) -> int:
-            offsets = range(first * BLOCK, len(self.memory), 8 * BLOCK)
+            offsets = range(first * BLOCK, len(self.memory), _DISK_THREADS * BLOCK)
             return sum(call(fd, [self.memory[at : at + BLOCK]], at) for at in offsets)
 
-        with ThreadPoolExecutor(8) as pool:
-            assert sum(pool.map(stripe, range(8))) == len(self.memory)
+        with ThreadPoolExecutor(_DISK_THREADS) as pool:
+            assert sum(pool.map(stripe, range(_DISK_THREADS))) == len(self.memory)
 
     def write(self) -> float:
         self._path.unlink(missing_ok=True)

@@ -26,23 +26,42 @@ from .plan import Plan
 
 Promises = dict[int, list[tuple[int, int]]]  # By conversation: the length and branch point of each acknowledged park.
 _POLL_S = 0.05
-_GRACE_S = 600.0
+_GRACE_S = 600.0  # A worker that takes this much longer than it should is taken to hang.
+_ERROR_CHARACTERS = 1500
 
 
 class Worker:
+    """One worker process, and a thread that listens to its reports."""
+
     def __init__(
         self, run: Run, inherited: Promises, *, roomy: bool, churn: bool = False, longest: bool = False
     ) -> None:
-        self._run, self.promises, self.is_busy = run, dict(inherited), threading.Event()
+        """Start the process.
+
+        With a `roomy` quota nothing is evicted, so the worker first checks that the `inherited` parks are there.
+        With `longest`, it parks the longest conversation. With `churn`, it goes on conversing until it is ended.
+        """
+        self._run = run
+        self.promises = dict(inherited)
+        self.is_busy = threading.Event()  # Set once it has done enough for a kill to be of interest.
         self._evictions = 0
         self._errors = tempfile.TemporaryFile("w+")  # noqa: SIM115 - `end` closes it.
         self.process = subprocess.Popen(
             [sys.executable, "-m", "strata_tiers.stress.worker"],
-            stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._errors, text=True,
-        )  # fmt: skip
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._errors,
+            text=True,
+        )
         run.running.add(self.process)
-        orders = {"plan": asdict(run.plan), "roomy": roomy, "churn": churn, "longest": longest}
-        orders |= {"seed": run.rng.getrandbits(62), "inherited": list(inherited.items()) if roomy else []}
+        orders = {
+            "plan": asdict(run.plan),
+            "roomy": roomy,
+            "churn": churn,
+            "longest": longest,
+            "seed": run.rng.getrandbits(62),
+            "inherited": list(inherited.items()) if roomy else [],
+        }
         assert self.process.stdin
         print(json.dumps(orders), file=self.process.stdin, flush=True)
         self._listener = threading.Thread(target=self._listen)
@@ -73,6 +92,7 @@ class Worker:
                 self._run.speeds.setdefault(event, details["bytes"] / details["seconds"])
 
     def end(self, *, kill: bool) -> Promises:
+        """Kill it, or ask it to stop. Returns what it has promised, for the next worker to check."""
         killed = kill and self.process.poll() is None
         try:
             if not killed and self.process.stdin:
@@ -89,13 +109,19 @@ class Worker:
             self._errors.seek(0)
             errors = self._errors.read()
         if (self.process.returncode and not killed) or "Traceback" in errors:
-            self._run.failures.append(f"a worker ended with {self.process.returncode}: {errors[-1500:].strip()}")
+            last_errors = errors[-_ERROR_CHARACTERS:].strip()
+            self._run.failures.append(f"a worker ended with {self.process.returncode}: {last_errors}")
         return self.promises
 
 
 class Run:
+    """A whole stress run. `all` carries it out, and leaves the results in `counts`, `speeds` and `failures`."""
+
     def __init__(self, plan: Plan, seed: int, progress: Callable[[float], object]) -> None:
-        self.plan, self.rng, self._progress, self._path = plan, random.Random(seed), progress, Path(plan.directory)
+        self.plan = plan
+        self.rng = random.Random(seed)
+        self._progress = progress
+        self._path = Path(plan.directory)
         self.lock = threading.Lock()
         self.counts: Counter[str] = Counter()
         self.speeds: dict[str, float] = {}
@@ -142,19 +168,23 @@ class Run:
 
     def _churn(self, seconds: float, *, roomy: bool) -> None:
         """Goes on past its time until everything has happened, so that a slow machine cannot pass by doing little."""
-        until, quota, before = time.time() + seconds, int(self.plan.config(roomy=roomy).disk), self.counts.copy()
+        until = time.time() + seconds
+        quota = int(self.plan.config(roomy=roomy).disk)
+        before = self.counts.copy()
         needed = ("restored", "streamed", "branched", "cancelled", "killed", "recovered" if roomy else "evicted_blocks")
         life_s = min(seconds / 3, 1 + self.plan.row_bytes / 1e8)
         workers = [Worker(self, {}, roomy=roomy, churn=True) for _ in range(self.plan.processes)]
-        lives = [self.rng.uniform(0, 2 * life_s) for _ in workers]
+        lives = [self.rng.uniform(0, 2 * life_s) for _ in workers]  # The busy seconds until each is killed.
         finished = False
         while not finished and not self.failures:
             time.sleep(_POLL_S)
-            self._progress(_POLL_S * (time.time() < until))
-            if (used := bytes_used(self._path)) > quota:
+            self._progress(_POLL_S if time.time() < until else 0.0)
+            used = bytes_used(self._path)
+            if used > quota:
                 self.failures.append(f"the directory took {used} bytes of a quota of {quota}")
             for index, worker in enumerate(workers):
-                lives[index] -= _POLL_S * worker.is_busy.is_set()
+                if worker.is_busy.is_set():
+                    lives[index] -= _POLL_S
                 if lives[index] < 0 or worker.process.poll() is not None:
                     self.counts["killed"] += 1
                     workers[index] = Worker(self, worker.end(kill=True), roomy=roomy, churn=True)
@@ -163,7 +193,9 @@ class Run:
             finished = time.time() > until and not lacking
             if time.time() > until + _GRACE_S:
                 self.failures.append(f"the workers hang or are too slow: nothing was {', '.join(lacking)}")
-        left = {seed: parks for worker in workers for seed, parks in worker.end(kill=not finished).items()}
+        left: Promises = {}
+        for worker in workers:
+            left |= worker.end(kill=not finished)
         if roomy and not self.failures:
             Worker(self, left, roomy=True).end(kill=False)
 
@@ -176,7 +208,8 @@ class Run:
         finally:
             manager.close()
         snapshot = Snapshot(self._path)
-        if (damaged := len(snapshot.damaged(lambda size: None))) or snapshot.broken_rows:
+        damaged = len(snapshot.damaged(lambda size: None))
+        if damaged or snapshot.broken_rows:
             self.failures.append(f"{damaged} entries and {snapshot.broken_rows} catalog rows are damaged")
 
     def _give_back(self) -> None:

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,15 @@ from .engine import Engine, Tokens
 from .plan import Plan
 
 _SHARED_TOKENS = 200
+_THREADS = 2
 _printing = threading.Lock()
+
+
+class Turn(NamedTuple):
+    """A prompt of one conversation. With the conversation's seed, these two numbers give its tokens."""
+
+    length: int
+    branch_at: int = 0  # Where it leaves the conversation's other turns, if it does.
 
 
 def report(event: str, **details: Any) -> None:
@@ -33,20 +41,25 @@ def conversation(seed: int, length: int, branch_at: int = 0) -> Tokens:
     """All begin with one system prompt. A branch leaves its conversation at `branch_at`."""
     tokens = np.random.default_rng(seed).integers(1, 150_000, length)
     tokens[:_SHARED_TOKENS] = np.arange(_SHARED_TOKENS)[:length]
-    tokens[branch_at or length :] += 1
+    if branch_at:
+        tokens[branch_at:] += 1
     return tokens
 
 
-class Client:
+class Chatter:
     """One thread's conversations. With a roomy quota it reports what was acknowledged, and drops each at its end."""
 
     def __init__(self, cache: TieredCache, plan: Plan, most_tokens: int, roomy: bool) -> None:
-        self._cache, self._most_tokens, self._roomy = cache, most_tokens, roomy
+        self._cache = cache
+        self._most_tokens = most_tokens
+        self._roomy = roomy
         self.arrays = CudaArrays(plan.layout) if plan.cuda else HostArrays()
         self._engine = Engine(cache, plan.layout, self.arrays, most_tokens)
 
     def check(self, seed: int, length: int, branch_at: int) -> None:
-        found = self._engine.restore(np.append(conversation(seed, length, branch_at), 0)[: self._most_tokens])
+        """A park that an earlier process acknowledged must come back whole."""
+        prompt = np.append(conversation(seed, length, branch_at), 0)  # A restore leaves the last token to the engine.
+        found = self._engine.restore(prompt[: self._most_tokens])
         if found.tokens != length:
             raise AssertionError(
                 f"an acknowledged park of {length} tokens came back as {found.tokens} ({found.reason})"
@@ -68,6 +81,7 @@ class Client:
         report("acknowledged", seed=seed, length=len(tokens), branch_at=0)
 
     def _turn(self, tokens: Tokens, rng: np.random.Generator, keep: bool) -> Parked | None:
+        """Serve one prompt: by a restore and a park, or as a live sequence that is parked or cancelled."""
         way = rng.choice(["park", "stream", "cancel"], p=[0.6, 0.3, 0.1])
         if way != "park":
             parked = self._engine.stream(tokens, self._most_tokens // 16, rng, cancel=way == "cancel", keep=keep)
@@ -82,13 +96,21 @@ class Client:
         report("parked")
         return parked
 
+    def _plan_turns(self, rng: np.random.Generator) -> list[Turn]:
+        """Five turns that grow, and then a branch from just after the second."""
+        step = max(2, self._most_tokens // 64)
+        longest_start = self._most_tokens - 6 * step
+        start = max(_SHARED_TOKENS + 2, int(longest_start * 2 ** -rng.uniform(0, 4)))
+        lengths = (start + np.cumsum(rng.integers(1, step, 5))).tolist()
+        turns = [Turn(length) for length in lengths]
+        turns.append(Turn(lengths[3], branch_at=lengths[1] + 1))
+        return turns
+
     def converse(self, rng: np.random.Generator, stop: threading.Event) -> None:
-        seed, step = int(rng.integers(1 << 62)), max(2, self._most_tokens // 64)
-        length = max(_SHARED_TOKENS + 2, int((self._most_tokens - 6 * step) * 2 ** -rng.uniform(0, 4)))
+        seed = int(rng.integers(1 << 62))
+        turns = self._plan_turns(rng)
         report("began", seed=seed)
-        lengths = (length + np.cumsum(rng.integers(1, step, 5))).tolist()
-        turns = [*((each, 0) for each in lengths), (lengths[3], lengths[1] + 1)]
-        promised = rng.choice(len(turns), 2, replace=False)
+        promised = rng.choice(len(turns), 2, replace=False)  # These turns are waited for, and must survive a kill.
         for index, (length, branch_at) in enumerate(turns):
             if stop.is_set():
                 break
@@ -104,26 +126,32 @@ class Client:
             self.drop(seed)
 
 
+def _serve(cache: TieredCache, plan: Plan, orders: dict[str, Any], thread: int, stop: threading.Event) -> None:
+    """The first thread has the long conversations, and the orders that are carried out once."""
+    is_first = thread == 0
+    most_tokens = plan.tokens if is_first else max(plan.tokens // 8, 512)
+    chatter = Chatter(cache, plan, most_tokens, orders["roomy"])
+    rng = np.random.default_rng([orders["seed"], thread])
+    with chatter.arrays.streams():
+        if is_first:
+            for seed, parks in orders["inherited"]:
+                for length, branch_at in parks:
+                    chatter.check(seed, length, branch_at)
+                chatter.drop(seed)
+            if orders["longest"]:
+                chatter.park_longest(orders["seed"])
+        while not stop.is_set():
+            chatter.converse(rng, stop)
+
+
 def run(orders: dict[str, Any], stop: threading.Event) -> None:
-    plan, roomy = Plan(**orders["plan"]), orders["roomy"]
+    """`Worker` in supervisor.py explains the orders."""
+    plan = Plan(**orders["plan"])
+    config = plan.config(roomy=orders["roomy"])
     machine = Machine(host_vram=not plan.cuda)
-    with TieredCache(plan.config(roomy=roomy), Identity("stress"), plan.layout, _machine=machine) as cache:
-
-        def serve(thread: int) -> None:
-            client = Client(cache, plan, max(plan.tokens // 8, 512) if thread else plan.tokens, roomy)
-            rng = np.random.default_rng([orders["seed"], thread])
-            with client.arrays.streams():
-                for seed, parks in orders["inherited"] if not thread else ():
-                    for length, branch_at in parks:
-                        client.check(seed, length, branch_at)
-                    client.drop(seed)
-                if orders["longest"] and not thread:
-                    client.park_longest(orders["seed"])
-                while not stop.is_set():
-                    client.converse(rng, stop)
-
-        with ThreadPoolExecutor(2) as pool:
-            clients = [pool.submit(serve, thread) for thread in range(2)]
+    with TieredCache(config, Identity("stress"), plan.layout, _machine=machine) as cache:
+        with ThreadPoolExecutor(_THREADS) as pool:
+            clients = [pool.submit(_serve, cache, plan, orders, thread, stop) for thread in range(_THREADS)]
             if wait(clients, return_when=FIRST_EXCEPTION).not_done:
                 stop.set()
             for client in clients:
@@ -138,7 +166,8 @@ def run(orders: dict[str, Any], stop: threading.Event) -> None:
 
 def main() -> None:
     logging.basicConfig()
-    orders, stop = json.loads(sys.stdin.readline()), threading.Event()
+    orders = json.loads(sys.stdin.readline())
+    stop = threading.Event()
 
     def stop_at_end_of_input() -> None:
         os.read(sys.stdin.fileno(), 1)
