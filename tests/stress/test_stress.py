@@ -72,7 +72,10 @@ def test_each_profile_passes_on_the_standin(tmp_path, profile, stages):
 
 @pytest.mark.parametrize(("fault", "message"), [
     ("from strata_tiers.transfer.jobs import Piece; Piece.start_at = lambda self, origin: self.start", "wrong bytes"),
-    ("from strata_tiers.blocks.catalog_sync import CatalogSync as S; S.pull = S.load = lambda self: None", "acknowledged park"),
+    (
+        "from strata_tiers.blocks.catalog_sync import CatalogSync as S; S.pull = S._plant_all = lambda self: None",
+        "acknowledged park",
+    ),
 ])  # fmt: skip
 def test_it_fails_on_a_broken_cache(tmp_path, fault, message):
     (tmp_path / "sitecustomize.py").write_text(fault)
