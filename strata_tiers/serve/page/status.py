@@ -90,13 +90,14 @@ class Status(Collector):
         except EngineError as error:
             return _error(503, f"a key cannot be checked until the engine is ready: {error}")
         path = request.url.path.rstrip("/") if request.method in ("GET", "HEAD") else ""
+        if path not in ("/strata", "/strata/metrics"):
+            return _error(404, "there are GET /strata and GET /strata/metrics")
+        stats = await asyncio.to_thread(self._backend.stats)  # After a start, this waits for the catalog to load.
         if path == "/strata/metrics":
             return Response(generate_latest(self._registry), media_type=CONTENT_TYPE_LATEST)
-        if path != "/strata":
-            return _error(404, "there are GET /strata and GET /strata/metrics")
         stored = await asyncio.to_thread(self._conversations)
         page = self._page.render(
-            journal=self._journal, stats=self._backend.stats(), models=self._models, directory=self._directory,
+            journal=self._journal, stats=stats, models=self._models, directory=self._directory,
             requests=[record for record in reversed(self._journal.recent) if is_open or record.owner == owner_of(key)],
             conversations=stored[:_MOST_CONVERSATIONS], stored=len(stored), with_titles=is_open,
             remote=self._remote, answers=self._backend.is_remote_reachable,
