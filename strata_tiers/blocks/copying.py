@@ -15,8 +15,8 @@ from ..transfer.jobs import Copier
 from .catalog_sync import CatalogSync
 from .disk_jobs import Outcome
 from .entry import CACHED, Entry
-from .scrubbing import read_through
 from .shared import Lease, SharedState
+from .slab_io import read_through
 
 
 def _copy_blocks(entry: Entry, addresses: Sequence[int], target: Bytes) -> None:

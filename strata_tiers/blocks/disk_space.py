@@ -15,8 +15,8 @@ from ..tiers.record import Record
 from ..transfer.jobs import Copier
 from .catalog_sync import CatalogSync
 from .entry import Entry
-from .scrubbing import read_through, wipe_unused, write_out
 from .shared import SharedState
+from .slab_io import read_through, wipe_unused, write_out
 from .tree import PrefixTree
 
 Progress = Callable[[int], object]  # It is told the bytes of each step.

@@ -22,8 +22,8 @@ from .catalog_sync import CatalogSync
 from .demotion import Demotion, digest_on_device
 from .entry import CACHED, Entry
 from .moves import Move, Tally
-from .scrubbing import read_through
 from .shared import Lease, SharedState
+from .slab_io import read_through
 
 # Private entries that are filled and hashed. Their producer keeps them pinned until it is asked for the next window.
 Windows = Generator[list[Entry], None, None]

@@ -7,7 +7,7 @@ A restore is a `lookup` and a `load`:
 A park is a `lookup` and an `insert`, and the disk follows in the background:
     insert    insertion.py claims RAM, has it filled and hashed (demotion.py), and adds dirty entries to the tree
     flusher   flusher.py decides when to write. write_back.py makes room (disk_space.py), writes and syncs the blocks
-              (scrubbing.py), and commits their rows (catalog_sync.py, and tiers/store.py)
+              (slab_io.py), and commits their rows (catalog_sync.py, and tiers/store.py)
 
 The copier makes the reads and writes, in the native core or through tiers/disk.py.
 """

@@ -16,8 +16,8 @@ from ..transfer.jobs import Copier
 from .catalog_sync import CatalogSync
 from .disk_space import DiskSpace
 from .entry import DIRTY, Entry
-from .scrubbing import Payload, write_out
 from .shared import Lease, SharedState
+from .slab_io import Payload, write_out
 
 _STALL_POLL_S = 0.02
 # Two writers can each hold the room that the other needs. After this long, recency decides between them.

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import xxhash
 
 from ..blocks.entry import PARTIAL
-from ..tiers.catalog import Record
+from ..tiers.record import Record
 
 FORMAT_VERSION = 1
 TOP = f"strata-{FORMAT_VERSION}"  # Another version has another folder, so none can harm another's objects.

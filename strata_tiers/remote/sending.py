@@ -17,8 +17,8 @@ from ..blocks.entry import PARTIAL, Entry
 from ..blocks.keys import CHUNK
 from ..blocks.manager import BlockManager
 from ..config import Config
-from ..tiers.catalog import Record
 from ..tiers.ram import Bytes
+from ..tiers.record import Record
 from ..transfer.jobs import DIGEST_BYTES
 from .client.requests import Requests, Stopped
 from .objects import header_of

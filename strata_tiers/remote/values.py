@@ -16,7 +16,7 @@ import xxhash
 from ..blocks.entry import PARTIAL, Entry
 from ..blocks.keys import OPAQUE, derive
 from ..blocks.moves import Tally
-from ..tiers.catalog import Record
+from ..tiers.record import Record
 from ..values.blobs import pieces_of
 from ..values.elsewhere import ValuesElsewhere
 from ..values.space import ValueSpace

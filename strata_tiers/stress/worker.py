@@ -25,7 +25,7 @@ _THREADS = 2
 _printing = threading.Lock()
 
 
-class Turn(NamedTuple):
+class SyntheticTurn(NamedTuple):
     """A prompt of one conversation. With the conversation's seed, these two numbers give its tokens."""
 
     length: int
@@ -96,14 +96,14 @@ class Chatter:
         report("parked")
         return parked
 
-    def _plan_turns(self, rng: np.random.Generator) -> list[Turn]:
+    def _plan_turns(self, rng: np.random.Generator) -> list[SyntheticTurn]:
         """Five turns that grow, and then a branch from just after the second."""
         step = max(2, self._most_tokens // 64)
         longest_start = self._most_tokens - 6 * step
         start = max(_SHARED_TOKENS + 2, int(longest_start * 2 ** -rng.uniform(0, 4)))
         lengths = (start + np.cumsum(rng.integers(1, step, 5))).tolist()
-        turns = [Turn(length) for length in lengths]
-        turns.append(Turn(lengths[3], branch_at=lengths[1] + 1))
+        turns = [SyntheticTurn(length) for length in lengths]
+        turns.append(SyntheticTurn(lengths[3], branch_at=lengths[1] + 1))
         return turns
 
     def converse(self, rng: np.random.Generator, stop: threading.Event) -> None:

@@ -23,7 +23,7 @@ import xxhash
 
 from ..errors import ConfigError
 from .disk import Disk
-from .record import Record as Record
+from .record import Record
 
 FORMAT_VERSION = 2
 

@@ -12,16 +12,17 @@ from ..blocks.catalog_sync import plant
 from ..blocks.entry import CACHED, Entry
 from ..blocks.manager import BlockManager
 from ..blocks.policy import Lru
-from ..blocks.scrubbing import Payload, read_through
+from ..blocks.slab_io import Payload, read_through
 from ..blocks.tree import PrefixTree
 from ..config import Config
 from ..errors import ConfigError, StorageError
 from ..tiers import history
-from ..tiers.catalog import Record, read_snapshot
+from ..tiers.catalog import read_snapshot
 from ..tiers.directory import CATALOG, bytes_used, check_usable, slab_files
 from ..tiers.disk import Disk
 from ..tiers.quota import Quota
 from ..tiers.ram import memory_at
+from ..tiers.record import Record
 from ..tiers.slabs import Slabs
 from ..transfer.machine import Machine, best_copier
 from .place import EntryContent, OnBytes, Removal, Removed, StoredTree, no_progress

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from ..blocks.entry import Entry
 from ..blocks.tree import PrefixTree
-from ..tiers.catalog import Record
+from ..tiers.record import Record
 
 OnBytes = Callable[[int], object]  # Is told of each batch of bytes that is done, for a progress bar.
 

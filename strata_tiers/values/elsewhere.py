@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ..blocks.entry import Entry
 from ..blocks.moves import Tally
-from ..tiers.catalog import Record
+from ..tiers.record import Record
 
 
 class ValuesElsewhere:

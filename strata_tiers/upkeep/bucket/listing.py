@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from ...remote.client.bucket import Stored
 from ...remote.client.requests import Requests
 from ...remote.objects import HEADER_BYTES, ID_BYTES, NAME, TOP, Object
-from ...tiers.catalog import Record
+from ...tiers.record import Record
 
 _HEADER_GROWTH = 16
 

@@ -18,7 +18,7 @@ from ...blocks.keys import CHUNK, ROOT
 from ...conversations.prompt import IMAGE_BYTES, TOKEN_BYTES
 from ...remote.index.pages import Branch, Page
 from ...remote.objects import DATA, id_of, name_of
-from ...tiers.catalog import Record
+from ...tiers.record import Record
 from .listing import Listing, root_id_in
 
 

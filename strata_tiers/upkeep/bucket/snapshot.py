@@ -16,7 +16,7 @@ from ...remote.client.requests import Requests
 from ...remote.index.access import read_pages
 from ...remote.index.pages import Branch, ListedSide, ListedState, Page
 from ...remote.objects import DATA, INDEX, VALUES, data_beside, id_of, name_of
-from ...tiers.catalog import Record
+from ...tiers.record import Record
 from ..place import EntryContent, OnBytes, no_progress
 from .listing import Listing, folder_in, root_id_in
 from .sense import BranchInPage, false_branches, images_between, is_sound_chunk, is_sound_root

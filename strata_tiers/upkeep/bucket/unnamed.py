@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from ...blocks.entry import CACHED, PARTIAL, Entry
 from ...blocks.keys import CHUNK, OPAQUE, derive
 from ...remote.objects import id_of
-from ...tiers.catalog import Record
+from ...tiers.record import Record
 from ...values.blobs import pieces_of
 from ..erasing import Erased
 from ..paths import Paths
