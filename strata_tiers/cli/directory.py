@@ -165,7 +165,8 @@ def rm(
             report["remote_bytes"] = _erase_copies(place.path, url, copies, dry_run).bytes
             shared += [asdict(each) | {"remote": url} for each in copies.shared]
         elif url:
-            print(f"This is a copy of a directory, so {url} is left alone. To remove from it too, give --remote.")
+            remedy = "give --remote" if dry_run else "run `ls` and `rm` on its URL"
+            print(f"This is a copy of a directory, so {url} is left alone. To remove from it too, {remedy}.")
             report["remote_left_alone"] = url
     return report | {"shared": shared, "dry_run": dry_run, "exit_code": int(bool(removed.in_use))}
 

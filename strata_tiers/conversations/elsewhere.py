@@ -71,8 +71,9 @@ class Elsewhere:
         return Inquiry()
 
     def publish(self, tokens: int, ends: Sequence[Entry]) -> Receipt:
-        """Offer a park to other machines, in the background. The first of its `ends` is its last chunk.
+        """Offer a park to other machines, in the background.
 
+        Its `ends` are its last chunk, its sides, and the last piece of the state from which it resumes.
         Call it in the transaction that ends the park, so that one commit saves the park and the intention to send it.
         """
         return Receipt()

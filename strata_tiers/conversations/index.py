@@ -114,8 +114,9 @@ def states_on(chunk: Entry, up_to: int) -> Iterator[Entry]:
 def carriers(path: Sequence[Entry]) -> list[Entry]:
     """The chunks on which a path's states and sides may hang.
 
-    Nearly every chunk has the next one as its only child, and so is left out. Included is any tail that a chunk of
-    the path is about to replace, since the tail keeps its states until then.
+    Those are its last chunk, and each earlier one that has a child besides the next chunk. That is few of them.
+    A longer chunk replaces a tail only once it is on disk. Until then it is the tail's `successor`, and the tail still
+    has its states, so such tails are included too.
     """
     if not path:
         return []
@@ -164,7 +165,14 @@ def _side_chain(last: Entry, get: Get) -> list[Entry]:
 
 
 def _reason(level: list[Entry], agreements: list[Agreement], matched: int, prompt: Prompt) -> Reason:
-    """Why no more than `matched` tokens agree. `level` is the last one, and `agreements` are those below it."""
+    """Why no more than `matched` tokens agree. `level` is the last one, and `agreements` are those below it.
+
+    complete    all of the prompt agrees, or all but the last token, which the engine must read anyway
+    miss        no token agrees
+    end         a stored conversation ends there, and none goes on
+    media       one goes on, and there either side has an image that the other lacks
+    diverged    one goes on with another token
+    """
     if matched and matched >= prompt.length - 1:
         return "complete"
     begins_image = bool(prompt.media_hashes(matched, matched + 1))

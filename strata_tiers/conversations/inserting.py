@@ -155,11 +155,13 @@ class Inserter:
             nonlocal previous_key
             entry.kind = SIDE
             entry.position = min(next(starts) + rows.tokens, self.tokens)
-            entry.media_hashes = previous_key + rows.signatures  # See `signatures_of`.
+            # A side has no images. Its record uses that field to name the side before it, and its own parts.
+            entry.media_hashes = previous_key + rows.signatures
+            # The key is that of a chunk which ends exactly here. At the park's end, the host may be a longer cover.
             if entry.position == self.tokens:
                 host_key = self._end_key
             else:
-                host_key = self.path[entry.position // chunk_tokens - 1].key
+                host_key = self.path[(entry.position - 1) // chunk_tokens].key
             entry.key = side_key(host_key, entry.position, entry.media_hashes, entry.digest)
             previous_key = entry.key
 

@@ -166,7 +166,11 @@ class Parking:
         return sides
 
     def _finish(self, inserter: Inserter, stamp: int) -> _Finished:
-        """Mark the conversation as the latest, give it its title, and publish it."""
+        """Mark the conversation as the latest, give it its title, and publish it.
+
+        Rows were stored for `row_tokens`. The result's `tokens` may be fewer: a restore cannot end inside an image,
+        and a hybrid model's can end only at a state.
+        """
         prompt = self._prompt
         path = inserter.path
         with self._manager.transaction() as tree:
@@ -181,14 +185,14 @@ class Parking:
             earlier_states = states_along(path, row_tokens)
             whole_chunks = path[: row_tokens // self._geometry.chunk.tokens]
 
-            state = inserter.state
+            new_state = inserter.state  # Its last piece.
             if not self._geometry.per_state:
                 tokens = prompt.outside_images(row_tokens, self._geometry.step)
-            elif state:
+            elif new_state:
                 tokens = row_tokens
-                ends.append(state)
+                ends.append(new_state)
                 kept = KEPT if self._keep else 0
-                tree.set_flags(state, state.flags | kept)
+                tree.set_flags(new_state, new_state.flags | kept)
             else:  # No state was stored now, so a restore would resume from an earlier one.
                 match = self._context.find(prompt, prompt.length, False, tree.get)
                 tokens = match.tokens
@@ -201,6 +205,7 @@ class Parking:
                 self._give_title(tree, path[-1])
             receipt = self._context.elsewhere.publish(tokens, ends)
             if inserter.branch and inserter.branch.state in CACHED:
+                # A client that changes an early token in each request leaves copies that will never match again.
                 checkpoints.mark_dead_copy(tree, inserter.branch, prompt)
         return _Finished(tokens, ends, receipt)
 

@@ -70,7 +70,7 @@ def _is_a_fork(link: Entry) -> bool:
 
 
 def title_of(end: Entry) -> bytes:
-    """The latest title on the part of an end's path that no other path shares. It is packed, with any session."""
+    """The latest title on the part of an end's path that no other path shares, as `pack_title` has packed it."""
     link = end
     while not link.description:
         parent = link.parent
@@ -104,8 +104,11 @@ def is_dead_branch(older: Entry, newer: Entry, known_shared: int, older_title: b
     more_shared = equal_tokens(older_ids, 0, newer_ids)
     shared = known_shared + more_shared
     own = len(older_ids) // TOKEN_BYTES - more_shared
-    if not own or (have_titles and own < shared):
+    if not own:  # The newer one begins with all of the older.
         return True
+    if have_titles and own < shared:  # The same first question, and mostly the same history: an edit or a retry.
+        return True
+    # Too few tokens could be repeated by chance. Far more than are shared make a chat of its own under a system prompt.
     if own < _LEAST_ENDING_TOKENS or own >= _MOST_OWN_PER_SHARED * shared:
         return False
     return _repeats_ending(older_ids[more_shared * TOKEN_BYTES :], newer_ids[more_shared * TOKEN_BYTES :])

@@ -118,8 +118,11 @@ def _remove_titles(stored: StoredTree, kept: set[bytes], removed: set[bytes]) ->
 @dataclass(frozen=True)
 class _Cutter:
     stored: StoredTree
-    staying_links: Collection[Entry] = ()  # The paths of the conversations that are not being removed.
-    spared: Collection[Entry] = ()  # Links that stay even if nothing goes on from them.
+    # The paths of the conversations that are not being removed. A shared state may be handed over to these links.
+    staying_links: Collection[Entry] = ()
+    # A cut stops by itself at a link from which another conversation goes on. It also stops at these, though nothing
+    # goes on from them: the end of another thread, or in a bucket a prefix of a chat that stays in the directory.
+    spared: Collection[Entry] = ()
 
     def remove_branch(self, end: Entry) -> None:
         """Remove a conversation back to where it shares its entries with another."""

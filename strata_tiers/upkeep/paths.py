@@ -60,22 +60,27 @@ class Paths:
         return [link for link in links if link in self._ends]
 
     def _overlap_of(self, link: Entry) -> PathOverlap:
-        """Its parent's overlap is known."""
-        same = self._by_id.get(id_of(link.key))
+        """The overlap of the path to `link`, from that of its parent, which is known already.
+
+        Say our paths are `abcd efgh` and `abcd efxy`, and the link is `efgz` after `abcd`. The parent's overlap has
+        all 4 tokens, so the link is compared with both children of our `abcd`. They reach 7 and 6, so the result is 7
+        tokens, in `efgh`. If the parent's overlap had stopped short, nothing later could add to it.
+        """
+        same_key = self._by_id.get(id_of(link.key))
         if not link.parent:
-            return PathOverlap(0, (same,) if same else ())
+            return PathOverlap(0, (same_key,) if same_key else ())
         start = link.parent.position
-        before = self._overlaps[link.parent]
+        of_parent = self._overlaps[link.parent]
         reaches: dict[Entry, int] = {}
-        if link.token_ids and before.tokens == start:
-            for parent in before.links:
+        if link.token_ids and of_parent.tokens == start:
+            for parent in of_parent.links:
                 if parent.position == start:
                     reaches |= {other: _agreement(start, link, other) for other in self._children.get(parent, ())}
-        if same:
-            reaches[same] = link.position
+        if same_key:
+            reaches[same_key] = link.position
         most = max(reaches.values(), default=start)
-        if most == start and not same:
-            return before
+        if most == start and not same_key:
+            return of_parent
         return PathOverlap(most, tuple(other for other, reach in reaches.items() if reach == most))
 
 

@@ -40,7 +40,9 @@ class Pruning:
         with tree.shielding(spared_leaves):
             while True:
                 tree.evict_until(lambda: self._is_within_bounds(stored), _NO_CLOCK)
-                # A useless leaf comes first whatever its age, and may hide older ones behind it.
+                # The policy offers worthless leaves first, whatever their age: a hybrid model's rows with no state
+                # after them, for one. A young one would end the eviction above while old entries wait behind it.
+                # Nothing can use it, so it goes even though the tree is within its bounds.
                 victim = tree.policy.victim(_NO_CLOCK)
                 if not victim or not victim.rank or victim.rank[0] != WORTHLESS:
                     break

@@ -240,6 +240,12 @@ def test_a_park_with_no_state_is_acknowledged_with_the_state_that_it_resumes_fro
     assert share(engine, ids + tokens(50, 2), state=False).tokens == 100 == machine(HYBRID).reach(ids)
 
 
+def test_a_park_that_is_too_large_is_acknowledged_up_to_its_earlier_state(machine):
+    engine, ids = machine(HYBRID, disk=60 * 4096), tokens(2000)
+    engine.park(ids[:100])
+    assert share(engine, ids).tokens == 100 == machine(HYBRID).reach(ids)
+
+
 def test_the_upload_follows_the_disk_and_wait_does_not_wait_for_it(bucket, machine):
     engine = machine(machine=Machine(disk=(disk := GatedDisk())))
     engine.come_to_rest()

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from functools import partial
 
 from ...blocks.entry import Entry
+from ...blocks.keys import CHUNK
 from ...conversations.context import Context
 from ...conversations.elsewhere import Elsewhere, Forgetting, Inquiry, Receipt
+from ...conversations.index import state_chain
 from ...conversations.prompt import Prompt
 from ..context import RemoteContext
 from ..uploader import Uploader
@@ -47,7 +49,11 @@ class ConversationsInBucket(Elsewhere):
         uploader = self._remote.uploader
         if not tokens:
             return _UploadReceipt(uploader, None)
-        last_chunk, *attached = ends
+        chunks = [entry for entry in ends if entry.kind == CHUNK]
+        attached = [entry for entry in ends if entry.kind != CHUNK]
+        # A park for which there was no room has no chunk of its own, only the earlier state that it resumes from.
+        last_chunk = chunks[0] if chunks else state_chain(attached[-1])[0].parent
+        assert last_chunk
         upload = Upload(last_chunk, self._send, attached, tokens, after=self._drops.that_would_delete(last_chunk))
         return _UploadReceipt(uploader, uploader.add(upload))
 
