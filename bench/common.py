@@ -30,8 +30,8 @@ from strata_tiers.tiers.ram import RamArena, memory_at
 BLOCK = 2 << 20
 LAYOUT = reference_layout()
 ROWS_ONLY = Layout(dict(LAYOUT.per_token))
-TOKEN_BYTES = 15_264
-STATE_BYTES = 118_063_152
+TOKEN_BYTES = 15_264  # The rows of one token in LAYOUT.
+STATE_BYTES = 118_063_152  # One state in LAYOUT.
 TOKENS = 97_100  # With one state, 1.6 GB.
 _DISK_THREADS = 8
 _RANDOM_PIECE_BYTES = 16 << 20
@@ -53,6 +53,7 @@ class Bench:
         self.figures: list[dict[str, Any]] = []
 
     def run(self, *sections: Callable[[Bench, Path], None]) -> None:
+        """Run each section that `--only` selects, with a scratch folder of its own."""
         self.options.directory.mkdir(parents=True, exist_ok=True)
         hardware = f"{platform.machine()}, {psutil.cpu_count()} CPUs, GPUs: {', '.join(cuda_devices()) or 'none'}"
         for section in sections:
@@ -65,8 +66,11 @@ class Bench:
         """After a warm-up, each round runs every trial once, so that a drifting machine affects all alike."""
         for trial in trials.values():
             trial()
-        rounds = [{name: trials[name]() for name in order} for order in self.orders(list(trials))]
-        return {name: np.array([seconds[name] for seconds in rounds]) for name in trials}
+        seconds: dict[str, list[float]] = {name: [] for name in trials}
+        for order in self.orders(list(trials)):
+            for name in order:
+                seconds[name].append(trials[name]())
+        return {name: np.array(rounds) for name, rounds in seconds.items()}
 
     def orders(self, contenders: list[T]) -> list[list[T]]:
         """A shuffled order for each round, so that no contender always runs right after the same other one."""
@@ -97,7 +101,7 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def randomise(array: np.ndarray, seed: int = 0) -> np.ndarray:
-    """Fill it in place, a piece at a time, so that gigabytes need no second copy."""
+    """Fill the array in place, a piece at a time, so that gigabytes need no second copy."""
     flat = array.reshape(-1).view(np.uint8)
     generator = np.random.SFC64(seed)
     for at in range(0, len(flat), _RANDOM_PIECE_BYTES):
@@ -108,11 +112,10 @@ def randomise(array: np.ndarray, seed: int = 0) -> np.ndarray:
 
 
 def random_rows(tokens: int, layout: Layout = LAYOUT) -> dict[str, np.ndarray]:
-    parts = layout.per_token.items()
-    return {
-        name: randomise(np.empty((tokens // part.every, *part.shape), part.dtype), i)
-        for i, (name, part) in enumerate(parts)
-    }
+    rows = {}
+    for seed, (name, part) in enumerate(layout.per_token.items()):
+        rows[name] = randomise(np.empty((tokens // part.every, *part.shape), part.dtype), seed)
+    return rows
 
 
 def random_state(seed: int = 0) -> dict[str, np.ndarray]:
@@ -124,7 +127,7 @@ def random_tokens(count: int, seed: int = 0) -> np.ndarray:
 
 
 def open_cache(directory: Path | None, layout: Layout = LAYOUT, **settings: Any) -> TieredCache:
-    """Its RAM is touched first, as pinning does on a GPU machine, and as the baselines' buffers are."""
+    """The RAM tier is touched first, as pinning does on a GPU machine, and as the baselines' buffers are."""
     settings.setdefault("warm", False)
     cache = TieredCache(Config(directory, **settings), Identity("bench"), layout)
     cache._manager.gate.wait_for_catalog()  # So that no trial has the load in its time.

@@ -13,10 +13,12 @@ TOKENS = 3000
 
 
 def main() -> None:
-    dtype, device = fastest_dtype(), torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU"
+    dtype = fastest_dtype()
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU"
     Path(".scratch").mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=".scratch") as scratch:
-        (text := Path(scratch, "log.txt")).write_text(document(TOKENS))
+        text = Path(scratch, "log.txt")
+        text.write_text(document(TOKENS))
         cold, restored = cold_and_restored(Path(scratch, "kv"), text, dtype)
     print(f"\n{MODEL} on {device}, in {dtype}:")
     print(f"  The first process read {cold['prompt_tokens']} tokens. First token in {cold['ttft_s']:.2f} s.")

@@ -21,11 +21,10 @@ _TOKENS_PER_LINE = 21.4
 
 
 def document(tokens: int) -> str:
+    """A harbour's log of about this many tokens, which is the same on every run."""
     rng = random.Random(0)
-    ships, ports = (
-        ["Heron", "Osprey", "Petrel", "Plover", "Curlew", "Gannet"],
-        ["Bergen", "Lisbon", "Dublin", "Naples", "Boston", "Sydney"],
-    )
+    ships = ["Heron", "Osprey", "Petrel", "Plover", "Curlew", "Gannet"]
+    ports = ["Bergen", "Lisbon", "Dublin", "Naples", "Boston", "Sydney"]
     goods = ["timber", "salt", "wool", "copper", "coffee", "paper"]
     lines = [
         f"On day {day}, the {rng.choice(ships)} brought {rng.randrange(10, 99)} tons "
@@ -44,10 +43,13 @@ def fastest_dtype() -> str:
         matrix = torch.ones(512, 512, dtype=getattr(torch, dtype))
         return min(timed(lambda: matrix @ matrix.T) for _ in range(10))
 
-    return "bfloat16" if torch.cuda.is_available() else min(DTYPES, key=product_seconds)
+    if torch.cuda.is_available():
+        return "bfloat16"
+    return min(DTYPES, key=product_seconds)
 
 
 def chat(directory: Path, text: Path, dtype: str) -> dict:
+    """Ask about the text in a new process, and return the report of `strata-tiers chat`."""
     command = [sys.executable, "-m", "strata_tiers", "chat", "--json", "--model", MODEL, "--cache-dir", directory]
     command += ["--file", text, "--prompt", "What is this text about?", "--max-new-tokens", "16", "--dtype", dtype]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
@@ -58,18 +60,21 @@ def cold_and_restored(directory: Path, text: Path, dtype: str) -> tuple[dict, di
     if sys.platform == "linux":
         drop_page_cache(directory)
     restored = chat(directory, text, dtype)
-    assert (cold["reused_tokens"], restored["reused_tokens"]) == (0, restored["prompt_tokens"] - 1)
+    assert cold["reused_tokens"] == 0
+    assert restored["reused_tokens"] == restored["prompt_tokens"] - 1
     return cold, restored
 
 
 def restart(bench: Bench, scratch: Path) -> None:
-    (text := scratch / "log.txt").write_text(document(bench.options.tokens))
-    seconds, dtype = [], bench.options.dtype or fastest_dtype()
+    text = scratch / "log.txt"
+    text.write_text(document(bench.options.tokens))
+    seconds = []
+    dtype = bench.options.dtype or fastest_dtype()
     for repeat in range(bench.options.repeats):
         cold, restored = cold_and_restored(scratch / str(repeat), text, dtype)
         seconds.append((cold["ttft_s"], restored["ttft_s"]))
     cold_s, restored_s = np.array(seconds).T
-    path = "portable" if isinstance(load_core(), str) else "native"
+    path = "portable" if isinstance(load_core(), str) else "native"  # A string says why there is no native core.
     print(
         f"\nFirst process, reading {cold['prompt_tokens']} tokens in {dtype}: first token in {np.median(cold_s):.2f} s"
     )

@@ -19,13 +19,23 @@ from .on_card import CardBench
 
 SIZE = 768 * BLOCK  # 1.6 GB.
 HEADS = 2
-LAYERS, CONTEXT, RESIDENT, SELECTED = 12, 131_072, 8192, 2048
+LAYERS = 12
+CONTEXT = 131_072
+RESIDENT = 8192  # The latest tokens, whose rows stay on the card.
+SELECTED = 2048  # The rows that one sparse read picks.
+DECODER_ROW = ((HEADS, 256), "int8")
 
 
 def finished(action: Callable[[], object]) -> Trial:
+    """A trial that times `action` until the card has done all that it queued."""
+
+    def act_and_wait() -> None:
+        action()
+        runtime.deviceSynchronize()
+
     def trial() -> float:
         runtime.deviceSynchronize()
-        return timed(lambda: (action(), runtime.deviceSynchronize()))
+        return timed(act_and_wait)
 
     return trial
 
@@ -42,7 +52,9 @@ class Bus:
     """The limit: one copy between pinned RAM and the card."""
 
     def __init__(self, size: int) -> None:
-        host, card = self._memory = cupy.cuda.PinnedMemory(size), cupy.cuda.Memory(size)
+        host = cupy.cuda.PinnedMemory(size)
+        card = cupy.cuda.Memory(size)
+        self._memory = (host, card)
         self.up = finished(lambda: runtime.memcpyAsync(card.ptr, host.ptr, size, runtime.memcpyHostToDevice, 0))
         self.down = finished(lambda: runtime.memcpyAsync(host.ptr, card.ptr, size, runtime.memcpyDeviceToHost, 0))
 
@@ -51,7 +63,8 @@ class Conversation:
     def __init__(self, parts: int, size: int) -> None:
         self.layout = Layout({f"part{index:02}": ((HEADS, 512), "int8") for index in range(parts)})
         self.tokens = size // (parts * HEADS * 512)
-        self.size, self.prompt = self.tokens * parts * HEADS * 512, random_tokens(self.tokens + 1)
+        self.size = self.tokens * parts * HEADS * 512
+        self.prompt = random_tokens(self.tokens + 1)
         self.kv = by_head(self.layout, self.tokens)
 
     def open(self, vram: int | str, pinned_ram: int | None = None) -> TieredCache:
@@ -73,8 +86,9 @@ class Conversation:
 
 
 def _bulk(bench: CardBench, parts: int, vram_blocks: int, *, pinned: bool = True) -> None:
+    """Report a park and a restore of a whole conversation, each beside one copy over the bus."""
     conversation = Conversation(parts, SIZE // bench.shrink)
-    bus, way = Bus(conversation.size), f"{parts} parts, {'staged' if vram_blocks else 'vram=0'}"
+    bus = Bus(conversation.size)
     with conversation.open(vram_blocks * BLOCK, None if pinned else 0) as cache:
 
         def from_ram() -> float:
@@ -84,8 +98,15 @@ def _bulk(bench: CardBench, parts: int, vram_blocks: int, *, pinned: bool = True
 
         trials = {"down": bus.down, "park": lambda: conversation.park(cache), "up": bus.up, "restore": from_ram}
         seconds = bench.side_by_side(trials)
-    size, way = conversation.size, way if pinned else "not pinned"
-    restore_target, park_target = (">= 0.90", ">= 0.85") if pinned else ("", "")
+    size = conversation.size
+    if pinned:
+        route = "staged" if vram_blocks else "vram=0"
+        way = f"{parts} parts, {route}"
+        restore_target = ">= 0.90"
+        park_target = ">= 0.85"
+    else:
+        way = "not pinned"
+        restore_target = park_target = ""
     bench.speed(f"restore from RAM, {way} / one pinned copy", size, seconds["restore"], seconds["up"], restore_target)
     bench.speed(f"park with digests, {way} / one pinned copy", size, seconds["park"], seconds["down"], park_target)
 
@@ -109,18 +130,21 @@ class Decoder:
 
     def __init__(self, shrink: int) -> None:
         cupy.get_default_memory_pool().free_all_blocks()
-        self.context, self.resident, selected = (count // shrink for count in (CONTEXT, RESIDENT, SELECTED))
-        self.layout = Layout({f"{kind}{layer}": ((HEADS, 256), "int8") for layer in range(LAYERS) for kind in "kv"})
+        self.context = CONTEXT // shrink
+        self.resident = RESIDENT // shrink
+        selected = SELECTED // shrink
+        self.layout = Layout({f"{kind}{layer}": DECODER_ROW for layer in range(LAYERS) for kind in "kv"})
         self.token_bytes = LAYERS * 2 * HEADS * 256
-        self._pair = by_head(Layout(dict.fromkeys("kv", ((HEADS, 256), "int8"))), self.context)
-        self.whole, self.one = self._each_layer(self._pair, self.context), self._each_layer(self._pair, 1)
-        self.selected = self._each_layer(
-            by_head(Layout(dict.fromkeys("kv", ((HEADS, 256), "int8"))), selected), selected
-        )
+        one_layer = Layout({"k": DECODER_ROW, "v": DECODER_ROW})
+        self._pair = by_head(one_layer, self.context)
+        self.whole = self._each_layer(self._pair, self.context)
+        self.one = self._each_layer(self._pair, 1)
+        self.selected = self._each_layer(by_head(one_layer, selected), selected)
         self.numbers = cupy.asarray(np.random.default_rng(0).choice(self.context, selected, replace=False))
 
     @staticmethod
     def _each_layer(pair: dict[str, Any], rows: int) -> list[dict[str, Any]]:
+        """The arrays of each layer. All are views of one K and one V, which saves VRAM."""
         return [{f"{kind}{layer}": pair[kind][:rows] for kind in "kv"} for layer in range(LAYERS)]
 
     @contextmanager
@@ -149,12 +173,14 @@ class Decoder:
 def decoding(bench: CardBench, scratch: Path) -> None:
     decoder = Decoder(bench.shrink)
     with decoder.sequence() as sequence:
-        seconds = bench.side_by_side({
-            "bus": decoder.bus(),
-            "dense": decoder.dense_reads(sequence),
-            "sparse": decoder.sparse_reads(sequence),
-            "checked": decoder.sparse_reads(sequence, check=True),
-        })  # fmt: skip
+        seconds = bench.side_by_side(
+            {
+                "bus": decoder.bus(),
+                "dense": decoder.dense_reads(sequence),
+                "sparse": decoder.sparse_reads(sequence),
+                "checked": decoder.sparse_reads(sequence, check=True),
+            }
+        )
         seconds |= bench.side_by_side({"append": decoder.appends(sequence)})
     bench.report("one token's sparse reads: 12 layers, 2,048 rows of 131k (ms)", 1e3 * seconds["sparse"], "<= 1.5")
     bench.report("the same, with the range check (ms)", 1e3 * seconds["checked"])
@@ -165,7 +191,8 @@ def decoding(bench: CardBench, scratch: Path) -> None:
 
 
 def decoding_in_a_graph(bench: CardBench, scratch: Path) -> None:
-    decoder, steps = Decoder(bench.shrink), bench.options.repeats + 1
+    decoder = Decoder(bench.shrink)
+    steps = bench.options.repeats + 1
     with decoder.sequence() as sequence, cupy.cuda.Stream() as stream, sequence.plan(decoder.context + steps) as plan:
         launches = []
         for new_rows, selected in zip(decoder.one, decoder.selected, strict=True):
@@ -173,7 +200,8 @@ def decoding_in_a_graph(bench: CardBench, scratch: Path) -> None:
         stream.begin_capture()
         for launch in launches:
             launch()
-        graph, positions = stream.end_capture(), itertools.count(decoder.context)
+        graph = stream.end_capture()
+        positions = itertools.count(decoder.context)
 
         def step() -> None:
             plan.advance(next(positions))

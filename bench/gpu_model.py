@@ -22,8 +22,12 @@ from strata_tiers.engines.transformers import CachedModel
 from .common import drop_page_cache, in_new_process, random_tokens, timed
 from .on_card import CardBench
 
-TOKENS, TOKEN_BYTES, STEPS = 32_768, 32 * 2 * 8 * 128 * 2, 8
-NEW_TOKENS, VOCABULARY, PAD = 500, 1000, 0
+TOKENS = 32_768
+TOKEN_BYTES = 32 * 2 * 8 * 128 * 2  # Layers, K and V, heads, the width of a head, and the bytes of a bfloat16.
+STEPS = 8
+NEW_TOKENS = 500
+VOCABULARY = 1000
+PAD = 0
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 IDENTITY = Identity("random weights")
 
@@ -36,10 +40,16 @@ def _finish() -> None:
 def _model_and_prompt(shrink: int) -> tuple[Any, torch.Tensor]:
     width = 1024 if shrink == 1 else 32
     config = transformers.AutoConfig.for_model(
-        "llama", vocab_size=VOCABULARY, max_position_embeddings=2 * TOKENS, hidden_size=width,
-        intermediate_size=2 * width, num_hidden_layers=32 if shrink == 1 else 2, num_attention_heads=8,
-        num_key_value_heads=8, head_dim=128,
-    )  # fmt: skip
+        "llama",
+        vocab_size=VOCABULARY,
+        max_position_embeddings=2 * TOKENS,
+        hidden_size=width,
+        intermediate_size=2 * width,
+        num_hidden_layers=32 if shrink == 1 else 2,
+        num_attention_heads=8,
+        num_key_value_heads=8,
+        head_dim=128,
+    )
     torch.manual_seed(0)
     with torch.device(DEVICE):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
@@ -47,7 +57,7 @@ def _model_and_prompt(shrink: int) -> tuple[Any, torch.Tensor]:
 
 
 def _random_ids(count: int, seed: int = 0) -> torch.Tensor:
-    """None is the pad token: `generate` would mask those out, and a masked attention takes another, slower kernel."""
+    """Without the pad token: `generate` would mask it out, and a masked attention takes another, slower kernel."""
     ids = PAD + 1 + random_tokens(count, seed) % (VOCABULARY - 1)
     return torch.tensor(ids, dtype=torch.long, device=DEVICE)[None]
 
@@ -121,12 +131,12 @@ def by_layer(bench: CardBench, scratch: Path) -> None:
         restore = cached.cache.restore
 
         def first_token(by_layer: bool) -> float:
-            def restore_so(*arguments: Any, **keywords: Any) -> Any:
+            def restore_this_way(*arguments: Any, **keywords: Any) -> Any:
                 return restore(*arguments, **keywords | {"by_layer": by_layer})
 
             _finish()
             started = time.perf_counter()
-            with mock.patch.object(cached.cache, "restore", restore_so), cached.restore(prompt) as turn:
+            with mock.patch.object(cached.cache, "restore", restore_this_way), cached.restore(prompt) as turn:
                 output = _generate(model, 1, **turn.inputs, output_logits=True, return_dict_in_generate=True)
                 _finish()
                 seconds = time.perf_counter() - started
@@ -159,16 +169,17 @@ def _fill(directory: Path, shrink: int) -> None:
 
 def restart(bench: CardBench, scratch: Path) -> None:
     in_new_process(_fill, scratch, bench.shrink)
-    seconds = bench.side_by_side({
-        "default": lambda: in_new_process(_first_restore, scratch, bench.shrink, {}),
-        "small": lambda: in_new_process(_first_restore, scratch, bench.shrink, {"ram": "512MiB"}),
-    })  # fmt: skip
+    seconds = bench.side_by_side(
+        {
+            "default": lambda: in_new_process(_first_restore, scratch, bench.shrink, {}),
+            "small": lambda: in_new_process(_first_restore, scratch, bench.shrink, {"ram": "512MiB"}),
+        }
+    )
     detail = f"{np.median(seconds['default']):.2f} against {np.median(seconds['small']):.2f} s"
     ratios = seconds["default"] / seconds["small"]
     bench.report("time of the first restore: the default config / ram=512MiB", ratios, "<= 1.15", detail)
 
 
 if __name__ == "__main__":
-    CardBench(__doc__).run(
-        restart, by_layer, streaming
-    )  # In this order, so that the card is empty for the new processes.
+    # `restart` goes first, so that the card is empty for its new processes.
+    CardBench(__doc__).run(restart, by_layer, streaming)

@@ -22,11 +22,13 @@ from .common import Bench, random_tokens
 from .first_token import MODEL, fastest_dtype
 
 STEPS = 16
+UNCOUNTED_TURNS = 2  # The first reads the prompt, and the second warms up the restore.
 GUARDS = [(CachedModel, "_admit"), (Watch, "__init__"), (Watch, "_before"), (Watch, "_after")]
 
 
 @contextmanager
 def timing_guards() -> Iterator[list[float]]:
+    """Gives a list whose only item is the seconds spent in the guards so far."""
     spent = [0.0]
 
     def timed(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -60,25 +62,28 @@ def _turn(cached: CachedModel, prompt: torch.Tensor) -> np.ndarray:
     return np.array([gaps[0], gaps[1:].mean(0)])
 
 
+def _report(bench: Bench, what: str, rounds: np.ndarray, target: str) -> None:
+    """`rounds` has a row for each turn: the seconds in all, and those in the guards."""
+    whole, guarding = rounds.T
+    detail = f"{1e3 * np.median(guarding):.2f} of {1e3 * np.median(whole):.0f} ms"
+    bench.report(f"guards / the rest of {what} (%)", 100 * guarding / (whole - guarding), target, detail)
+
+
 def guards(bench: Bench, scratch: Path) -> None:
     prompt = torch.tensor(random_tokens(bench.options.tokens) % 40_000 + 100).long()[None]
-    for label in ("", ", with LoRA"):
+    for with_lora in (False, True):
         model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=fastest_dtype())
-        if label:
-            model = peft.get_peft_model(
-                model, peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
-            ).eval()
+        if with_lora:
+            lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
+            model = peft.get_peft_model(model, lora).eval()
         with CachedModel(model, Config(ram="1GiB")) as cached:
-            rounds = np.array([_turn(cached, prompt) for _ in range(bench.options.repeats + 2)][2:])
-            assert cached.cache.stats().usage.tokens_restored == (bench.options.tokens - 1) * (
-                bench.options.repeats + 1
-            )
-        for index, (name, target) in enumerate(
-            [("a first token restored from RAM", "<= 5"), ("a decoding step", "<= 2")]
-        ):
-            whole, guarding = rounds[:, index].T
-            detail = f"{1e3 * np.median(guarding):.2f} of {1e3 * np.median(whole):.0f} ms"
-            bench.report(f"guards / the rest of {name}{label} (%)", 100 * guarding / (whole - guarding), target, detail)
+            turns = [_turn(cached, prompt) for _ in range(UNCOUNTED_TURNS + bench.options.repeats)]
+            restores = len(turns) - 1
+            assert cached.cache.stats().usage.tokens_restored == (bench.options.tokens - 1) * restores
+        rounds = np.array(turns[UNCOUNTED_TURNS:])
+        label = ", with LoRA" if with_lora else ""
+        _report(bench, f"a first token restored from RAM{label}", rounds[:, 0], "<= 5")
+        _report(bench, f"a decoding step{label}", rounds[:, 1], "<= 2")
 
 
 if __name__ == "__main__":

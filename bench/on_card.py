@@ -16,7 +16,7 @@ class CardBench(Bench):
         super().__init__(
             description, lambda parser: parser.add_argument("--dry-run", action="store_true", help=help_text)
         )
-        self.shrink = 256 if self.options.dry_run else 1
+        self.shrink = 256 if self.options.dry_run else 1  # Sizes are divided by this.
         if not self.options.dry_run and set(cuda_devices()) <= {STAND_IN}:
             sys.exit("This benchmark needs a CUDA card, and cupy finds none.")
 

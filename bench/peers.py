@@ -18,6 +18,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,7 +27,10 @@ from strata_tiers.tiers.ram import RamArena, memory_at
 
 from .common import BLOCK, Bench, drop_page_cache, make_cold, open_cache, random_tokens, randomise, written_bytes
 
-CHUNKS, TURN_CHUNKS, CHUNK_TOKENS = 764, 4, 128  # A turn is 8 MB, as 500 tokens of the reference layout are.
+CHUNKS = 764  # 1.6 GB.
+TURN_CHUNKS = 4  # A turn is 8 MB, as 500 tokens of the reference layout are.
+CHUNK_TOKENS = 128
+PAGE_BYTES = 4096  # A restore is checked by the first byte of each page.
 KEYS = [hashlib.sha256(b"%d" % index).digest() for index in range(CHUNKS + TURN_CHUNKS)]
 
 
@@ -39,12 +43,22 @@ def _sync_new_files(directory: Path, since: float) -> None:
 
 
 class Store:
-    """`save` has chunks up to `end`, of which those from `start` are new."""
+    """One contender, which keeps the rows of `memory`, a chunk to a row, in `directory`."""
 
-    needs, sync_after_save = "strata_tiers", True
+    needs = "strata_tiers"  # The package without which it is skipped.
+    sync_after_save = True  # Whether the benchmark syncs the new files, because the store does not.
 
     def __init__(self, directory: Path, memory: np.ndarray) -> None:
-        self.directory, self.memory = directory, memory
+        self.directory = directory
+        self.memory = memory
+
+    def save(self, start: int, end: int) -> None:
+        """Store the chunks up to `end`, of which those from `start` are new."""
+        raise NotImplementedError
+
+    def load(self) -> None:
+        """Fill `memory` with all chunks."""
+        raise NotImplementedError
 
     def make_cold(self) -> None:
         drop_page_cache(self.directory)
@@ -61,7 +75,8 @@ class Ours(Store):
 
     def __init__(self, directory: Path, memory: np.ndarray) -> None:
         super().__init__(directory, memory)
-        self._kv, self._base = {"kv": memory.reshape(-1, BLOCK // CHUNK_TOKENS)}, None
+        self._kv = {"kv": memory.reshape(-1, BLOCK // CHUNK_TOKENS)}
+        self._base = None
         self._tokens = random_tokens(len(self._kv["kv"]) + 1)
         self._cache: TieredCache = open_cache(
             directory, Layout({"kv": ((BLOCK // CHUNK_TOKENS,), "uint8")}), ram="2GiB"
@@ -110,7 +125,8 @@ class LmCache(Store):
 
         super().__init__(directory, memory)
         self._client = LMCacheFSClient(str(directory), 8, "", True, 0)
-        self._keys, self._views = [f"m@00000000@0@{key.hex()}" for key in KEYS], [memoryview(row) for row in memory]
+        self._keys = [f"m@00000000@0@{key.hex()}" for key in KEYS]
+        self._views = [memoryview(row) for row in memory]
 
     def _finish(self) -> None:
         while not self._client.drain_completions():
@@ -138,14 +154,13 @@ class VllmFileTier(Store):
 
         super().__init__(directory, memory)
         parallel = config.OffloadingParallelConfig(0, 1, 1, 1, 1, 1, 0, 1, None, True)
-        groups, cache = (
-            (config.OffloadingGroupConfig(CHUNK_TOKENS, ("layer",), 0),),
-            config.OffloadingCacheConfig(CHUNK_TOKENS, 1),
-        )
+        groups = (config.OffloadingGroupConfig(CHUNK_TOKENS, ("layer",), 0),)
+        cache = config.OffloadingCacheConfig(CHUNK_TOKENS, 1)
         whole = config.OffloadingConfig(
             groups, BLOCK, False, {}, "bench", config.OffloadingModelConfig("m", "int8"), cache, parallel
         )
-        self._keys, self._request = [base.make_offload_key(key, 0) for key in KEYS], base.ReqContext("request")
+        self._keys = [base.make_offload_key(key, 0) for key in KEYS]
+        self._request = base.ReqContext("request")
         for index, key in enumerate(self._keys):
             self._request.set_offload_key_position(key, (index + 1) * CHUNK_TOKENS)
         self._tier = self._open(SimpleNamespace(config=whole, blocks_per_chunk=1, kv_bytes_per_chunk=BLOCK))
@@ -158,10 +173,14 @@ class VllmFileTier(Store):
     def _run(self, submit: Callable, start: int, end: int) -> None:
         from vllm.v1.kv_offload.tiering.base import TransferJob
 
-        jobs, results = np.array_split(np.arange(start, end), min(16, end - start)), []
+        jobs = np.array_split(np.arange(start, end), min(16, end - start))
+        results = []
         for number, chunks in enumerate(jobs):
             submit(TransferJob(number, [self._keys[chunk] for chunk in chunks], chunks, start == 0, self._request))
-        while len(results := [*results, *self._tier.get_finished_jobs()]) < len(jobs):
+        while True:
+            results.extend(self._tier.get_finished_jobs())
+            if len(results) >= len(jobs):
+                break
             time.sleep(0.0005)
         assert all(result.success for result in results)
 
@@ -186,7 +205,7 @@ class VllmFileTierReported(VllmFileTier):
 
 
 class OurVllmTierReported(VllmFileTier):
-    """It syncs and commits straight after its report."""
+    """Our tier as vLLM sees it. The sync and the commit come straight after the report, and are not timed."""
 
     sync_after_save = False
 
@@ -202,25 +221,34 @@ class OurVllmTierReported(VllmFileTier):
 
 
 class OurVllmTier(OurVllmTierReported):
+    """Our tier, timed until the chunks are durable."""
+
     def save(self, start: int, end: int) -> None:
         super().save(start, end)
         self._tier.drain_jobs()
 
 
-# Each store, the one that it is measured against, and the target for a save and a cold restore.
-PAIRS = [
-    (Ours, Ours, ""),
-    (Safetensors, Ours, ""),
-    (LmCache, Ours, ""),
-    (VllmFileTier, Ours, ""),
-    (VllmFileTierReported, Ours, ""),
-    (OurVllmTier, VllmFileTier, ">= 0.9"),
-    (OurVllmTierReported, VllmFileTierReported, ">= 0.9"),
-    (OurVllmTier, VllmFileTierReported, ""),
+class Comparison(NamedTuple):
+    store: type[Store]
+    against: type[Store]
+    target: str = ""  # For a save and a cold restore.
+
+
+COMPARISONS = [
+    Comparison(Ours, Ours),
+    Comparison(Safetensors, Ours),
+    Comparison(LmCache, Ours),
+    Comparison(VllmFileTier, Ours),
+    Comparison(VllmFileTierReported, Ours),
+    Comparison(OurVllmTier, VllmFileTier, ">= 0.9"),
+    Comparison(OurVllmTierReported, VllmFileTierReported, ">= 0.9"),
+    Comparison(OurVllmTier, VllmFileTierReported),
 ]
 
 
 def _measure(action: Callable[[], object]) -> np.ndarray:
+    """What the action costs: seconds, CPU seconds and bytes written."""
+
     def now() -> np.ndarray:
         return np.array([time.perf_counter(), time.process_time(), written_bytes()])
 
@@ -247,9 +275,9 @@ def _one_round(kind: type[Store], directory: Path, memory: np.ndarray, checksum:
     store.settle()
     store.make_cold()
     for name in ("cold restore", "warm restore"):
-        memory[:, ::4096] = 0
+        memory[:, ::PAGE_BYTES] = 0
         costs[name] = _measure(store.load)
-        assert zlib.crc32(memory[:, ::4096].copy()) == checksum
+        assert zlib.crc32(memory[:, ::PAGE_BYTES].copy()) == checksum
     store.close()
     shutil.rmtree(directory)
     return costs
@@ -258,8 +286,9 @@ def _one_round(kind: type[Store], directory: Path, memory: np.ndarray, checksum:
 def peers(bench: Bench, scratch: Path) -> None:
     arena = RamArena(len(KEYS), BLOCK)
     memory = randomise(memory_at(arena.address, arena.size)).reshape(-1, BLOCK)
-    checksum, kinds = zlib.crc32(memory[:, ::4096].copy()), []
-    for kind in dict.fromkeys(pair[0] for pair in PAIRS):
+    checksum = zlib.crc32(memory[:, ::PAGE_BYTES].copy())
+    kinds = []
+    for kind in dict.fromkeys(comparison.store for comparison in COMPARISONS):
         if importlib.util.find_spec(kind.needs):
             kinds.append(kind)
         else:
@@ -269,7 +298,7 @@ def peers(bench: Bench, scratch: Path) -> None:
         for kind in order:
             for step, cost in _one_round(kind, scratch / "store", memory, checksum).items():
                 costs[kind][step].append(cost)
-    for kind, against, target in PAIRS:
+    for kind, against, target in COMPARISONS:
         for step, own in costs[kind].items():
             seconds, cpu_s, written = np.median(own, 0)
             bench.report(

@@ -18,7 +18,10 @@ from strata_tiers.transfer.machine import Machine
 
 from .common import Bench, Trial, random_tokens, timed
 
-BLOCK, CHUNK_TOKENS, CALLS, TARGET = 4096, 16, 50, "<= 1.5"
+BLOCK = 4096
+CHUNK_TOKENS = 16
+CALLS = 50
+TARGET = "<= 1.5"
 LAYOUT = Layout({"k": ((256,), "uint8")})
 KV = {"k": np.zeros((80_000, 256), "uint8")}
 SYSTEM = random_tokens(200)
@@ -26,7 +29,8 @@ seeds = itertools.count(1)
 
 
 def open_cache(directory: Path | None, machine: Machine | None = None, **settings: Any) -> TieredCache:
-    config = Config(directory, **{"block": BLOCK, "ram": "512MiB", "disk": "4GiB", "warm": False} | settings)
+    defaults = {"block": BLOCK, "ram": "512MiB", "disk": "4GiB", "warm": False}
+    config = Config(directory, **(defaults | settings))
     return TieredCache(config, Identity("bench"), LAYOUT, _machine=machine)
 
 
@@ -34,18 +38,21 @@ def new_chats(count: int = CALLS) -> list[np.ndarray]:
     return [np.concatenate([SYSTEM, random_tokens(40, next(seeds))]) for _ in range(count)]
 
 
-def fill(cache: TieredCache, blocks: int, each: int) -> None:
-    for _ in range(blocks // each):
-        cache.park(random_tokens(each * CHUNK_TOKENS, next(seeds)), KV)
+def fill(cache: TieredCache, blocks: int, blocks_each: int) -> None:
+    """Park unrelated conversations of `blocks_each` blocks, until they add up to `blocks`."""
+    for _ in range(blocks // blocks_each):
+        cache.park(random_tokens(blocks_each * CHUNK_TOKENS, next(seeds)), KV)
 
 
 def each_of(call: Callable[..., object], prompts: Iterable[np.ndarray]) -> float:
+    """The mean seconds of a call, for CALLS prompts."""
     return timed(lambda: [call(prompt, KV) for prompt in prompts]) / CALLS
 
 
 def parks(cache: TieredCache) -> float:
-    """They are dropped again, so that the cache keeps its size."""
-    seconds = each_of(cache.park, chats := new_chats())
+    """Times the parks of new chats. The chats are dropped again, so that the cache keeps its size."""
+    chats = new_chats()
+    seconds = each_of(cache.park, chats)
     for chat in chats:
         cache.drop(chat[: len(SYSTEM) + 8])
     return seconds
@@ -86,15 +93,19 @@ def entries(bench: Bench, scratch: Path) -> None:
             cache = stack.enter_context(open_cache(scratch / str(count), Machine(threads=False)))
 
             def after_removal() -> float:
-                other.park(chat := new_chats(1)[0], KV).wait()
+                (chat,) = new_chats(1)
+                other.park(chat, KV).wait()
                 assert cache.match(chat).tokens == len(chat) - 1
                 other.drop(chat)
                 return timed(lambda: cache.match(chat))
 
-            return (
-                lambda: float(np.median([after_removal() for _ in range(9)])),
-                lambda: timed(lambda: [cache.stats() for _ in range(CALLS)]) / CALLS,
-            )
+            def lookup() -> float:
+                return float(np.median([after_removal() for _ in range(9)]))
+
+            def stats() -> float:
+                return timed(lambda: [cache.stats() for _ in range(CALLS)]) / CALLS
+
+            return lookup, stats
 
         names = ("lookup after another cache's removal", "stats()")
         for name, small, large in zip(names, trials(5000), trials(500_000), strict=True):

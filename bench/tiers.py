@@ -30,7 +30,7 @@ from .common import (
     random_state,
     random_tokens,
     timed,
-)  # fmt: skip
+)
 
 SIZE = TOKENS * TOKEN_BYTES + STATE_BYTES
 PROMPT = random_tokens(TOKENS + 1)
@@ -38,7 +38,8 @@ PROMPT = random_tokens(TOKENS + 1)
 
 class Conversation:
     def __init__(self) -> None:
-        self.kv, self.state = random_rows(TOKENS), random_state()
+        self.kv = random_rows(TOKENS)
+        self.state = random_state()
 
     def park(self, cache: TieredCache, salt: str = "") -> Parked:
         parked = cache.park(PROMPT[:-1], self.kv, self.state, salt=salt)
@@ -52,10 +53,16 @@ class Conversation:
         return time.perf_counter() - started
 
     def cold_restore(self, cache: TieredCache) -> Trial:
-        return lambda: make_cold(cache) or self.restore(cache, "disk")
+        def trial() -> float:
+            make_cold(cache)
+            return self.restore(cache, "disk")
+
+        return trial
 
 
 def promotion(cache: TieredCache) -> Trial:
+    """A trial that reads every entry from the disk into RAM, and copies none on to an engine."""
+
     def trial() -> float:
         make_cold(cache)
         moves = [Move(entry) for entry in cache._manager._shared.tree.entries.values() if entry.size]
@@ -74,7 +81,8 @@ def with_busy_thread(trial: Trial) -> Trial:
             while running:
                 pass
 
-        (thread := threading.Thread(target=spin)).start()
+        thread = threading.Thread(target=spin)
+        thread.start()
         try:
             return trial()
         finally:
@@ -85,20 +93,24 @@ def with_busy_thread(trial: Trial) -> Trial:
 
 
 def reading(bench: Bench, scratch: Path) -> None:
-    conversation, plain, directory = Conversation(), PlainFile(scratch / "plain", SIZE), scratch / "kv"
+    conversation = Conversation()
+    plain = PlainFile(scratch / "plain", SIZE)
+    directory = scratch / "kv"
     with open_cache(directory, ram="2GiB") as large:
         conversation.park(large).wait()
         with (
             open_cache(directory, ram="256MiB") as small,
             open_cache(directory, ram="256MiB", disk_io="mapped") as mapped,
         ):
-            seconds = bench.side_by_side({
-                "plain": plain.read,
-                "promotion": promotion(large),
-                "restore": conversation.cold_restore(small),
-                "mapped": conversation.cold_restore(mapped),
-                "busy": with_busy_thread(conversation.cold_restore(small)),
-            })  # fmt: skip
+            seconds = bench.side_by_side(
+                {
+                    "plain": plain.read,
+                    "promotion": promotion(large),
+                    "restore": conversation.cold_restore(small),
+                    "mapped": conversation.cold_restore(mapped),
+                    "busy": with_busy_thread(conversation.cold_restore(small)),
+                }
+            )
     bench.speed("NVMe to RAM, cold / direct read", SIZE, seconds["promotion"], seconds["plain"], ">= 0.95")
     bench.speed("cold restore through 256 MiB / direct read", SIZE, seconds["restore"], seconds["plain"], ">= 0.80")
     bench.speed("the same, mapped / direct read", SIZE, seconds["mapped"], seconds["plain"], ">= 0.55")
@@ -106,13 +118,17 @@ def reading(bench: Bench, scratch: Path) -> None:
 
 
 def writing(bench: Bench, scratch: Path) -> None:
-    conversation, plain = Conversation(), PlainFile(scratch / "plain", SIZE)
+    conversation = Conversation()
+    plain = PlainFile(scratch / "plain", SIZE)
 
     def park(from_ram: bool) -> float:
         shutil.rmtree(scratch / "kv", ignore_errors=True)
         with open_cache(scratch / "kv", ram="2GiB", save="shutdown" if from_ram else "park") as cache:
             os.sync()
-            return timed(conversation.park(cache).wait if from_ram else lambda: conversation.park(cache).wait())
+            if from_ram:  # Only the wait is timed.
+                parked = conversation.park(cache)
+                return timed(parked.wait)
+            return timed(lambda: conversation.park(cache).wait())
 
     seconds = bench.side_by_side({"plain": plain.write, "demotion": lambda: park(True), "park": lambda: park(False)})
     bench.speed("RAM to NVMe, durable / direct write and sync", SIZE, seconds["demotion"], seconds["plain"])
@@ -121,7 +137,8 @@ def writing(bench: Bench, scratch: Path) -> None:
 
 def memory_copies(bench: Bench, scratch: Path) -> None:
     conversation = Conversation()
-    source, target = np.ones(SIZE, np.uint8), np.ones(SIZE, np.uint8)
+    source = np.ones(SIZE, np.uint8)
+    target = np.ones(SIZE, np.uint8)
     with open_cache(None, ram="2GiB") as cache:
 
         def park() -> float:
@@ -139,8 +156,8 @@ def memory_copies(bench: Bench, scratch: Path) -> None:
     bench.speed("park to RAM, hashed / memcpy", SIZE, seconds["park"], seconds["memcpy"], ">= 0.9")
 
 
-def under_load(bench: Bench, scratch: Path) -> None:
-    conversation, plain, rng = Conversation(), PlainFile(scratch / "plain", SIZE), np.random.default_rng(0)
+def _after_churn(bench: Bench, scratch: Path, conversation: Conversation, plain: PlainFile) -> None:
+    rng = np.random.default_rng(0)
     with open_cache(scratch / "kv", ram="256MiB", disk="3GiB") as cache:
         # Short conversations, used in a random order, so that eviction frees scattered slots.
         short = [random_tokens(int(rng.integers(100, 900)), seed + 1) for seed in range(360)]
@@ -149,7 +166,8 @@ def under_load(bench: Bench, scratch: Path) -> None:
         for index in rng.permutation(len(short)):
             cache.park(short[index], conversation.kv).wait()
         conversation.park(cache).wait()
-        records = [entry.record for entry in cache._manager._flusher.requests.newest[0].lineage() if entry.size]
+        end = cache._manager._flusher.requests.newest[0]
+        records = [entry.record for entry in end.lineage() if entry.size]
         jumps = np.mean(np.abs(np.diff([record.slots[0] for record in records])) != 1)
         seconds = bench.side_by_side({"plain": plain.read, "restore": conversation.cold_restore(cache)})
     bench.speed(
@@ -159,13 +177,18 @@ def under_load(bench: Bench, scratch: Path) -> None:
         seconds["plain"],
     )
 
+
+def _while_writing(bench: Bench, scratch: Path, conversation: Conversation) -> None:
     with open_cache(scratch / "busy", ram="4GiB", disk="6GiB", save="shutdown") as cache:
         conversation.park(cache).wait()
         salts = iter(range(1000))
 
-        def while_writing() -> float:
+        def busy() -> float:
             make_cold(cache)
-            (writer := threading.Thread(target=conversation.park(cache, salt := str(next(salts))).wait)).start()
+            salt = str(next(salts))  # It makes the same rows new to the cache.
+            parked = conversation.park(cache, salt)
+            writer = threading.Thread(target=parked.wait)
+            writer.start()
             time.sleep(0.03)
             seconds = conversation.restore(cache, "disk")
             assert writer.is_alive(), "the writes ended first, so this measured nothing"
@@ -173,8 +196,15 @@ def under_load(bench: Bench, scratch: Path) -> None:
             cache.drop(PROMPT[:1], salt=salt)
             return seconds
 
-        seconds = bench.side_by_side({"idle": conversation.cold_restore(cache), "busy": while_writing})
+        seconds = bench.side_by_side({"idle": conversation.cold_restore(cache), "busy": busy})
     bench.speed("cold restore while write-behind is busy / idle", SIZE, seconds["busy"], seconds["idle"])
+
+
+def under_load(bench: Bench, scratch: Path) -> None:
+    conversation = Conversation()
+    plain = PlainFile(scratch / "plain", SIZE)
+    _after_churn(bench, scratch, conversation, plain)
+    _while_writing(bench, scratch, conversation)
 
 
 def _peak_memory(directory: Path, disk_io: str) -> tuple[int, int]:
@@ -183,7 +213,8 @@ def _peak_memory(directory: Path, disk_io: str) -> tuple[int, int]:
     def status(name: str) -> int:
         return 1024 * int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
-    conversation, before = Conversation(), status("VmRSS")
+    conversation = Conversation()
+    before = status("VmRSS")
     with open_cache(directory, ram="256MiB", disk_io=disk_io) as cache:
         conversation.park(cache).wait()
     cached = subprocess.check_output(["fincore", "-nb", "-oRES", *directory.glob("*.slab")])

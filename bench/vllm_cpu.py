@@ -14,7 +14,9 @@ class MemcpyWorker(OffloadingWorker):
     """Copies between the model's paged cache and vLLM's RAM tier, at once, for one block to a chunk."""
 
     def __init__(self, caches: Any, region: Any) -> None:
-        self._region, self._groups, self._finished = region, caches.group_data_refs, []
+        self._region = region
+        self._groups = caches.group_data_refs
+        self._finished = []
         self._paged = [each.tensor.view(torch.int8).view(-1, each.page_size_bytes) for each in caches.tensors]
         self._tier = [region.create_next_worker_view(each.page_size_bytes) for each in caches.tensors]
 
@@ -22,9 +24,14 @@ class MemcpyWorker(OffloadingWorker):
         groups = [group for group, count in zip(self._groups, paged.group_sizes, strict=True) for _ in range(count)]
         for group, block, chunk in zip(groups, paged.block_ids.tolist(), tier.block_ids.tolist(), strict=True):
             for reference in group:
-                index, size = reference.tensor_idx, reference.page_size_bytes
-                pages = self._tier[index][chunk, :size], self._paged[index][block, :size]
-                torch.Tensor.copy_(*(pages if storing else pages[::-1]))
+                index = reference.tensor_idx
+                size = reference.page_size_bytes
+                in_tier = self._tier[index][chunk, :size]
+                in_model = self._paged[index][block, :size]
+                if storing:
+                    in_tier.copy_(in_model)
+                else:
+                    in_model.copy_(in_tier)
         self._finished.append(TransferResult(job_id, True))
         return True
 
@@ -35,7 +42,8 @@ class MemcpyWorker(OffloadingWorker):
         return self._copy(job_id, target, source, storing=False)
 
     def get_finished(self) -> list[Any]:
-        finished, self._finished = self._finished, []
+        finished = self._finished
+        self._finished = []
         return finished
 
     def wait(self, job_ids: Any) -> None:
@@ -49,7 +57,10 @@ class MemcpyWorker(OffloadingWorker):
 class CpuSpec(TieringOffloadingSpec):
     def get_worker(self, caches: Any) -> MemcpyWorker:
         region = SharedOffloadRegion(
-            engine_id=self._engine_id, num_chunks=self.num_chunks, rank=0, kv_bytes_per_chunk=self.kv_bytes_per_chunk,
+            engine_id=self._engine_id,
+            num_chunks=self.num_chunks,
+            rank=0,
+            kv_bytes_per_chunk=self.kv_bytes_per_chunk,
             cpu_page_size=self.cpu_page_size_per_worker,
-        )  # fmt: skip
+        )
         return MemcpyWorker(caches, region)

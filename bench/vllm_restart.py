@@ -31,22 +31,26 @@ def on_cpu() -> bool:
 def environment() -> dict[str, str]:
     """One process, on loopback, reporting to nobody."""
     own = {
-        "VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo",
-        "VLLM_NO_USAGE_STATS": "1", "PYTHONPATH": str(ROOT),
-    }  # fmt: skip
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "VLLM_NO_USAGE_STATS": "1",
+        "PYTHONPATH": str(ROOT),
+    }
     if on_cpu():
         own |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-        if (openmp := Path(sys.prefix, "lib", "libiomp5.so")).exists():
+        openmp = Path(sys.prefix, "lib", "libiomp5.so")
+        if openmp.exists():
             own["LD_PRELOAD"] = str(openmp)
     return os.environ | own
 
 
 def transfer_config(directory: Path, engine_id: str, **settings: Any) -> dict[str, Any]:
-    spec = (
-        {"spec_name": "CpuSpec", "spec_module_path": "bench.vllm_cpu"}
-        if on_cpu()
-        else {"spec_name": "TieringOffloadingSpec"}
-    )
+    """vLLM's `kv_transfer_config`, with our tier behind its RAM tier. `settings` are those of our tier."""
+    if on_cpu():
+        spec = {"spec_name": "CpuSpec", "spec_module_path": "bench.vllm_cpu"}
+    else:
+        spec = {"spec_name": "TieringOffloadingSpec"}
     tier = {"type": "StrataTier", "module_path": "strata_tiers.engines.vllm", "directory": str(directory), **settings}
     extra = spec | {"cpu_bytes_to_use": 256 << 20, "secondary_tiers": [tier]}
     return {
@@ -86,6 +90,7 @@ def answer_then_die(
 
 
 def _serve(orders: Path) -> None:
+    """The child of `answer_then_die`. It writes its answers beside `orders`, and kills itself."""
     import torch
     from vllm import LLM, SamplingParams
 
@@ -139,7 +144,11 @@ def main() -> None:
         "cold_ttft_s": cold["ttft_s"],
         "restored_ttft_s": restored["ttft_s"],
     }
-    print(json.dumps(report) if options.json else "\n".join(f"{name}: {value}" for name, value in report.items()))
+    if options.json:
+        print(json.dumps(report))
+    else:
+        for name, value in report.items():
+            print(f"{name}: {value}")
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ def simulate(
     requests: list[TraceRequest], block_bytes: int, save: str, ram_bytes: int, busy_s: float
 ) -> tuple[int, int]:
     """The bytes of rows and of states that one conversation writes."""
-    unsaved: dict[tuple[str, int], int] = {}
+    unsaved: dict[tuple[str, int], int] = {}  # Sizes, by kind ("rows" or "state") and block. The oldest is first.
     rows: set[int] = set()
     states: set[int] = set()
     written = {"rows": 0, "state": 0}
@@ -32,8 +32,9 @@ def simulate(
     def write_until(most_bytes: int) -> None:
         waiting = sum(unsaved.values())
         while waiting > most_bytes:
-            size = unsaved.pop(key := next(iter(unsaved)))
-            written[key[0]] += size
+            kind, block = next(iter(unsaved))
+            size = unsaved.pop((kind, block))
+            written[kind] += size
             waiting -= size
 
     for (at_s, blocks), following in zip(requests, [*requests[1:], None], strict=True):
@@ -44,11 +45,15 @@ def simulate(
             unsaved["state", blocks[-1]] = STATE_BYTES
         positions = [index + 1 for index, block in enumerate(blocks) if block in states]
         while len(positions) > Config().checkpoints:
-            positions.remove(position := least_missed(positions, positions[:-2]))
+            position = least_missed(positions, positions[:-2])
+            positions.remove(position)
             states.remove(blocks[position - 1])
             unsaved.pop(("state", blocks[position - 1]), None)
-        idle = following is None or following.at_s - at_s > busy_s + IDLE_S
-        write_until(0 if following is None or save == "park" or (save == "idle" and idle) else ram_bytes)
+        if following is None or save == "park":
+            saves_all = True
+        else:
+            saves_all = save == "idle" and following.at_s - at_s > busy_s + IDLE_S
+        write_until(0 if saves_all else ram_bytes)
     return written["rows"], written["state"]
 
 
@@ -59,12 +64,17 @@ def main() -> None:
     options = parser.parse_args()
     block_tokens, requests = read_trace(options.trace)
     by_conversation = defaultdict(list)
-    for request in filter(lambda request: request.blocks, requests):
-        by_conversation[request.blocks[0]].append(request)
+    for request in requests:
+        if request.blocks:
+            by_conversation[request.blocks[0]].append(request)
     print(f"{len(requests)} requests in {len(by_conversation)} conversations, counting subagents")
     for save, ram in [("park", "2GiB"), ("idle", "2GiB"), ("idle", "8GiB"), ("shutdown", "2GiB"), ("shutdown", "8GiB")]:
-        arguments = block_tokens * TOKEN_BYTES, save, parse_size(ram, "ram"), options.busy_s
-        rows, states = map(sum, zip(*(simulate(own, *arguments) for own in by_conversation.values()), strict=True))
+        ram_bytes = parse_size(ram, "ram")
+        rows = states = 0
+        for own in by_conversation.values():
+            own_rows, own_states = simulate(own, block_tokens * TOKEN_BYTES, save, ram_bytes, options.busy_s)
+            rows += own_rows
+            states += own_states
         each = (rows + states) / len(requests) / 1e6
         print(
             f"save={save:<9} ram={ram}: rows {rows / 1e9:.0f} GB, states {states / 1e9:.0f} GB, {each:.0f} MB a request"
