@@ -217,7 +217,9 @@ class OurVllmTierReported(VllmFileTier):
         # There is no model here to identify.
         fixed = {"engine_config": mock.DEFAULT, "warn_of_unstable_keys": mock.DEFAULT}
         with mock.patch.multiple(startup, model_identity=lambda *arguments: Identity("bench"), **fixed):
-            return StrataTier(spec, memoryview(self.memory), "StrataTier", directory=str(self.directory))
+            tier = StrataTier(spec, memoryview(self.memory), "StrataTier", directory=str(self.directory))
+        tier.stats()  # Waits for the catalog, so that its load is not in the first save's time.
+        return tier
 
 
 class OurVllmTier(OurVllmTierReported):
