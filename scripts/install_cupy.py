@@ -13,7 +13,9 @@ EXTRAS = {"12": "cu12", "13": "cu13"}
 def main() -> None:
     if not torch.cuda.is_available() or importlib.util.find_spec("cupy"):
         return
-    if not (extra := EXTRAS.get(str(torch.version.cuda).partition(".")[0])):
+    cuda_major = str(torch.version.cuda).partition(".")[0]
+    extra = EXTRAS.get(cuda_major)
+    if not extra:
         sys.exit(f"torch {torch.__version__} is not built for CUDA 12 or 13. CUDA_VISIBLE_DEVICES=-1 uses the CPU.")
     print(f"Installing the {extra} extra, for {torch.cuda.get_device_name()}.", flush=True)
     # Naming torch keeps pip from replacing it, or the CUDA libraries that it pins.

@@ -1,3 +1,5 @@
+"""The fixtures that tests in every folder share."""
+
 import gc
 import json
 import os
@@ -24,6 +26,7 @@ if os.environ.get("STRATA_TEST_CUDA") != "real":
 
 @pytest.fixture(autouse=True)
 def private_digest_memo(tmp_path_factory, monkeypatch):
+    """Keeps the remembered digests of model files out of the user's own cache folder."""
     monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path_factory.getbasetemp() / "memo")
 
 
@@ -37,6 +40,7 @@ def no_collection_within_a_short_deadline(request):
 
 @pytest.fixture
 def directory(tmp_path, request):
+    """A cache directory that does not exist yet. With a short deadline it is in RAM, where syncs are quick."""
     if request.node.get_closest_marker("short_deadline") and os.access("/dev/shm", os.W_OK) and os.name == "posix":
         with tempfile.TemporaryDirectory(dir="/dev/shm") as in_memory:
             yield Path(in_memory, "kv")
@@ -50,8 +54,9 @@ def start(directory):
     engines = []
 
     def start(*arguments, **settings):
-        engines.append(Engine(settings.pop("directory", directory), *arguments, **settings))
-        return engines[-1]
+        engine = Engine(settings.pop("directory", directory), *arguments, **settings)
+        engines.append(engine)
+        return engine
 
     yield start
     for engine in engines:
@@ -73,7 +78,7 @@ def s3_port(tmp_path_factory):
 
 @pytest.fixture
 def bucket(s3_port, monkeypatch):
-    """Ask for it before the engines, so that it outlasts them."""
+    """A prefix of the test's own on the S3 server. Ask for it before the engines, so that it outlasts them."""
     with Network(s3_port) as network:
         for name in [name for name in os.environ if name.startswith("AWS_")]:
             monkeypatch.delenv(name)
@@ -89,7 +94,9 @@ def copier(request):
 
 @pytest.fixture
 def small_file_system(tmp_path):
-    (folder := tmp_path / "small").mkdir()
+    """A folder with room for 1 MiB."""
+    folder = tmp_path / "small"
+    folder.mkdir()
     mount = ["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", folder]
     if sys.platform != "linux" or subprocess.run(mount, capture_output=True).returncode:
         pytest.skip("needs the right to mount a file system")

@@ -1,3 +1,5 @@
+"""The docs' examples run, their links lead somewhere, and they leave out no public name."""
+
 import dataclasses
 import re
 import subprocess
@@ -27,6 +29,7 @@ def test_links_lead_somewhere():
 
 
 def anchors(text):
+    """The anchors that GitHub makes from a page's headings."""
     headings = re.findall(r"^#+ (.*)", re.sub(r"```.*?```", "", text, flags=re.DOTALL), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
@@ -51,7 +54,8 @@ def test_the_source_files_that_the_docs_name_exist():
     files = [
         path.as_posix() for top in ("strata_tiers", "native", "tests", "bench") for path in (ROOT / top).rglob("*")
     ]
-    assert named and [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
+    assert named
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
 
 
 def test_every_public_name_is_documented():

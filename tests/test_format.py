@@ -99,13 +99,15 @@ def test_version_2_has_titles_identities_and_counters(run, directory):
 def test_version_1_is_migrated_by_the_first_park_whichever_call_fails(run, tmp_path, lasting):
     versions = set()
     for call in range(8):
-        unpack(1, directory := tmp_path / str(call))
+        directory = tmp_path / str(call)
+        unpack(1, directory)
         with Engine(directory, ATTENTION, machine=stepped(), **SETTINGS) as engine:
             assert engine.reach(IDS) == 30
         assert run("stats", directory)["format_version"] == 1
         with Engine(directory, ATTENTION, machine=stepped(FailingDisk(call, lasting=lasting)), **SETTINGS) as engine:
             engine.park([*IDS, 1], title="New")
-        versions.add(version := run("stats", directory)["format_version"])
+        version = run("stats", directory)["format_version"]
+        versions.add(version)
         assert version == 2 or "New" not in str(run("ls", directory))
         with Engine(directory, EVERYTHING, **SETTINGS) as hybrid, Engine(directory, **SETTINGS) as plain:
             assert hybrid.reach(IDS, media=IMAGE, salt="tenant") == plain.reach(IDS) == 30
@@ -121,11 +123,17 @@ from tests.test_format import *
 disk = FailingDisk()
 engine = Engine(sys.argv[1], machine=stepped(disk), **SETTINGS)
 engine.come_to_rest()
-disk.commit = lambda db: ({moment == "after"} and db.execute("COMMIT"), os._exit(9))
+
+def die_in_commit(db):
+    if {moment == "after"}:
+        db.execute("COMMIT")
+    os._exit(9)
+
+disk.commit = die_in_commit
 engine.park(IDS, title="New").wait()
 """
     assert subprocess.run([sys.executable, "-c", program, directory], check=False).returncode == 9
-    assert run("stats", directory)["format_version"] == 1 + (moment == "after")
+    assert run("stats", directory)["format_version"] == (2 if moment == "after" else 1)
     assert start(EVERYTHING, **SETTINGS).reach(IDS, media=IMAGE, salt="tenant") == start(**SETTINGS).reach(IDS) == 30
 
 

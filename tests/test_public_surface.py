@@ -23,7 +23,8 @@ def arguments(name, function):
     for index, (argument, spec) in enumerate(inspect.signature(function).parameters.items()):
         if argument != "self" and not argument.startswith("_"):
             place = "keyword" if spec.kind in (spec.KEYWORD_ONLY, spec.VAR_KEYWORD) else f"position {index}"
-            yield f"{name}({argument}) {place}" + ", optional" * (spec.default is not spec.empty)
+            suffix = "" if spec.default is spec.empty else ", optional"
+            yield f"{name}({argument}) {place}{suffix}"
 
 
 def members(name, kind):
@@ -33,22 +34,26 @@ def members(name, kind):
     for member in {*vars(kind), *vars(kind).get("__annotations__", ())}:
         if not member.startswith("_"):
             yield f"{name}.{member}"
-            if inspect.isroutine(function := getattr(kind, member, None)):
+            function = getattr(kind, member, None)
+            if inspect.isroutine(function):
                 yield from arguments(f"{name}.{member}", function)
 
 
 def surface():
+    """The lines that public_surface.txt should have."""
     for module in (strata_tiers, adapter, prometheus):
         for name in module.__all__:
             yield from members(name, getattr(module, name))
     for name, command in commands.commands.items():
         yield from (f"strata-tiers {name} {each.opts[0]}" for each in command.params if isinstance(each, click.Option))
-    strata_tiers.Config.add_arguments(parser := argparse.ArgumentParser(add_help=False))
+    parser = argparse.ArgumentParser(add_help=False)
+    strata_tiers.Config.add_arguments(parser)
     yield from (f"engine flag {flag}" for flag in re.findall(r"--[\w-]+", parser.format_usage()))
     yield from (f"StrataTier setting {name}" for name in (*startup._SETTINGS, *startup._FILE_TIER_SETTINGS))
 
 
 def test_the_public_surface_is_what_was_promised():
-    promised, present = set(Path(__file__).with_name("public_surface.txt").read_text().splitlines()), set(surface())
+    promised = set(Path(__file__).with_name("public_surface.txt").read_text().splitlines())
+    present = set(surface())
     assert sorted(promised - present) == [], "these would break programs"
     assert sorted(present - promised) == [], "add these to public_surface.txt, if they are to be kept for good"

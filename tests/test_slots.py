@@ -20,10 +20,12 @@ def test_four_slots_in_two_groups_continue_identically_after_a_restart(start):
         steps(engine, 5)
         said = {0: engine.finish(0)}  # Padding reaches it at its group's next step.
         steps(engine, 3)
-        said[1], said[2] = engine.cancel(1), engine.finish(2)
+        said[1] = engine.cancel(1)
+        said[2] = engine.finish(2)
         engine.admit(2, Request(prompts[4]))  # Overwrites a finished slot.
         steps(engine, 4)
-        said[3], said[4] = engine.finish(3), engine.tokens[2]  # One ends at shutdown, and one is cut off by it.
+        said[3] = engine.finish(3)  # It ends at shutdown.
+        said[4] = engine.tokens[2]  # It is cut off by the shutdown.
         engine.slots.close()
 
     engine = BatchEngine(start(LAYOUT, checkpoint_every=20).cache)
@@ -38,7 +40,8 @@ def test_four_slots_in_two_groups_continue_identically_after_a_restart(start):
 
 def test_a_request_keeps_its_checkpoints_and_its_usage_through_every_segment(start):
     cache = start(LAYOUT, checkpoint_every=50).cache
-    engine, request = BatchEngine(cache), Request(tokens(121))
+    engine = BatchEngine(cache)
+    request = Request(tokens(121))
     engine.admit(0, request)
     steps(engine, 3)
     engine.cancel(0)  # It yields.
@@ -49,14 +52,12 @@ def test_a_request_keeps_its_checkpoints_and_its_usage_through_every_segment(sta
     said = engine.finish(SOLO)
     engine.slots.close()
     assert said == uncached(request.prompt, 6)
-    assert (request.segments, request.usage, request.usage.tokens_restored) == (3, cache.stats().usage, 120)
+    assert request.segments == 3
+    assert request.usage == cache.stats().usage
+    assert request.usage.tokens_restored == 120
     slot = new_slot()
-    assert [cache.restore([*said[:end], 0], slot.kv, slot.state).tokens for end in (60, 110, 122, 126)] == [
-        50,
-        100,
-        120,
-        126,
-    ]
+    reached = [cache.restore([*said[:end], 0], slot.kv, slot.state).tokens for end in (60, 110, 122, 126)]
+    assert reached == [50, 100, 120, 126]
 
 
 def test_the_next_turn_finds_a_slot_that_has_only_just_finished(start):
@@ -68,14 +69,16 @@ def test_the_next_turn_finds_a_slot_that_has_only_just_finished(start):
 
 
 def test_a_switch_at_a_full_quota_keeps_the_conversation_that_comes_in(start):
-    engine, length = start(disk=70 * BLOCK, ram=8 * BLOCK), 15 * CHUNK
+    engine = start(disk=70 * BLOCK, ram=8 * BLOCK)
+    length = 15 * CHUNK
     for seed in range(3):
         engine.park(tokens(length, seed)).wait()
     with Slots(engine.cache, [Slot(engine.rows(tokens(length + 1, 9)))]) as slots:
         slots.admit(0, Request(tokens(length, 9)))
         slots.finish(0, tokens(length, 9))
         assert slots.admit(0, Request([*tokens(length, 0), 1])).tokens == length
-    assert engine.reach(tokens(length, 9)) == length > engine.reach(tokens(length, 1))
+    assert engine.reach(tokens(length, 9)) == length
+    assert engine.reach(tokens(length, 1)) < length
 
 
 def test_a_bad_finish_fails_only_its_own_request(start, caplog):

@@ -11,11 +11,12 @@ LAYOUT = Layout(
     {"k": ((64,), "uint8"), "index": Part((64,), "uint8", every=4), "draft": Part((32,), "uint8", optional=True)},
     {"recurrent": ((5000,), "uint8")},
 )
-SOLO, PADDING = 4, 0
+SOLO = 4  # The slot of the solo path.
+PADDING = 0  # The token that a slot with no request runs.
 
 
 def run_token(slot, position, token):
-    """Returns the token that follows."""
+    """Writes the token's rows and the new state into the slot, and returns the token that follows."""
     counts = {name: position // part.every for name, part in LAYOUT.per_token.items()}
     seen = [slot.kv[name][:count].tobytes() for name, count in counts.items()]
     state = slot.state["recurrent"].tobytes() if position else b""
@@ -31,10 +32,13 @@ def new_slot(group=0):
 
 
 def uncached(prompt, count):
-    slot, tokens = new_slot(), list(prompt)
+    """The prompt and `count` more tokens, as an engine with no cache generates them."""
+    slot = new_slot()
+    tokens = list(prompt)
     for position in range(len(prompt) + count - 1):
         following = run_token(slot, position, tokens[position])
-        tokens += [following] * (position == len(tokens) - 1)
+        if position == len(tokens) - 1:
+            tokens.append(following)
     return tokens
 
 
@@ -42,18 +46,22 @@ class BatchEngine:
     """Four slots in two groups, and a solo path. A step is launched, and takes effect only when its group drains."""
 
     def __init__(self, cache):
-        self.cache, self.rows = cache, [new_slot(index // 2) for index in range(5)]
+        self.cache = cache
+        self.rows = [new_slot(index // 2) for index in range(5)]
         self.slots = Slots(cache, self.rows, self.drain)
-        self.tokens, self.in_flight = {}, {}
+        self.tokens = {}
+        self.in_flight = {}
 
     def admit(self, index, request):
         restored = self.slots.admit(index, request)
-        position, end = restored.tokens, len(request.prompt) - 1
+        position = restored.tokens
+        end = len(request.prompt) - 1
         while position < end:
             stop = self.cache.next_checkpoint(position, end)
             for at in range(position, stop):
                 run_token(self.rows[index], at, request.prompt[at])
-            self.slots.checkpoint(index, position := stop)
+            position = stop
+            self.slots.checkpoint(index, position)
         self.tokens[index] = list(request.prompt)
         return restored.tokens
 
@@ -74,7 +82,8 @@ class BatchEngine:
     def finish(self, index):
         """The last step is still in flight: its input is known, and its rows are not there yet."""
         assert index in self.in_flight[self.rows[index].group]
-        self.slots.finish(index, tokens := self.tokens.pop(index))
+        tokens = self.tokens.pop(index)
+        self.slots.finish(index, tokens)
         return tokens
 
     def cancel(self, index):

@@ -13,7 +13,7 @@ CALLS = ("read", "write", "sync", "create", "sync_directory", "shrink", "commit"
 
 
 class WatchedDisk(Disk):
-    """Calls `before(name, *arguments)` ahead of each system call. What it returns replaces the call."""
+    """Calls `before(name, *arguments)` ahead of each system call. A result other than None replaces the call."""
 
     def __init__(self):
         self.calls = []
@@ -36,12 +36,17 @@ for _name in CALLS:
 
 
 class GatedDisk(WatchedDisk):
+    """Makes one kind of call wait, from `hold` until `release`. `reached` is set once a call is waiting."""
+
     def __init__(self):
         super().__init__()
-        self.reached, self._open, self._held = threading.Event(), threading.Event(), None
+        self.reached = threading.Event()
+        self._open = threading.Event()
+        self._held = None
 
     def hold(self, name, when=lambda *arguments: True):
-        self._held, self._when = name, when
+        self._when = when  # First, because another thread calls it as soon as `_held` is set.
+        self._held = name
 
     def release(self):
         self._open.set()
@@ -53,11 +58,14 @@ class GatedDisk(WatchedDisk):
 
 
 class FailingDisk(WatchedDisk):
-    """Fails call number `at`, and with `lasting` all that follow."""
+    """Fails call number `at`, and with `lasting` all that follow. `fault` is an errno's name, or "short"."""
 
     def __init__(self, at=None, fault="EIO", lasting=False):
         super().__init__()
-        self.at, self.fault, self.lasting, self.fired = at, fault, lasting, False
+        self.at = at
+        self.fault = fault
+        self.lasting = lasting
+        self.fired = False
         self._unsynced = []
 
     def before(self, name, *arguments):
@@ -65,10 +73,12 @@ class FailingDisk(WatchedDisk):
         if name == "sync":
             unsynced = [write for write in self._unsynced if write[0] is arguments[0]]
             self._unsynced = [write for write in self._unsynced if write[0] is not arguments[0]]
-            for file, offset, size in unsynced if due and self.fault != "short" else ():
-                overwrite(file.path, offset, bytes(size))  # A failed sync loses them, and the next one succeeds.
+            if due and self.fault != "short":
+                for file, offset, size in unsynced:
+                    overwrite(file.path, offset, bytes(size))  # A failed sync loses them, and the next one succeeds.
         if name == "write":
-            self._unsynced.append((arguments[0], arguments[1], len(arguments[2])))
+            file, offset, buffer = arguments
+            self._unsynced.append((file, offset, len(buffer)))
         if not due:
             return None
         self.fired = True
@@ -76,7 +86,9 @@ class FailingDisk(WatchedDisk):
             if name not in ("read", "write"):
                 return None
             file, offset, buffer = arguments
-            return 0 if self.lasting else getattr(Disk, name)(self, file, offset, buffer[: len(buffer) // 3 + 1])
+            if self.lasting:
+                return 0
+            return getattr(Disk, name)(self, file, offset, buffer[: len(buffer) // 3 + 1])
         if name == "commit":
             error = sqlite3.OperationalError("disk I/O error")
             error.sqlite_errorcode = sqlite3.SQLITE_FULL if self.fault == "ENOSPC" else sqlite3.SQLITE_IOERR
@@ -92,6 +104,7 @@ def overwrite(path, offset, data):
 
 
 def flip(path, offset):
+    """Flips one bit of a file."""
     overwrite(path, offset, bytes([path.read_bytes()[offset] ^ 4]))
 
 
@@ -103,8 +116,12 @@ class PowerCutDisk(WatchedDisk):
 
     def __init__(self, directory, on_step):
         super().__init__()
-        self._directory, self._on_step = directory, on_step
-        self._unsynced, self._unnamed, self._cut_off, self._catalog = [], set(), {}, b""
+        self._directory = directory
+        self._on_step = on_step
+        self._unsynced = []  # Of each write that is not synced: the path, the offset and the bytes that it replaced.
+        self._unnamed = set()  # The files that were made since the directory's last sync.
+        self._cut_off = {}  # The earlier content of each file that was shrunk since then.
+        self._catalog = b""  # As the last commit left it.
 
     def before(self, name, *arguments):
         if name == "read":
@@ -131,6 +148,7 @@ class PowerCutDisk(WatchedDisk):
         self._on_step("committed")
 
     def cut(self, target, rng):
+        """Makes `target` a copy of the directory, as a power cut at this moment might leave it."""
         shutil.rmtree(target, ignore_errors=True)
         target.mkdir()
         (target / CATALOG).write_bytes(self._catalog)

@@ -30,9 +30,9 @@ def tokens(count, seed=0):
 
 def stepped(disk=None, **more):
     """A machine with no threads, on which a test repeats exactly."""
-    return Machine(
-        copier=lambda disk: PortableCopier(disk, 0), threads=False, **({"disk": disk} if disk else {}), **more
-    )
+    if disk:
+        more["disk"] = disk
+    return Machine(copier=lambda disk: PortableCopier(disk, 0), threads=False, **more)
 
 
 class Engine:
@@ -59,12 +59,12 @@ class Engine:
         return self.backend._remote._context
 
     def hashes(self, ids, media=(), salt=None, variant=0):
-        return synthetic.prefix_hashes(
-            ids, media, zlib.crc32(repr((self.identity.model, self.identity.settings, salt, variant)).encode())
-        )
+        """What the synthetic KV follows from. Another `variant` gives other bytes for the same tokens."""
+        seed = zlib.crc32(repr((self.identity.model, self.identity.settings, salt, variant)).encode())
+        return synthetic.prefix_hashes(ids, media, seed)
 
     def rows(self, ids):
-        """On the host."""
+        """The rows of these tokens, on the host."""
         return synthetic.rows(self.layout, self.hashes(ids))
 
     def park(self, ids, *, media=(), salt=None, variant=0, state=True, draft=True, **more):
@@ -72,14 +72,18 @@ class Engine:
         kv = synthetic.rows(self.layout, hashes)
         kv = {name: rows for name, rows in kv.items() if draft or not self.layout.per_token[name].optional}
         state = synthetic.state(self.layout, hashes) if state and len(ids) else None
-        return self.cache.park(ids, self.to_device(kv), state and self.to_device(state), media=media, salt=salt, **more)
+        kv = self.to_device(kv)
+        if state:
+            state = self.to_device(state)
+        return self.cache.park(ids, kv, state, media=media, salt=salt, **more)
 
     def restore(self, prompt, *, media=(), salt=None, variant=0):
         """Restores, and asserts that the bytes are those of `variant`, or of one of several."""
         kv = self.to_device(synthetic.blank_rows(self.layout, len(prompt)))
         state = self.to_device(synthetic.blank_state(self.layout))
         restored = self.cache.restore(prompt, kv, state, media=media, salt=salt)
-        kv, state = self.to_host(kv), self.to_host(state)
+        kv = self.to_host(kv)
+        state = self.to_host(state)
         variants = [variant] if isinstance(variant, int) else variant
         assert any(self.is_exact(restored, kv, state, self.hashes(prompt, media, salt, each)) for each in variants)
         return restored
@@ -94,7 +98,7 @@ class Engine:
             expected[name][first // self.layout.per_token[name].every :] = 0
         if not all(synthetic.same_bytes(kv[name][: len(rows)], rows) for name, rows in expected.items()):
             return False
-        if not restored.tokens:
+        if not restored.tokens:  # After a miss, each state is zeroed or still blank.
             return all(set(array.tobytes()) in ({0}, {0xA5}) for array in state.values())
         expected = synthetic.state(self.layout, hashes, restored.tokens)
         return all(synthetic.same_bytes(state[name], array) for name, array in expected.items())

@@ -31,7 +31,7 @@ def machine(bucket, start, tmp_path):
 
 
 def names(engine, kind=CHUNK):
-    """Of an engine's entries as objects, in order."""
+    """The names that an engine's entries have as objects in a bucket, in the order of their positions."""
     entries = sorted((each for each in engine.shared.tree.entries.values() if each.kind == kind), key=_order)
     return [name_of(list(entry.lineage())[-1].key, DATA, entry.key) for entry in entries]
 
@@ -41,9 +41,12 @@ def _order(entry):
 
 
 def share(engine, ids, **more):
-    (parked := engine.park(ids, **more)).wait(remote=True)
+    """Parks, and waits until the park is in the bucket."""
+    parked = engine.park(ids, **more)
+    parked.wait(remote=True)
     return parked
 
 
 def sent(requests):
+    """Those requests that uploaded an entry's data."""
     return [each for each in requests if each.method == "PUT" and "/data/" in each.path]

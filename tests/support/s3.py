@@ -12,7 +12,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from .waiting import eventually
 
 WEED = shutil.which("weed")
-KEY_ID, SECRET = "test-key-id", "test-secret-key"
+KEY_ID = "test-key-id"
+SECRET = "test-secret-key"
 BUCKET = "strata"
 _GRPC_OFFSET = 10_000
 
@@ -20,10 +21,15 @@ _GRPC_OFFSET = 10_000
 def environment(endpoint):
     """With keys and an endpoint, a client never asks a cloud's metadata address."""
     return {
-        "AWS_ACCESS_KEY_ID": KEY_ID, "AWS_SECRET_ACCESS_KEY": SECRET, "AWS_ENDPOINT_URL": endpoint,
-        "AWS_CONFIG_FILE": os.devnull, "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-        "AWS_REGION": "us-east-1", "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1",
-    }  # fmt: skip
+        "AWS_ACCESS_KEY_ID": KEY_ID,
+        "AWS_SECRET_ACCESS_KEY": SECRET,
+        "AWS_ENDPOINT_URL": endpoint,
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "AWS_REGION": "us-east-1",
+        "NO_PROXY": "127.0.0.1",
+        "no_proxy": "127.0.0.1",
+    }
 
 
 def _free_ports(count):
@@ -44,10 +50,21 @@ def seaweed(folder):
     """Gives the S3 port, once there is a bucket."""
     s3, master, volume, filer = _free_ports(4)
     command = [
-        WEED, "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-s3",
-        "-s3.port.iceberg=0", "-master.volumeSizeLimitMB=1024", "-volume.max=32", f"-s3.port={s3}",
-        f"-master.port={master}", f"-volume.port={volume}", f"-filer.port={filer}",
-    ]  # fmt: skip
+        WEED,
+        "server",
+        f"-dir={folder}",
+        "-ip=127.0.0.1",
+        "-ip.bind=127.0.0.1",
+        "-master.telemetry=false",
+        "-s3",
+        "-s3.port.iceberg=0",
+        "-master.volumeSizeLimitMB=1024",
+        "-volume.max=32",
+        f"-s3.port={s3}",
+        f"-master.port={master}",
+        f"-volume.port={volume}",
+        f"-filer.port={filer}",
+    ]
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def is_up():
@@ -76,11 +93,15 @@ class Bucket:
     def __init__(self, port, network):
         import obstore.store
 
-        self.url, self.network = f"s3://{BUCKET}/{uuid.uuid4().hex}", network
+        self.url = f"s3://{BUCKET}/{uuid.uuid4().hex}"
+        self.network = network
         self.store = obstore.store.from_url(
-            self.url, endpoint=f"http://127.0.0.1:{port}", access_key_id=KEY_ID, secret_access_key=SECRET,
+            self.url,
+            endpoint=f"http://127.0.0.1:{port}",
+            access_key_id=KEY_ID,
+            secret_access_key=SECRET,
             client_options={"allow_http": True},
-        )  # fmt: skip
+        )
 
     def sizes(self, folder=""):
         return {each["path"]: each["size"] for each in self.store.list().collect() if f"/{folder}" in each["path"]}
@@ -89,6 +110,7 @@ class Bucket:
         return bytes(self.store.get(name).bytes())
 
     def harm(self, name, how):
+        """`how` is "missing", "swapped", "flipped early", another "flipped ...", "truncated" or "empty"."""
         data = self.get(name)
         if how == "missing":
             return self.store.delete(name)
@@ -98,4 +120,8 @@ class Bucket:
         elif how.startswith("flipped"):
             at = 20 if how == "flipped early" else len(data) - 1
             data = data[:at] + bytes([data[at] ^ 4]) + data[at + 1 :]
-        self.store.put(name, {"truncated": data[:-1], "empty": b""}.get(how, data))
+        elif how == "truncated":
+            data = data[:-1]
+        elif how == "empty":
+            data = b""
+        self.store.put(name, data)

@@ -22,7 +22,8 @@ def load(name):
 def main(folder):
     answers = {}
     for name, inputs in torch.load(folder / "prompts.pt").items():
-        with CachedModel(model := load(name), Config(folder / "kv", warm=False)) as cached:
+        model = load(name)
+        with CachedModel(model, Config(folder / "kv", warm=False)) as cached:
             turn = cached.restore(inputs)
             answers[name] = (turn.restored.tokens, generate(model, **turn.inputs).logits)
     torch.save(answers, folder / "answers.pt")

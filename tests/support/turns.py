@@ -22,7 +22,8 @@ def reused(cached, prompt, route="generate", **options):
         output = generate(cached, **inputs, **options)
     else:
         turn = cached.restore(inputs)
-        turn.park(output := generate(cached.model, **turn.inputs, **options))
+        output = generate(cached.model, **turn.inputs, **options)
+        turn.park(output)
     options.pop("stream", None)
     plain = generate(cached.model, **inputs, **options)
     assert torch.equal(output.sequences, plain.sequences)

@@ -8,6 +8,7 @@ LONG_S = 60
 
 
 def eventually(condition):
+    """Polls until `condition` returns something true, and returns that."""
     deadline = time.monotonic() + LONG_S
     while not (result := condition()):
         assert time.monotonic() < deadline
