@@ -12,20 +12,31 @@ from strata_tiers.transfer.machine import Machine
 
 from ..support.engine import ATTENTION, AWKWARD, BLOCK, CHUNK, EVERYTHING, WITH_DRAFT, tokens
 
+ROW_BYTES = 128  # Of "k" or "v", for one token.
+
 
 @pytest.fixture
 def windowed(start):
-    return lambda layout=ATTENTION, **more: start(
-        layout, **{"vram": 12 * BLOCK, "machine": Machine(host_vram=True)} | more
-    )
+    """Like `start`, for an engine with a small VRAM tier. Without a card, host memory plays that tier."""
+
+    def windowed(layout=ATTENTION, **settings):
+        defaults = {"vram": 12 * BLOCK, "machine": Machine(host_vram=True)}
+        return start(layout, **defaults | settings)
+
+    return windowed
 
 
 def append(engine, sequence, ids, start, end, variant=0):
-    sequence.append(engine.to_device(synthetic.rows(engine.layout, engine.hashes(ids, variant=variant), start, end)))
+    """Appends the rows of `ids[start:end]`."""
+    rows = synthetic.rows(engine.layout, engine.hashes(ids, variant=variant), start, end)
+    sequence.append(engine.to_device(rows))
 
 
 def assert_reads(engine, sequence, ids, name, rows=None):
-    expected = synthetic.part_rows(engine.layout, name, engine.hashes(ids))[slice(None) if rows is None else rows]
+    """Reads some rows of one part, or all of them, and asserts that they are the rows of `ids`."""
+    expected = synthetic.part_rows(engine.layout, name, engine.hashes(ids))
+    if rows is not None:
+        expected = expected[rows]
     out = engine.to_device({name: np.zeros_like(expected)})
     sequence.read(out, rows)
     assert synthetic.same_bytes(engine.to_host(out)[name], expected)
@@ -34,7 +45,8 @@ def assert_reads(engine, sequence, ids, name, rows=None):
 @pytest.mark.parametrize("layout", [ATTENTION, AWKWARD], ids=["attention", "awkward"])
 @pytest.mark.parametrize("vram", [0, 12 * BLOCK])
 def test_rows_come_back_by_range_or_selection(windowed, layout, vram):
-    engine, ids = windowed(layout, vram=vram), tokens(400)
+    engine = windowed(layout, vram=vram)
+    ids = tokens(400)
     with engine.cache.open([]) as sequence:
         for start, end in [(0, 390), (390, 391), (391, 400)]:
             append(engine, sequence, ids, start, end)
@@ -48,25 +60,28 @@ def test_rows_come_back_by_range_or_selection(windowed, layout, vram):
 
 
 def test_the_window_serves_recent_rows_and_the_next_part_is_fetched_ahead(windowed):
-    engine, ids = windowed(vram=24 * BLOCK, resident_tokens=4 * CHUNK), tokens(12 * CHUNK)
+    engine = windowed(vram=24 * BLOCK, resident_tokens=4 * CHUNK)
+    ids = tokens(12 * CHUNK)
     engine.park(ids)
     engine.close()
     engine = windowed(vram=24 * BLOCK, resident_tokens=4 * CHUNK)
     with engine.cache.open([*ids, 0]) as sequence:
-        assert (sequence.tokens, sequence.usage.pcie_bytes) == (len(ids), 0)
+        assert sequence.tokens == len(ids)
+        assert sequence.usage.pcie_bytes == 0
         assert_reads(engine, sequence, ids, "k", [3, 100])
-        assert sequence.usage.pcie_bytes == 2 * 128
+        assert sequence.usage.pcie_bytes == 2 * ROW_BYTES
         assert_reads(engine, sequence, ids, "k")
         before = sequence.usage
         assert_reads(engine, sequence, ids, "v")
-        assert sequence.usage.vram_bytes - before.vram_bytes == 8 * CHUNK * 128  # Fetched while k was in use.
+        assert sequence.usage.vram_bytes - before.vram_bytes == 8 * CHUNK * ROW_BYTES  # Fetched while k was in use.
         before = sequence.usage
         assert_reads(engine, sequence, ids, "k", np.arange(8 * CHUNK, 12 * CHUNK))
         assert sequence.usage.pcie_bytes == before.pcie_bytes
 
 
 def test_the_parts_that_came_next_last_time_are_fetched_ahead(windowed):
-    engine, ids = windowed(AWKWARD, vram=200 * BLOCK, resident_tokens=0), tokens(120)
+    engine = windowed(AWKWARD, vram=200 * BLOCK, resident_tokens=0)
+    ids = tokens(120)
     with engine.cache.open([]) as sequence:
         append(engine, sequence, ids, 0, len(ids))
         for _ in range(2):
@@ -80,68 +95,87 @@ def test_the_parts_that_came_next_last_time_are_fetched_ahead(windowed):
 
 
 def test_short_sequences_each_get_a_window_and_give_it_back(windowed):
-    engine, ids = windowed(vram=160 * BLOCK), tokens(50)
+    engine = windowed(vram=160 * BLOCK)
+    ids = tokens(50)
     with engine.cache.open([]) as first, engine.cache.open([]) as second:
         for sequence in (first, second):
             append(engine, sequence, ids, 0, 50)
             assert_reads(engine, sequence, ids, "k")
-            assert (sequence.usage.vram_bytes, sequence.usage.ram_bytes) == (50 * 128, 0)
+            assert sequence.usage.vram_bytes == 50 * ROW_BYTES
+            assert sequence.usage.ram_bytes == 0
         assert engine.stats().vram.used_bytes == 128 * BLOCK
     assert engine.stats().vram.used_bytes == 0
 
 
 @pytest.mark.parametrize("on_host", [False, True])
 def test_without_the_check_a_bad_row_number_gives_zeros(start, windowed, on_host):
-    engine, ids = start(AWKWARD) if on_host else windowed(AWKWARD), tokens(100)
-    place = (lambda arrays: arrays) if on_host else engine.to_device
+    engine = start(AWKWARD) if on_host else windowed(AWKWARD)
+    ids = tokens(100)
     numbers = [24, -1, 25, 99, 100, 2**40, 0]
     with engine.cache.open([]) as sequence:
         append(engine, sequence, ids, 0, 100)
         rows = {name: engine.rows(ids)[name] for name in ("k", "index")}
-        out = place({name: np.ones_like(array[:7]) for name, array in rows.items()})
+        out = {name: np.ones_like(array[:7]) for name, array in rows.items()}
+        if not on_host:
+            out = engine.to_device(out)
         sequence.read(out, numbers, check=False)
-        for name, array in (out if on_host else engine.to_host(out)).items():
+        found = out if on_host else engine.to_host(out)
+        for name, array in found.items():
             for row, number in zip(array, numbers, strict=True):
                 expected = rows[name][number] if 0 <= number < len(rows[name]) else np.zeros_like(row)
                 assert row.tobytes() == expected.tobytes()
 
 
-@pytest.mark.parametrize(("seed", "settings"), list(enumerate([
-    {"vram": 0}, {"vram": 40 * BLOCK, "resident_tokens": 20}, {"vram": 9 * BLOCK}, {"vram": 400 * BLOCK},
+MIXED_SETTINGS = [
+    {"vram": 0},
+    {"vram": 40 * BLOCK, "resident_tokens": 20},
+    {"vram": 9 * BLOCK},
+    {"vram": 400 * BLOCK},
     {"vram": 30 * BLOCK, "ram": 40 * BLOCK},
-])))  # fmt: skip
+]
+
+
+@pytest.mark.parametrize(("seed", "settings"), list(enumerate(MIXED_SETTINGS)))
 def test_any_mix_of_appends_reads_truncations_and_parks(windowed, monkeypatch, seed, settings):
     monkeypatch.setattr("strata_tiers.transfer.address_table.LEAST_DEVICE_BLOCKS", 1)
     monkeypatch.setattr("strata_tiers.transfer.window.LEAST_TOKENS", 1)
-    engine, rng, ids = windowed(AWKWARD, **settings), random.Random(seed), []
+    engine = windowed(AWKWARD, **settings)
+    rng = random.Random(seed)
+    ids = []
     with engine.cache.open([]) as sequence:
         for step in range(150):
             action = rng.choice(["append", "append", "read", "read", "read", "truncate", "park"])
             if action == "append" and len(ids) < 400:
                 if "ram" in settings:
                     sequence.park(ids)
-                start, ids = len(ids), ids + tokens(rng.choice([1, 1, 3, 40]), step)
+                start = len(ids)
+                ids = ids + tokens(rng.choice([1, 1, 3, 40]), step)
                 rows = synthetic.rows(AWKWARD, engine.hashes(ids), start, len(ids))
                 sequence.append(engine.to_device(rows) if rng.random() < 0.8 else rows)
             elif action == "truncate":
-                sequence.truncate(len(ids := ids[: max(0, len(ids) - rng.choice([1, 2, 30]))]))
+                removed = rng.choice([1, 2, 30])
+                ids = ids[: max(0, len(ids) - removed)]
+                sequence.truncate(len(ids))
             elif action == "park":
                 sequence.park(ids)
             elif len(ids) >= 4:
                 name = rng.choice(list(AWKWARD.per_token))
                 count = len(ids) // AWKWARD.per_token[name].every
-                some = slice(*sorted(rng.choices(range(count + 1), k=2)))
-                assert_reads(engine, sequence, ids, name, rng.choice([None, some, rng.choices(range(count), k=9)]))
+                a_range = slice(*sorted(rng.choices(range(count + 1), k=2)))
+                a_selection = rng.choices(range(count), k=9)
+                assert_reads(engine, sequence, ids, name, rng.choice([None, a_range, a_selection]))
     engine.check()
 
 
 def test_parking_hands_over_the_blocks_that_are_in_ram(windowed):
-    engine, ids = windowed(), tokens(10 * CHUNK)
+    engine = windowed()
+    ids = tokens(10 * CHUNK)
     with engine.cache.open(ids) as sequence:
         append(engine, sequence, ids, 0, len(ids))
         blocks = [entry.ram for entry in sequence._main.entries]
         parked = sequence.park(ids)
-        assert (parked.tokens, parked.usage.pcie_bytes) == (len(ids), 0)
+        assert parked.tokens == len(ids)
+        assert parked.usage.pcie_bytes == 0
         assert [entry.ram for entry in engine.shared.tree.entries.values() if entry.size] == blocks
     assert engine.reach(ids) == len(ids)
 
@@ -155,7 +189,8 @@ def test_a_sequence_goes_on_after_a_park_and_a_restart(windowed):
             assert sequence.tokens == sequence.restored.tokens == start
             for stop in (end - 9, end):
                 append(engine, sequence, ids, sequence.tokens, stop)
-                sequence.park(ids[:stop], engine.to_device(synthetic.state(EVERYTHING, engine.hashes(ids), stop)))
+                state_at_stop = synthetic.state(EVERYTHING, engine.hashes(ids), stop)
+                sequence.park(ids[:stop], engine.to_device(state_at_stop))
             assert_reads(engine, sequence, ids[:end], "draft_v")
     engine = windowed(EVERYTHING)
     assert [engine.reach(ids[:stop]) for stop in (61, 70, 141, 150)] == [61, 70, 141, 150]
@@ -163,7 +198,8 @@ def test_a_sequence_goes_on_after_a_park_and_a_restart(windowed):
 
 @pytest.mark.parametrize("keep", [95, 2 * CHUNK, 5, 0])
 def test_truncating_replaces_rows_and_leaves_what_was_parked(windowed, keep):
-    engine, ids = windowed(), tokens(100)
+    engine = windowed()
+    ids = tokens(100)
     other = ids[:keep] + tokens(100 - keep, 1)
     with engine.cache.open([]) as sequence:
         append(engine, sequence, ids, 0, 100)
@@ -179,7 +215,8 @@ def test_truncating_replaces_rows_and_leaves_what_was_parked(windowed, keep):
 
 
 def test_a_prefix_larger_than_ram_is_read_through_it(windowed):
-    engine, ids = windowed(ram=16 * BLOCK), tokens(60 * CHUNK)
+    engine = windowed(ram=16 * BLOCK)
+    ids = tokens(60 * CHUNK)
     engine.park(ids[:-20])
     with engine.cache.open(ids) as sequence:
         append(engine, sequence, ids, sequence.tokens, len(ids))
@@ -190,7 +227,8 @@ def test_a_prefix_larger_than_ram_is_read_through_it(windowed):
 
 
 def test_absent_draft_rows_read_as_zeros(windowed):
-    engine, ids = windowed(WITH_DRAFT), tokens(150)
+    engine = windowed(WITH_DRAFT)
+    ids = tokens(150)
     engine.park(ids[:70])
     engine.park(ids, draft=False)
     with engine.cache.open([*ids, 0]) as sequence:
@@ -202,7 +240,8 @@ def test_absent_draft_rows_read_as_zeros(windowed):
 
 
 def test_new_rows_must_fit_in_ram_until_they_are_parked(windowed):
-    engine, ids = windowed(ram=16 * BLOCK), tokens(24 * CHUNK)
+    engine = windowed(ram=16 * BLOCK)
+    ids = tokens(24 * CHUNK)
     with engine.cache.open([]) as sequence:
         append(engine, sequence, ids, 0, 12 * CHUNK)
         with pytest.raises(UsageError, match="must fit in the RAM tier"):
@@ -213,7 +252,9 @@ def test_new_rows_must_fit_in_ram_until_they_are_parked(windowed):
 
 
 def test_a_restored_prefix_gives_way_to_another_sequences_new_rows(windowed):
-    engine, long, short = windowed(ram=16 * BLOCK), tokens(60 * CHUNK), tokens(10 * CHUNK, 1)
+    engine = windowed(ram=16 * BLOCK)
+    long = tokens(60 * CHUNK)
+    short = tokens(10 * CHUNK, 1)
     engine.park(long).wait()
     with engine.cache.open([*long, 0]) as first, engine.cache.open(short) as second:
         append(engine, second, short, 0, len(short))
@@ -222,7 +263,8 @@ def test_a_restored_prefix_gives_way_to_another_sequences_new_rows(windowed):
 
 
 def test_threads_take_room_from_one_anothers_sequences(windowed):
-    engine, conversations = windowed(ram=24 * BLOCK), [tokens(33 * CHUNK, seed) for seed in range(3)]
+    engine = windowed(ram=24 * BLOCK)
+    conversations = [tokens(33 * CHUNK, seed) for seed in range(3)]
     for ids in conversations:
         engine.park(ids[: 30 * CHUNK - 3]).wait()
 
@@ -237,7 +279,8 @@ def test_threads_take_room_from_one_anothers_sequences(windowed):
 
 
 def test_rows_in_ram_outlive_their_entries(windowed):
-    engine, ids = windowed(), tokens(100)
+    engine = windowed()
+    ids = tokens(100)
     engine.park(ids)
     with engine.cache.open([*ids, 0]) as sequence:
         engine.cache.drop(ids[:1])
@@ -247,7 +290,8 @@ def test_rows_in_ram_outlive_their_entries(windowed):
 
 
 def test_mistakes_are_named(windowed):
-    engine, ids = windowed(), tokens(20)
+    engine = windowed()
+    ids = tokens(20)
     out = engine.to_device(synthetic.blank_rows(ATTENTION, 5))
     with engine.cache.open([]) as sequence:
         append(engine, sequence, ids, 0, 10)

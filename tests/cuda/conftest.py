@@ -47,7 +47,10 @@ def few_allocations(schedule):
 
 @pytest.fixture
 def standin():
-    return STANDIN or pytest.skip("needs the stand-in's controls")
+    """The stand-in's controls. On a card, the test is skipped."""
+    if not STANDIN:
+        pytest.skip("needs the stand-in's controls")
+    return STANDIN
 
 
 @pytest.fixture
@@ -58,7 +61,10 @@ def two_devices():
 
 @pytest.fixture
 def delay():
-    return (lambda: None) if STANDIN else ordering.spinning_kernel()
+    """A function that keeps the current stream busy. The stand-in needs none, because its schedule delays the work."""
+    if STANDIN:
+        return lambda: None
+    return ordering.spinning_kernel()
 
 
 @pytest.fixture(autouse=True)
@@ -67,7 +73,9 @@ def arrays_on_the_device(monkeypatch):
     original = Engine.__init__
 
     def on_cuda(self, *arguments, machine=None, **settings):
-        original(self, *arguments, machine=machine and dataclasses.replace(machine, host_vram=False), **settings)
+        if machine:
+            machine = dataclasses.replace(machine, host_vram=False)
+        original(self, *arguments, machine=machine, **settings)
 
     monkeypatch.setattr(Engine, "__init__", on_cuda)
     monkeypatch.setattr(Engine, "to_device", lambda self, arrays: CudaArrays(self.layout).put(arrays))

@@ -8,7 +8,7 @@ from strata_tiers.stress.devices import CudaArrays
 
 
 def captured(stream, launches):
-    """The strictest mode: a wait or an allocation inside would ruin the capture."""
+    """Captures the launches as a graph, in the strictest mode: a wait or an allocation would ruin the capture."""
     stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
     try:
         for launch in launches:
@@ -23,19 +23,23 @@ class GraphEngine:
     and by numbers. Each card has a graph of its own. Use it inside `CudaArrays(layout).streams()`."""
 
     def __init__(self, layout, sequence, max_tokens, step_tokens=1, room_tokens=None):
-        self.layout, self.sequence, self.arrays = layout, sequence, CudaArrays(layout)
-        self.plan, room_tokens = sequence.plan(max_tokens), room_tokens or max_tokens
-        self.new, self.picked = self._blank(lambda part: -(-step_tokens // part.every)), self._blank(lambda part: 4)
-        self.before, self.after = (self._blank(lambda part: room_tokens // part.every) for _ in range(2))
+        self.layout = layout
+        self.sequence = sequence
+        self.arrays = CudaArrays(layout)
+        self.plan = sequence.plan(max_tokens)
+        room_tokens = room_tokens or max_tokens
+        self.new = self._blank(lambda part: -(-step_tokens // part.every))  # Rounded up.
+        self.picked = self._blank(lambda part: 4)
+        self.before = self._blank(lambda part: room_tokens // part.every)
+        self.after = self._blank(lambda part: room_tokens // part.every)
         self.numbers = {name: self.arrays.empty(name, (4,), "int64") for name in layout.per_token}
         launches = {}
         for name, part in layout.per_token.items():
-            launches.setdefault(part.stage or 0, []).extend([
-                self.plan.read({name: self.before[name]}),
-                self.plan.append({name: self.new[name]}),
-                self.plan.read({name: self.after[name]}),
-                self.plan.read({name: self.picked[name]}, self.numbers[name]),
-            ])  # fmt: skip
+            on_its_card = launches.setdefault(part.stage or 0, [])
+            on_its_card.append(self.plan.read({name: self.before[name]}))
+            on_its_card.append(self.plan.append({name: self.new[name]}))
+            on_its_card.append(self.plan.read({name: self.after[name]}))
+            on_its_card.append(self.plan.read({name: self.picked[name]}, self.numbers[name]))
             self.arrays.fill(self.numbers[name], np.zeros(4, np.int64))
         self._graphs = {}
         for card, own in launches.items():
@@ -43,6 +47,7 @@ class GraphEngine:
                 self._graphs[card] = captured(cupy.cuda.get_current_stream(), own)
 
     def _blank(self, rows_of):
+        """An array of zeros on the device for each part, with `rows_of(part)` rows."""
         parts = self.layout.per_token.items()
         return self.arrays.put({name: np.zeros((rows_of(part), *part.shape), part.dtype) for name, part in parts})
 
@@ -52,7 +57,7 @@ class GraphEngine:
                 graph.launch()
 
     def step(self, hashes, start, end, numbers=(0, 1, 2, 3)):
-        """Only queues its work."""
+        """Queues the step that appends the tokens from `start` to `end`, and does not wait for it."""
         for name, rows in synthetic.rows(self.layout, hashes, start, end).items():
             self.arrays.fill(self.new[name], rows)
             self.arrays.fill(self.numbers[name], np.array(numbers))
@@ -60,10 +65,16 @@ class GraphEngine:
         self.replay()
 
     def assert_read(self, hashes, start, end, numbers=(0, 1, 2, 3)):
-        before, after, picked = map(self.arrays.get, (self.before, self.after, self.picked))
+        """Asserts that the three reads of the latest step gave the right rows."""
+        before = self.arrays.get(self.before)
+        after = self.arrays.get(self.after)
+        picked = self.arrays.get(self.picked)
         for name, rows in synthetic.rows(self.layout, hashes, 0, end).items():
             old = start // self.layout.per_token[name].every
             assert synthetic.same_bytes(before[name][:old], rows[:old])
             assert synthetic.same_bytes(after[name][: len(rows)], rows)
             for found, number in zip(picked[name], numbers, strict=True):
-                assert found.tobytes() == (rows[number].tobytes() if 0 <= number < len(rows) else bytes(found.nbytes))
+                if 0 <= number < len(rows):
+                    assert found.tobytes() == rows[number].tobytes()
+                else:
+                    assert found.tobytes() == bytes(found.nbytes)

@@ -17,18 +17,23 @@ FILES = [
     PACKAGE / "conversations/live.py",
 ]
 WAITS = {"wait", "synchronize", "wait_for", "settle"}
-OF_THREADS = ("lock", "_changed")
+OF_THREADS = ("lock", "_changed")  # A call with such a name in it waits for a thread, and not for a device.
 
 
 def waiting_lines():
+    """Yields the site of each wait: its file's path, and its line."""
     for path in FILES:
         for node in ast.walk(ast.parse(path.read_text())):
-            called = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
-            if called.rpartition(".")[2] in WAITS and not any(name in called for name in OF_THREADS):
+            if not isinstance(node, ast.Call):
+                continue
+            called = ast.unparse(node.func)
+            method = called.rpartition(".")[2]
+            if method in WAITS and not any(name in called for name in OF_THREADS):
                 yield str(path), node.lineno
 
 
 def skip_waits_under(site):
+    """From now on, a wait for a device does nothing if the site is on the call stack."""
     from strata_tiers.transfer.cuda import CudaDevice
     from strata_tiers.transfer.cuda.context import CudaEvent
 
@@ -42,7 +47,8 @@ def skip_waits_under(site):
 
         return wait
 
-    CudaDevice.wait, CudaEvent.synchronize = map(unless_under_site, (CudaDevice.wait, CudaEvent.synchronize))
+    CudaDevice.wait = unless_under_site(CudaDevice.wait)
+    CudaEvent.synchronize = unless_under_site(CudaEvent.synchronize)
 
 
 def run_scenarios(standin):
@@ -58,7 +64,9 @@ def run_scenarios(standin):
 
 
 def passes_without(site, standin):
-    if not (child := os.fork()):
+    """Runs the scenarios without the site's wait. It forks, because they may crash."""
+    child = os.fork()
+    if child == 0:
         code = 1
         try:
             faulthandler.disable()
@@ -67,7 +75,8 @@ def passes_without(site, standin):
             code = 0
         finally:
             os._exit(code)
-    return os.waitpid(child, 0)[1] == 0
+    _, status = os.waitpid(child, 0)
+    return status == 0
 
 
 def main():
@@ -77,7 +86,8 @@ def main():
     assert passes_without(None, standin)
     sites = sorted(set(waiting_lines()))
     unneeded = [site for site in sites if passes_without(site, standin)]
-    assert len(sites) > 15 and not unneeded, f"no scenario needs the waits at {unneeded}"
+    assert len(sites) > 15, f"only {len(sites)} waits were found"
+    assert not unneeded, f"no scenario needs the waits at {unneeded}"
     print(f"every wait is needed: {len(sites)} sites")
 
 

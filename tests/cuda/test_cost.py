@@ -47,6 +47,7 @@ def by_head(count, names=LAYOUT.per_token, seed=0, layout=LAYOUT):
 
 @contextmanager
 def counting(standin, *names):
+    """Yields a dict which, after the `with`, says how often the stand-in saw each of the named things within it."""
     counts = {name: standin.standin_count(name.encode()) for name in names}
     yield counts
     counts.update({name: standin.standin_count(name.encode()) - before for name, before in counts.items()})
@@ -66,22 +67,28 @@ MACHINES = {
 def test_a_block_costs_a_few_calls(wide, vram_blocks, machine, request):
     if machine == "two_cards":
         request.getfixturevalue("two_devices")
-    engine, blocks = wide(vram=vram_blocks * WIDE_BLOCK, **MACHINES[machine]), 512
-    ids, kv = np.array(tokens(16 * blocks + 1)), by_head(16 * blocks, layout=engine.layout)
-    engine.cache.park(ids[1:] if machine == "ram_only_and_full" else ids[1:17], kv)  # Opens the devices.
+    engine = wide(vram=vram_blocks * WIDE_BLOCK, **MACHINES[machine])
+    blocks = 512
+    ids = np.array(tokens(16 * blocks + 1))
+    kv = by_head(16 * blocks, layout=engine.layout)
+    first_ids = ids[1:] if machine == "ram_only_and_full" else ids[1:17]  # Enough to fill RAM, or one block.
+    engine.cache.park(first_ids, kv)  # Opens the devices.
     park_calls = calls_in(lambda: engine.cache.park(ids[:-1], kv)) / blocks
     restore_calls = calls_in(lambda: engine.cache.restore(ids, kv)) / blocks
     print(f"calls a block: {restore_calls:.0f} to restore, and {park_calls:.0f} to park")
     assert engine.stats().usage.tokens_restored == 16 * blocks
     calls_to_evict = 40 if machine == "ram_only_and_full" else 0
-    assert restore_calls <= 20 and park_calls <= 60 + calls_to_evict
+    assert restore_calls <= 20
+    assert park_calls <= 60 + calls_to_evict
 
 
 def test_the_first_copy_of_a_restore_waits_for_no_more_calls_at_eight_times_the_length(wide, monkeypatch):
-    engine, profiles = wide(vram=64 * WIDE_BLOCK), []
+    engine = wide(vram=64 * WIDE_BLOCK)
+    profiles = []
     monkeypatch.setattr(CudaDevice, "copy", lambda *arguments, **keywords: profiles[-1].disable())
     for blocks in (256, 256, 2048):  # The first opens the device.
-        ids, kv = np.array(tokens(16 * blocks + 1, len(profiles))), by_head(16 * blocks)
+        ids = np.array(tokens(16 * blocks + 1, len(profiles)))
+        kv = by_head(16 * blocks)
         engine.cache.park(ids[:-1], dict.fromkeys(kv, np.zeros((16 * blocks, 2, 8), np.int8)))
         profiles.append(cProfile.Profile())
         with profiles[-1]:
@@ -93,20 +100,24 @@ def test_the_first_copy_of_a_restore_waits_for_no_more_calls_at_eight_times_the_
 
 @pytest.mark.parametrize("blocks", [32, 1024, 4096])
 def test_a_read_from_ram_that_is_not_pinned_costs_a_few_calls_for_each_window(wide, blocks):
-    engine, length = wide(vram=16 * WIDE_BLOCK, resident_tokens=64, pinned_ram=0), 16 * blocks
-    layer, numbers = by_head(length, ("k0", "v0")), cupy.asarray(np.random.default_rng(0).integers(0, length, 256))
-    windows = -(-length * 32 // (32 * WIDE_BLOCK))  # Each stands for 64 MiB.
+    engine = wide(vram=16 * WIDE_BLOCK, resident_tokens=64, pinned_ram=0)
+    length = 16 * blocks
+    layer = by_head(length, ("k0", "v0"))
+    numbers = cupy.asarray(np.random.default_rng(0).integers(0, length, 256))
+    windows = -(-length * 32 // (32 * WIDE_BLOCK))  # A layer has 32 bytes a token. A window stands for 64 MiB.
     with engine.cache.open([]) as sequence:
         sequence.append(layer)
         dense = calls_in(lambda: sequence.read(layer))
         sparse = calls_in(lambda: sequence.read(layer, numbers, check=False))
     print(f"calls: {dense / windows:.0f} for each window of a dense read, and {sparse} for a sparse read")
-    assert dense <= 600 * windows and sparse <= 600
+    assert dense <= 600 * windows
+    assert sparse <= 600
 
 
 @pytest.mark.parametrize("layers", [1, 32])
 def test_advancing_a_plan_costs_a_few_calls_for_any_number_of_layers(wide, standin, layers):
-    engine, numbers = wide(vram=64 * WIDE_BLOCK, resident_tokens=64), cupy.asarray(np.arange(8))
+    engine = wide(vram=64 * WIDE_BLOCK, resident_tokens=64)
+    numbers = cupy.asarray(np.arange(8))
     with engine.cache.open([]) as sequence, sequence.plan(100) as plan, cupy.cuda.Stream() as stream:
         launches = []
         for layer in range(layers):
@@ -120,12 +131,14 @@ def test_advancing_a_plan_costs_a_few_calls_for_any_number_of_layers(wide, stand
                 graph.launch()
                 calls.append(calls_in(lambda position=position: plan.advance(position)))
     print(f"calls between two replays: {max(calls)}")
-    assert max(calls) <= 100 and not any(counts.values())
+    assert max(calls) <= 100
+    assert not any(counts.values())
 
 
 @pytest.mark.parametrize("blocks", [32, 2048])
 def test_a_layers_read_or_append_costs_a_few_calls_at_any_length(wide, blocks):
-    engine, length = wide(vram=16 * WIDE_BLOCK, resident_tokens=64), 16 * blocks
+    engine = wide(vram=16 * WIDE_BLOCK, resident_tokens=64)
+    length = 16 * blocks
     layers = [by_head(length, (f"k{layer}", f"v{layer}")) for layer in range(3)]
     numbers = np.random.default_rng(0).integers(0, length - 8, 256)
     on_device = cupy.asarray(numbers)
@@ -142,23 +155,33 @@ def test_a_layers_read_or_append_costs_a_few_calls_at_any_length(wide, blocks):
             lambda: sequence.read(layers[1], on_device),
             lambda: sequence.read(layers[1], on_device, check=False),
         ):
-            print(f"calls for a layer: {(calls := calls_in(call))}")
+            calls = calls_in(call)
+            print(f"calls for a layer: {calls}")
             assert calls <= 200
 
 
 def test_a_window_is_one_copy_one_kernel_and_two_events(start, standin):
-    engine, ids = start(vram=128 * BLOCK), tokens(40 * CHUNK)
-    engine.cache.park(ids, kv := engine.rows(ids))
+    engine = start(vram=128 * BLOCK)
+    ids = tokens(40 * CHUNK)
+    kv = engine.rows(ids)
+    engine.cache.park(ids, kv)
     engine.reach(tokens(3, 1))  # Opens the device.
     kv = engine.to_device(kv)
     with counting(standin, "cudaMemcpyAsync", "cuLaunchKernel", "cudaEventRecord", "pageable copies") as counts:
         assert engine.cache.restore([*ids, 0], kv).tokens == len(ids)
-    assert list(counts.values()) == [2, 1, 2, 0]  # The other copy is of the table.
+    assert counts == {
+        "cudaMemcpyAsync": 2,  # The other copy is of the table.
+        "cuLaunchKernel": 1,
+        "cudaEventRecord": 2,
+        "pageable copies": 0,
+    }
 
 
 def test_unchecked_reads_and_appends_are_one_launch_and_the_host_never_waits(wide, standin):
-    engine, kv = wide(vram=64 * WIDE_BLOCK), by_head(100)
-    numbers, one_token = cupy.asarray(np.arange(50)), {name: rows[:1] for name, rows in kv.items()}
+    engine = wide(vram=64 * WIDE_BLOCK)
+    kv = by_head(100)
+    numbers = cupy.asarray(np.arange(50))
+    one_token = {name: rows[:1] for name, rows in kv.items()}
     with engine.cache.open([]) as sequence:
         sequence.append(kv)
         with counting(standin, "cuLaunchKernel", "pageable copies", *HOST_WAITS) as counts:
@@ -170,7 +193,8 @@ def test_unchecked_reads_and_appends_are_one_launch_and_the_host_never_waits(wid
 
 
 def test_rows_that_are_stored_do_not_cross_the_bus(start):
-    engine, ids = start(ATTENTION), tokens(12 * CHUNK)
+    engine = start(ATTENTION)
+    ids = tokens(12 * CHUNK)
     engine.cache.park(ids[: 10 * CHUNK], engine.rows(ids))
     parked = engine.park(ids)
     assert parked.usage.pcie_bytes == parked.usage.written_bytes == 2 * BLOCK

@@ -1,3 +1,5 @@
+"""Parks and restores with arrays on a device: their order on its streams, its VRAM tier, and mistakes."""
+
 import cupy
 import pytest
 
@@ -13,14 +15,18 @@ def test_ordering(scenario, delay):
 
 
 def test_hot_blocks_are_served_from_vram(start):
-    engine, ids = start(vram=16 * BLOCK), tokens(10 * CHUNK)
+    engine = start(vram=16 * BLOCK)
+    ids = tokens(10 * CHUNK)
     assert engine.park(ids).usage.pcie_bytes == 10 * BLOCK
     usage = engine.restore([*ids, 0]).usage
-    assert (usage.vram_bytes, usage.pcie_bytes, engine.stats().vram.hits) == (10 * BLOCK, 0, 10)
+    assert usage.vram_bytes == 10 * BLOCK
+    assert usage.pcie_bytes == 0
+    assert engine.stats().vram.hits == 10
 
 
 def test_parts_may_be_split_between_the_host_and_a_device(start):
-    engine, ids = start(EVERYTHING), tokens(50)
+    engine = start(EVERYTHING)
+    ids = tokens(50)
     hashes = engine.hashes(ids)
     kv = synthetic.rows(EVERYTHING, hashes)
     engine.cache.park(ids, kv | engine.to_device({"v": kv["v"]}), synthetic.state(EVERYTHING, hashes))
@@ -46,24 +52,30 @@ def test_more_vram_than_there_is_gets_a_clear_error(start):
 def test_a_head_that_was_sent_early_gives_way_to_the_match(start, monkeypatch):
     """The newest rows for the prompt's first chunks are of a shorter conversation, with other bytes."""
     monkeypatch.setattr("strata_tiers.blocks.allocator.WINDOW_BYTES", 2 * BLOCK)
-    engine, ids, image = start(), tokens(20 * CHUNK), [Media(4 * CHUNK - 3, 10, b"image")]
+    engine = start()
+    ids = tokens(20 * CHUNK)
+    image = [Media(4 * CHUNK - 3, 10, b"image")]
     for media, salt in (([], "text"), (image, "image")):
         engine.park(ids, media=media, salt=salt)
         assert engine.restore([*ids, 0], media=media, salt=salt).usage.ram_bytes == 20 * BLOCK
         engine.park(ids[: 6 * CHUNK], variant=1, media=media, salt=salt)
         restored = engine.restore([*ids, 0], media=media, salt=salt)
-        assert restored.tokens == len(ids) and restored.usage.ram_bytes > 20 * BLOCK
+        assert restored.tokens == len(ids)
+        assert restored.usage.ram_bytes > 20 * BLOCK
     with pytest.raises(UsageError, match="has 3 rows"):
         engine.cache.restore(ids, engine.to_device(engine.rows(ids[:3])), salt="text")
 
 
 def test_a_park_into_full_ram_evicts_no_more_from_a_card_than_from_the_host(start, monkeypatch):
     monkeypatch.setattr("strata_tiers.blocks.opening._RING_BYTES", 2 * BLOCK)
-    conversations, kept = [tokens(count * CHUNK + 3, count) for count in (20, 21, 22, 12)], []
+    conversations = [tokens(count * CHUNK + 3, count) for count in (20, 21, 22, 12)]
+    kept = []
     for to_device in (lambda rows: rows, CudaArrays(ATTENTION).put):
         with start(directory=None, ram=50 * BLOCK) as engine:
             for ids in (*conversations, conversations[-1][:-1]):
                 engine.cache.park(ids, to_device(engine.rows(ids)))
             kept.append([engine.reach(ids) for ids in conversations])
             engine.check()
-    assert kept[0] == kept[1] and 0 < kept[0][1] < len(conversations[1])
+    from_host, from_card = kept
+    assert from_host == from_card
+    assert 0 < from_host[1] < len(conversations[1])

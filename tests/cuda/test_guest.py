@@ -25,17 +25,21 @@ def capturing():
     with cupy.cuda.Stream(non_blocking=True) as stream:
         stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
         try:
-            before = STANDIN and STANDIN.standin_count(b"calls")
+            before = STANDIN.standin_count(b"calls") if STANDIN else None
             yield
-            assert not STANDIN or STANDIN.standin_count(b"calls") == before
+            if STANDIN:
+                assert STANDIN.standin_count(b"calls") == before
         finally:
             stream.end_capture()
 
 
 @pytest.mark.parametrize("used", [False, True], ids=["first_use", "later"])
 def test_a_call_inside_a_capture_is_refused_before_it_touches_cuda(start, used):
-    engine, ids = start(), tokens(40)
-    kv, on_device, sequence = engine.to_device(engine.rows(ids)), cupy.asarray(np.array(ids)), engine.cache.open([])
+    engine = start()
+    ids = tokens(40)
+    kv = engine.to_device(engine.rows(ids))
+    on_device = cupy.asarray(np.array(ids))
+    sequence = engine.cache.open([])
     calls = [
         lambda: engine.cache.park(ids, kv),
         lambda: engine.cache.park(on_device, engine.rows(ids)),
@@ -51,19 +55,21 @@ def test_a_call_inside_a_capture_is_refused_before_it_touches_cuda(start, used):
         for call in calls:
             with pytest.raises(UsageError, match="inside a CUDA graph capture"):
                 call()
-    assert sequence.tokens == 40 * used
+    assert sequence.tokens == (40 if used else 0)
     assert engine.park(ids).tokens == engine.reach(ids) == 40
 
 
 def test_stats_warming_and_writing_leave_another_threads_capture_alone(start):
-    cold, hot = tokens(8 * CHUNK), tokens(8 * CHUNK, 1)
+    cold = tokens(8 * CHUNK)
+    hot = tokens(8 * CHUNK, 1)
     with start() as engine:
         engine.park(cold)
     engine = start(warm=True, vram=16 * BLOCK)
     with engine.manager.gate:  # Keeps warming back.
         parked = engine.cache.park(hot, engine.rows(hot))
-        engine.cache.restore([*hot, 0], out := engine.to_device(engine.rows(hot)))  # Leaves uploads to be reaped.
-        capture = capturing()
+        out = engine.to_device(engine.rows(hot))
+        engine.cache.restore([*hot, 0], out)  # Leaves uploads to be reaped.
+        capture = capturing()  # Entered by hand, because it must begin inside the gate and outlast it.
         capture.__enter__()
     with ThreadPoolExecutor(1) as other:
         while other.submit(engine.stats).result().ram.used_bytes < 16 * BLOCK:
@@ -74,7 +80,8 @@ def test_stats_warming_and_writing_leave_another_threads_capture_alone(start):
 
 
 def test_a_cache_on_the_second_device_makes_no_context_on_the_first(start, standin):
-    engine, ids = start(Layout({"k": Part((256,), "int8", stage=1)}), vram=32 * BLOCK), tokens(100)
+    engine = start(Layout({"k": Part((256,), "int8", stage=1)}), vram=32 * BLOCK)
+    ids = tokens(100)
     kv = engine.to_device(engine.rows(ids))
     gc.collect()
 
@@ -89,17 +96,20 @@ def test_a_cache_on_the_second_device_makes_no_context_on_the_first(start, stand
         gc.collect()
         return cupy.cuda.runtime.getDevice(), cupy.cuda.driver.ctxGetCurrent()
 
-    before = [standin.standin_count(name) for name in (b"context 0", b"context 1")]
+    on_first_before = standin.standin_count(b"context 0")
+    on_second_before = standin.standin_count(b"context 1")
     with ThreadPoolExecutor(1) as other:
         assert other.submit(use).result() == (0, 0)
-    assert standin.standin_count(b"context 0") == before[0]
-    assert standin.standin_count(b"context 1") > before[1]
+    assert standin.standin_count(b"context 0") == on_first_before
+    assert standin.standin_count(b"context 1") > on_second_before
 
 
 def test_ram_is_pinned_and_committed_as_it_fills(start, standin):
-    engine, ids = start(Layout({"k": ((1 << 20,), "int8")}), directory=None, block="2MiB", ram="16GiB"), tokens(40)
+    engine = start(Layout({"k": ((1 << 20,), "int8")}), directory=None, block="2MiB", ram="16GiB")
+    ids = tokens(40)
     kv = engine.to_device({"k": np.zeros((40, 1 << 20), np.int8)})
-    pinned, resident = standin.standin_registered_bytes(), psutil.Process().memory_info().rss
+    pinned = standin.standin_registered_bytes()
+    resident = psutil.Process().memory_info().rss
     engine.cache.park(ids[:2], kv)
     assert standin.standin_registered_bytes() - pinned == pinning.PIECE_BYTES
     engine.cache.park(ids, kv)
@@ -111,7 +121,9 @@ def test_ram_is_pinned_and_committed_as_it_fills(start, standin):
 
 def test_no_copy_spans_two_pinned_pieces(start, monkeypatch):
     monkeypatch.setattr(pinning, "PIECE_BYTES", 3 * BLOCK)
-    engine, first, second = start(vram=32 * BLOCK), tokens(20 * CHUNK), tokens(40 * CHUNK, 1)
+    engine = start(vram=32 * BLOCK)
+    first = tokens(20 * CHUNK)
+    second = tokens(40 * CHUNK, 1)
     assert [engine.park(ids).tokens for ids in (first, second)] == [len(first), len(second)]
     assert engine.restore([*first, 0]).usage.ram_bytes == 20 * BLOCK
 

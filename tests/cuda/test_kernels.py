@@ -27,8 +27,10 @@ def test_any_array_is_parked_hashed_restored_and_streamed_as_numpy_sees_it(start
     rng = random.Random(0)
     for _ in range(25):
         view = strided(rng)
-        ids, layout = tokens(len(view)), Layout({"k": (view.shape[1:], str(view.dtype))})
-        (array, whole), expected = twin_on_device(view), view.base.copy()
+        ids = tokens(len(view))
+        layout = Layout({"k": (view.shape[1:], str(view.dtype))})
+        array, whole = twin_on_device(view)
+        expected = view.base.copy()
         with start(layout, directory=None, vram=vram, block=4 * BLOCK) as engine:
             engine.cache.park(ids, {"k": array})
             assert engine.cache.park(ids, {"k": view}).usage.written_bytes == 0  # The host finds the same keys.
@@ -56,7 +58,8 @@ def test_digests_are_xxh3s(start, size):
 
 def test_digests_take_several_launches_when_scratch_is_short(start, monkeypatch):
     monkeypatch.setattr("strata_tiers.transfer.digests.MOST_SCRATCH_BYTES", 2560)
-    engine, ids = start(), tokens(25 * CHUNK + 3)
+    engine = start()
+    ids = tokens(25 * CHUNK + 3)
     engine.cache.park(ids, engine.rows(ids))
     assert engine.park(ids).usage.pcie_bytes == 0
 
@@ -64,11 +67,13 @@ def test_digests_take_several_launches_when_scratch_is_short(start, monkeypatch)
 def test_a_device_whose_digests_are_wrong_is_not_asked_again(start, monkeypatch, caplog):
     launches = []
     monkeypatch.setattr(CudaDevice, "digest", lambda *arguments: launches.append(arguments))
-    engine, ids = start(EVERYTHING), tokens(90)
+    engine = start(EVERYTHING)
+    ids = tokens(90)
     with caplog.at_level(logging.WARNING):
         engine.park(ids)
     assert "digests differ from the host's" in caplog.text
-    assert (len(launches), engine.stats().vram.refusals) == (1, {"digests": 1})
+    assert len(launches) == 1
+    assert engine.stats().vram.refusals == {"digests": 1}
     assert engine.cache.park(ids, engine.rows(ids)).usage.written_bytes == 0
     assert engine.reach(ids) == 90
 
@@ -76,10 +81,12 @@ def test_a_device_whose_digests_are_wrong_is_not_asked_again(start, monkeypatch,
 @pytest.mark.parametrize("dtype", ["int64", "int32", "uint32", "int16"])
 @pytest.mark.parametrize("step", [1, 2])
 def test_row_numbers_may_be_on_the_device(start, dtype, step):
-    engine, ids = start(vram=16 * BLOCK, resident_tokens=CHUNK), tokens(100)
+    engine = start(vram=16 * BLOCK, resident_tokens=CHUNK)
+    ids = tokens(100)
     numbers = np.array([99, 0, 100, 17, -1, 17, 30_000, 90]).astype(dtype)[::step]
-    expected = engine.rows(ids)["v"][np.where(good := (numbers >= 0) & (numbers < 100), numbers, 0)]
-    expected[~good] = 0
+    is_valid = (numbers >= 0) & (numbers < 100)
+    expected = engine.rows(ids)["v"][np.where(is_valid, numbers, 0)]
+    expected[~is_valid] = 0
     with engine.cache.open([]) as sequence:
         sequence.append(engine.to_device(engine.rows(ids)))
         out = engine.to_device({"v": np.ones_like(expected)})
@@ -89,9 +96,12 @@ def test_row_numbers_may_be_on_the_device(start, dtype, step):
 
 
 def test_a_card_with_no_memory_left_leaves_the_digests_to_the_host(start, monkeypatch):
-    engine, ids = start(), tokens(200 * CHUNK)
+    engine = start()
+    ids = tokens(200 * CHUNK)
     engine.park(tokens(3, 1))  # Opens the device.
-    kv, allocate = engine.to_device(rows := engine.rows(ids)), CudaDevice.allocate
+    rows = engine.rows(ids)
+    kv = engine.to_device(rows)
+    allocate = CudaDevice.allocate
     monkeypatch.setattr(CudaDevice, "allocate", lambda device, size, **how: allocate(device, 1 << 50, **how))
     assert engine.cache.park(ids, kv).tokens == len(ids)
     assert engine.cache.park(ids, rows).usage.written_bytes == 0

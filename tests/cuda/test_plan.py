@@ -27,12 +27,15 @@ def own_stream():
 def test_one_graph_serves_steps_among_random_truncations_parks_and_plain_calls(start, layout, vram, request):
     if layout is TWO_CARDS:
         request.getfixturevalue("two_devices")
-    rng, engine, ids = random.Random(request.node.name), start(layout, vram=vram, resident_tokens=20), tokens(40)
+    rng = random.Random(request.node.name)
+    engine = start(layout, vram=vram, resident_tokens=20)
+    ids = tokens(40)
     engine.park(ids)
     with CudaArrays(layout).streams(), engine.cache.open([*ids, 0]) as sequence:
         graph = GraphEngine(layout, sequence, 150, step_tokens=4)
         for _ in range(40):
-            length, choice = len(ids), rng.random()
+            length = len(ids)
+            choice = rng.random()
             if choice < 0.15:
                 del ids[max(0, length - rng.choice([1, 3, 30])) :]
                 sequence.truncate(len(ids))
@@ -53,11 +56,13 @@ def test_one_graph_serves_steps_among_random_truncations_parks_and_plain_calls(s
 
 
 def test_dense_reads_take_the_latest_rows_from_vram(start):
-    engine, ids = start(vram=24 * BLOCK, resident_tokens=20), tokens(101)
+    engine = start(vram=24 * BLOCK, resident_tokens=20)
+    ids = tokens(101)
     engine.park(ids[:100])
     with engine.cache.open(ids) as sequence:
         GraphEngine(ATTENTION, sequence, 101).step(engine.hashes(ids), 100, 101)
-        assert (sequence.tokens, sequence.usage.vram_bytes) == (101, 2 * 20 * 256)
+        assert sequence.tokens == 101
+        assert sequence.usage.vram_bytes == 2 * 20 * 256  # Two dense reads of 20 resident tokens, of 256 bytes each.
 
 
 def assert_refused(engine, graph, ids, position, cause, count=1):
@@ -77,7 +82,8 @@ def decoding(start):
     """Gives an engine, its graph and its tokens, after one step."""
 
     def decoding(max_tokens=60, room_tokens=None, length=40, **settings):
-        engine, ids = start(**settings), tokens(length + 1)
+        engine = start(**settings)
+        ids = tokens(length + 1)
         engine.park(ids[:length]).wait()
         graph = GraphEngine(ATTENTION, engine.cache.open(ids), max_tokens, room_tokens=room_tokens)
         graph.step(engine.hashes(ids), length, length + 1)
@@ -95,7 +101,8 @@ def test_growth_past_the_plan_or_its_arrays_is_refused(decoding):
 @pytest.mark.parametrize("length", [30, 40, 42])
 def test_a_step_that_does_not_follow_a_truncation_or_an_append_is_refused(start, length):
     """The planned arrays have rows enough to fill the gap, which would store rows that the engine never wrote."""
-    engine, ids = start(), tokens(42)
+    engine = start()
+    ids = tokens(42)
     with engine.cache.open([]) as sequence:
         append(engine, sequence, ids, 0, 40)
         graph = GraphEngine(ATTENTION, sequence, 60, step_tokens=16)
@@ -115,7 +122,8 @@ def test_the_per_thread_default_stream_is_refused(decoding):
 
 def test_an_append_that_cannot_fit_beside_running_steps_evicts_nobody(decoding):
     engine, _, _ = decoding(max_tokens=11 * CHUNK, length=10 * CHUNK, ram=24 * BLOCK)
-    engine.park(idle_ids := tokens(4 * CHUNK, 2)).wait()
+    idle_ids = tokens(4 * CHUNK, 2)
+    engine.park(idle_ids).wait()
     with engine.cache.open([*idle_ids, 0]) as idle, engine.cache.open([]) as other:
         with pytest.raises(UsageError, match="must fit in the RAM tier"):
             other.append(engine.rows(tokens(14 * CHUNK, 1)))
@@ -135,7 +143,8 @@ def test_rows_stay_while_steps_run_and_a_step_after_their_eviction_is_refused(de
 
 
 def test_ram_that_is_not_pinned_is_refused(start):
-    engine, ids = start(pinned_ram=0), tokens(40)
+    engine = start(pinned_ram=0)
+    ids = tokens(40)
     with engine.cache.open([]) as sequence:
         append(engine, sequence, ids, 0, 40)
         assert_refused(engine, GraphEngine(ATTENTION, sequence, 60), ids, 40, "not pinned")
@@ -179,7 +188,8 @@ def test_closing_gives_back_the_ram_that_was_set_aside(decoding):
 
 def test_wrong_plans_get_clear_errors(start):
     engine = start()
-    kv, on_host = engine.to_device(rows := engine.rows(tokens(4))), rows
+    on_host = engine.rows(tokens(4))
+    kv = engine.to_device(on_host)
     with engine.cache.open([]) as sequence:
         for max_tokens, cause in [(-1, "max_tokens must be"), ("9", "max_tokens must be"), (10**6, "must fit in")]:
             with pytest.raises(UsageError, match=cause):
@@ -187,7 +197,8 @@ def test_wrong_plans_get_clear_errors(start):
         plan = sequence.plan(10)
         with pytest.raises(UsageError, match="no append and no read"):
             plan.advance(0)
-        add, read = plan.append(kv), plan.read(kv)
+        add = plan.append(kv)
+        read = plan.read(kv)
         for call, cause in [
             (read, "in the order of the plan"),
             (lambda: plan.append(kv), "appends to 'k' already"),
@@ -205,8 +216,10 @@ def test_wrong_plans_get_clear_errors(start):
 
 
 def test_planned_launches_also_work_without_a_graph(start):
-    engine, ids = start(), tokens(4)
-    kv, out = engine.to_device(engine.rows(ids)), engine.to_device(synthetic.blank_rows(ATTENTION, 4))
+    engine = start()
+    ids = tokens(4)
+    kv = engine.to_device(engine.rows(ids))
+    out = engine.to_device(synthetic.blank_rows(ATTENTION, 4))
     with engine.cache.open([]) as sequence, sequence.plan(4) as plan:
         launches = [plan.append(kv), plan.read(out)]
         plan.advance(0, 4)

@@ -18,7 +18,8 @@ def fill(array, value, stream):
 
 
 def test_captured_work_runs_at_each_replay_and_not_before():
-    source, target = cupy.asarray(np.zeros(8, np.uint8)), cupy.asarray(np.zeros(8, np.uint8))
+    source = cupy.asarray(np.zeros(8, np.uint8))
+    target = cupy.asarray(np.zeros(8, np.uint8))
     runtime.deviceSynchronize()
     with cupy.cuda.Stream(non_blocking=True) as stream:
         fill(source, 1, stream)
@@ -51,7 +52,8 @@ FORBIDDEN = {
 
 @pytest.mark.parametrize("name", FORBIDDEN)
 def test_a_forbidden_call_fails_and_ruins_the_capture(name):
-    other, stream = cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream(non_blocking=True)
+    other = cupy.cuda.Stream(non_blocking=True)
+    stream = cupy.cuda.Stream(non_blocking=True)
     earlier = other.record()
     stream.begin_capture(runtime.streamCaptureModeGlobal)
     try:
@@ -63,7 +65,9 @@ def test_a_forbidden_call_fails_and_ruins_the_capture(name):
 
 
 def test_a_branch_must_join_the_capture_before_its_end():
-    array, stream, branch = cupy.empty(8, "uint8"), cupy.cuda.Stream(), cupy.cuda.Stream()
+    array = cupy.empty(8, "uint8")
+    stream = cupy.cuda.Stream()
+    branch = cupy.cuda.Stream()
 
     def capture(join):
         stream.begin_capture(runtime.streamCaptureModeGlobal)
@@ -81,7 +85,8 @@ def test_a_branch_must_join_the_capture_before_its_end():
 
 
 def test_the_default_stream_may_not_be_used_beside_a_blocking_stream_that_captures():
-    array, stream = cupy.empty(8, "uint8"), cupy.cuda.Stream()
+    array = cupy.empty(8, "uint8")
+    stream = cupy.cuda.Stream()
     stream.begin_capture(runtime.streamCaptureModeRelaxed)
     try:
         with pytest.raises(runtime.CUDARuntimeError, match="Implicit"):
@@ -92,14 +97,17 @@ def test_the_default_stream_may_not_be_used_beside_a_blocking_stream_that_captur
 
 
 def ends_the_process(action):
-    if not (child := os.fork()):
+    """Whether the stand-in kills a forked child that runs the action."""
+    child = os.fork()
+    if child == 0:
         try:
             faulthandler.disable()
             action()
             runtime.deviceSynchronize()
         finally:
             os._exit(0)
-    return os.waitpid(child, 0)[1] != 0
+    _, status = os.waitpid(child, 0)
+    return status != 0
 
 
 @pytest.mark.parametrize(

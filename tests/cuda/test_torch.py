@@ -37,20 +37,24 @@ def cache_for(rows, **settings):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.int8], ids=str)
 def test_tensors_on_a_side_stream_behind_a_slow_kernel(dtype, vram):
     prompt = tokens(3001)
-    with torch.cuda.stream(torch.cuda.Stream()), cache_for(rows := by_head(dtype, 0), vram=vram) as cache:
-        kv, out = by_head(dtype, 1), by_head(dtype, 2)
-        torch.cuda._sleep(50_000_000)
-        kv.view(torch.uint8).copy_(rows.view(torch.uint8))
-        cache.park(prompt[:-1], {"k": kv})
-        kv.view(torch.uint8).zero_()
-        torch.cuda._sleep(50_000_000)
-        assert cache.restore(prompt, {"k": out}).tokens == 3000
-        assert same_bytes(out, rows)
-        assert cache.park(prompt[:-1], {"k": rows.cpu()}).usage.written_bytes == 0  # The host finds the same keys.
+    with torch.cuda.stream(torch.cuda.Stream()):
+        rows = by_head(dtype, 0)
+        with cache_for(rows, vram=vram) as cache:
+            kv = by_head(dtype, 1)
+            out = by_head(dtype, 2)
+            torch.cuda._sleep(50_000_000)
+            kv.view(torch.uint8).copy_(rows.view(torch.uint8))
+            cache.park(prompt[:-1], {"k": kv})
+            kv.view(torch.uint8).zero_()
+            torch.cuda._sleep(50_000_000)
+            assert cache.restore(prompt, {"k": out}).tokens == 3000
+            assert same_bytes(out, rows)
+            assert cache.park(prompt[:-1], {"k": rows.cpu()}).usage.written_bytes == 0  # The host finds the same keys.
 
 
 def test_row_numbers_stay_on_the_device():
-    rows, out = by_head(torch.bfloat16, 0), by_head(torch.bfloat16, 1)[:4]
+    rows = by_head(torch.bfloat16, 0)
+    out = by_head(torch.bfloat16, 1)[:4]
     with cache_for(rows, resident_tokens=100) as cache, cache.open([]) as sequence:
         sequence.append({"k": rows})
         sequence.read({"k": out}, torch.tensor([2999, 7, 3000, -1], device=DEVICE), check=False)
@@ -59,7 +63,9 @@ def test_row_numbers_stay_on_the_device():
 
 
 def test_a_refused_call_leaves_a_graph_capture_whole():
-    rows, counter, graph = by_head(torch.int8, 0), torch.zeros(1, device=DEVICE), torch.cuda.CUDAGraph()
+    rows = by_head(torch.int8, 0)
+    counter = torch.zeros(1, device=DEVICE)
+    graph = torch.cuda.CUDAGraph()
     with cache_for(rows) as cache, cache.open([]) as sequence:
         sequence.append({"k": rows})
         with torch.cuda.graph(graph):
@@ -74,27 +80,34 @@ def test_a_refused_call_leaves_a_graph_capture_whole():
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("kind", models.TINY)
 def test_a_tiny_model_goes_on_identically_after_a_restart(directory, kind, stream):
-    model, config = tiny(kind).to(DEVICE), Config(directory, resident_tokens=64, **SMALL)
+    model = tiny(kind).to(DEVICE)
+    config = Config(directory, resident_tokens=64, **SMALL)
     with CachedModel(model, config) as cached:
         turn = cached.restore(ids(260).to(DEVICE))
-        turn.park(first := generate(model, **turn.inputs))
+        first = generate(model, **turn.inputs)
+        turn.park(first)
     second = continued({}, first, ids(9, 1).to(DEVICE))
     expected = never_stopped(cached, second, first.cache)
     with CachedModel(model, config) as cached:
         turn = cached.restore(second, stream=stream)
-        turn.park(output := generate(model, **turn.inputs))
+        output = generate(model, **turn.inputs)
+        turn.park(output)
     assert turn.restored.tokens == first.sequences.shape[1] - 1
     assert same_logits(output.logits, expected)
 
 
 def test_a_torch_graph_replays_a_planned_step():
-    rows, new, out = by_head(torch.int8, 0), by_head(torch.int8, 1)[:1], by_head(torch.int8, 2)[:2]
-    position, graph = torch.tensor([2900], device=DEVICE), torch.cuda.CUDAGraph()
+    rows = by_head(torch.int8, 0)
+    new = by_head(torch.int8, 1)[:1]
+    out = by_head(torch.int8, 2)[:2]
+    position = torch.tensor([2900], device=DEVICE)
+    graph = torch.cuda.CUDAGraph()
     numbers = torch.zeros(2, dtype=torch.int64, device=DEVICE)
     with cache_for(rows, resident_tokens=16) as cache, cache.open([]) as sequence:
         sequence.append({"k": rows[:2900]})
         with sequence.plan(3000) as plan:
-            append, read = plan.append({"k": new}), plan.read({"k": out}, numbers)
+            append = plan.append({"k": new})
+            read = plan.read({"k": out}, numbers)
             with torch.cuda.graph(graph):
                 new.copy_(rows.index_select(0, position))
                 append()
@@ -107,12 +120,14 @@ def test_a_torch_graph_replays_a_planned_step():
                 graph.replay()
                 seen.append(out.clone())
         assert all(same_bytes(found, rows[[at, at - 50]]) for at, found in enumerate(seen, 2900))
-        sequence.read({"k": (whole := torch.empty_like(rows))})
+        whole = torch.empty_like(rows)
+        sequence.read({"k": whole})
         assert same_bytes(whole, rows)
 
 
 def test_a_restore_by_layer_keeps_an_array_that_the_engine_lets_go_of():
-    rows, prompt = by_head(torch.int8, 0), tokens(3001)
+    rows = by_head(torch.int8, 0)
+    prompt = tokens(3001)
     with cache_for(rows, vram=0) as cache:
         cache.park(prompt[:-1], {"k": rows})
         out = torch.empty_like(rows)
@@ -129,13 +144,15 @@ def test_a_tiny_model_goes_on_identically_while_its_layers_arrive(kind):
     model = tiny(kind).to(DEVICE)
     with CachedModel(model, Config(**SMALL | {"vram": 0})) as cached:
         turn = cached.restore(ids(260).to(DEVICE))
-        turn.park(first := generate(model, **turn.inputs))
+        first = generate(model, **turn.inputs)
+        turn.park(first)
         second = continued({}, first, ids(9, 1).to(DEVICE))
         expected = never_stopped(cached, second, first.cache)
         for link in cached.cache._manager._devices.links.values():
             with torch.cuda.stream(torch.cuda.ExternalStream(link.device.ahead_stream)):
                 torch.cuda._sleep(500_000_000)
         turn = cached.restore(second)
-        turn.park(output := generate(model, **turn.inputs))
+        output = generate(model, **turn.inputs)
+        turn.park(output)
     assert turn.restored.tokens == first.sequences.shape[1] - 1
     assert same_logits(output.logits, expected)

@@ -15,22 +15,30 @@ from strata_tiers.transfer.cuda import CudaDevice, Pinning
 from strata_tiers.transfer.digests import CardArrays, Hasher, digests_of
 from strata_tiers.transfer.jobs import Pattern, Piece
 from strata_tiers.transfer.views import Views, describe
+from tests.support import cuda
 from tests.support.engine import BLOCK, tokens
 
 
 def pipeline(stages, layers=8, width=64):
-    names = [(f"{kind}{layer}", layer * 2 // layers) for layer in range(layers) for kind in "kv"]
-    return Layout({name: Part((width,), "int8", stage=stage if stages else None) for name, stage in names})
+    """A layout with half of its layers on each card. Without `stages`, it does not say where they are."""
+    parts = {}
+    for layer in range(layers):
+        stage = layer * 2 // layers if stages else None
+        for kind in "kv":
+            parts[f"{kind}{layer}"] = Part((width,), "int8", stage=stage)
+    return Layout(parts)
 
 
 def test_a_conversation_parked_under_one_split_restores_under_another(start, two_devices):
-    ids, settings = tokens(90), {"block": 4 * BLOCK, "vram": 16 * BLOCK}
-    layouts = [synthetic.reference_layout(stages, shrink=32) for stages in (1, 2)]
-    for parker, restorer, salt in ((*layouts, "a"), (*layouts[::-1], "b")):
+    ids = tokens(90)
+    settings = {"block": 4 * BLOCK, "vram": 16 * BLOCK}
+    one_card = synthetic.reference_layout(1, shrink=32)
+    two_cards = synthetic.reference_layout(2, shrink=32)
+    for parker, restorer, salt in ((one_card, two_cards, "a"), (two_cards, one_card, "b")):
         with start(parker, **settings) as engine, CudaArrays(parker).streams():
             parked = engine.park(ids, salt=salt)
             assert parked.usage.pcie_bytes == parked.usage.written_bytes  # Each byte crosses to one device.
-            assert len(engine.manager._devices.links) == (parker is layouts[1]) + 1
+            assert len(engine.manager._devices.links) == (2 if parker is two_cards else 1)
         with start(restorer, **settings) as engine, CudaArrays(restorer).streams():
             assert engine.reach(ids, salt=salt) == 90
             assert engine.park(ids, salt=salt).usage.written_bytes == 0
@@ -38,20 +46,25 @@ def test_a_conversation_parked_under_one_split_restores_under_another(start, two
 
 def test_digests_taken_in_turns_are_xxh3s_wherever_the_cards_pieces_meet():
     """With one card, three of the cache's devices are opened on it, each with a stream of its own."""
-    rng, arena = random.Random(0), RamArena(1, BLOCK)
+    rng = random.Random(0)
+    arena = RamArena(1, BLOCK)
     numbers = sorted(number % len(cuda_devices()) for number in range(3))
     devices = [CudaDevice(number, Pinning(arena, None, None, None)) for number in numbers]
-    hashers, data = [Hasher(device) for device in devices], np.frombuffer(rng.randbytes(1 << 14), np.uint8)
+    hashers = [Hasher(device) for device in devices]
+    data = np.frombuffer(rng.randbytes(1 << 14), np.uint8)
     arrays = []
     for number in numbers:
         with cupy.cuda.Device(number):
             arrays.append(cupy.asarray(data))
             cupy.cuda.runtime.deviceSynchronize()
-    entries, expected = [], []
+    entries = []
+    expected = []
     for _ in range(150):
-        pieces, flat = [], b""
-        while len(flat) <= 240 or rng.random() < 0.7:
-            size, start = rng.choice([1, 7, 8, 60, 64, 65, 1000, 1024, 2048, rng.randint(1, 5000)]), rng.randrange(64)
+        pieces = []
+        flat = b""
+        while len(flat) <= 240 or rng.random() < 0.7:  # The kernels hash only entries of over 240 bytes.
+            size = rng.choice([1, 7, 8, 60, 64, 65, 1000, 1024, 2048, rng.randint(1, 5000)])
+            start = rng.randrange(64)
             pieces.append(Piece(rng.randrange(3), len(flat), size, start))
             flat += data[start : start + size].tobytes()
         entries.append((0, Pattern(pieces), 0))
@@ -69,35 +82,43 @@ def test_digests_taken_in_turns_are_xxh3s_wherever_the_cards_pieces_meet():
 @pytest.mark.parametrize("width", [1024, 1001])
 def test_parking_a_stored_conversation_again_moves_under_a_hundredth_of_it(start, standin, width):
     """The stand-in counts all that crosses a bus: tables and the cards' handovers too."""
-    layout, ids = pipeline(True, layers=32, width=width), tokens(100)
+    layout = pipeline(True, layers=32, width=width)
+    ids = tokens(100)
     engine = start(layout, directory=None, block="2MiB", ram="64MiB")
-    size, kv = engine.cache.park(ids, rows := engine.rows(ids)).usage.written_bytes, engine.to_device(rows)
+    rows = engine.rows(ids)
+    size = engine.cache.park(ids, rows).usage.written_bytes
+    kv = engine.to_device(rows)
     engine.cache.park(tokens(1, 1), kv)  # Opens the devices.
     cupy.cuda.runtime.deviceSynchronize()
     before = standin.standin_count(b"bus bytes")
     usage = engine.cache.park(ids, kv).usage
     share = (standin.standin_count(b"bus bytes") - before) / size
     print(f"{share:.2%} of the conversation crossed a bus")
-    assert usage.written_bytes == usage.pcie_bytes == 0 and 0 < share < 0.01
+    assert usage.written_bytes == usage.pcie_bytes == 0
+    assert 0 < share < 0.01
 
 
 @pytest.mark.parametrize("pinned_ram", [None, 0])
 def test_both_cards_copies_are_queued_before_the_host_waits_for_either(start, standin, pinned_ram, monkeypatch):
-    engine, ids = start(pipeline(True), directory=None, pinned_ram=pinned_ram), tokens(48)
+    engine = start(pipeline(True), directory=None, pinned_ram=pinned_ram)
+    ids = tokens(48)
     engine.park(tokens(4, 1))
-    steps, move_blocks = [], CudaDevice.move_blocks
+    cards = []
+    bytes_crossed = []  # Over the first card's bus, as each card's copy is queued.
+    move_blocks = CudaDevice.move_blocks
 
     def noting(device, *arguments, **keywords):
-        steps.append((device.index, standin.standin_count(b"bus bytes 0") - before))
+        cards.append(device.index)
+        bytes_crossed.append(standin.standin_count(b"bus bytes 0") - before)
         move_blocks(device, *arguments, **keywords)
 
     monkeypatch.setattr(CudaDevice, "move_blocks", noting)
     kv = engine.to_device(engine.rows(ids))
-    standin.standin_schedule(0, 0)  # Nothing runs until the host waits for it.
+    standin.standin_schedule(cuda.LAZY, 0)  # Nothing runs until the host waits for it.
     before = standin.standin_count(b"bus bytes 0")
     engine.cache.park(ids, kv)
-    assert [card for card, _ in steps] == [0, 1]
-    assert steps[0][1] == steps[1][1]
+    assert cards == [0, 1]
+    assert bytes_crossed[0] == bytes_crossed[1]
 
 
 def test_each_cards_arena_fits_only_its_own_parts(start, two_devices):
@@ -111,7 +132,8 @@ def test_each_cards_arena_fits_only_its_own_parts(start, two_devices):
 
 @pytest.mark.parametrize("stages", [True, False], ids=["declared", "learnt"])
 def test_each_cards_window_has_only_its_own_parts(start, two_devices, stages):
-    engine, ids = start(pipeline(stages), vram=16 * BLOCK), tokens(200)
+    engine = start(pipeline(stages), vram=16 * BLOCK)
+    ids = tokens(200)
     arrays = CudaArrays(pipeline(True))
     rows = arrays.put(engine.rows(ids))
     with engine.cache.open([]) as sequence:

@@ -21,11 +21,13 @@ def small_pieces():
 
 
 class OnDevice(Engine):
-    to_device, to_host = staticmethod(ARRAYS.put), staticmethod(ARRAYS.get)
+    to_device = staticmethod(ARRAYS.put)
+    to_host = staticmethod(ARRAYS.get)
 
 
 def assert_rows(engine, arrays, ids):
-    found, expected = ARRAYS.get(arrays), engine.rows(ids)
+    found = ARRAYS.get(arrays)
+    expected = engine.rows(ids)
     assert all(synthetic.same_bytes(found[name], expected[name]) for name in found)
 
 
@@ -37,13 +39,16 @@ def through_the_pinned_ring(standin):
     for vram in (0, 32 * BLOCK):
         standin.standin_refuse_pinning_after(0)
         with OnDevice(None, vram=vram) as engine:
-            first, second = tokens(13 * CHUNK), tokens(13 * CHUNK, 1)
+            first = tokens(13 * CHUNK)
+            second = tokens(13 * CHUNK, 1)
             engine.cache.park(first, engine.rows(first))
-            engine.cache.restore([*first, 0], out := blank(first))
+            out = blank(first)
+            engine.cache.restore([*first, 0], out)
             with ARRAYS.streams():
                 engine.park(second)
             assert_rows(engine, out, first)
-            engine.cache.restore([*second, 0], on_host := synthetic.blank_rows(ATTENTION, len(second)))
+            on_host = synthetic.blank_rows(ATTENTION, len(second))
+            engine.cache.restore([*second, 0], on_host)
             assert_rows(engine, ARRAYS.put(on_host), second)
 
 
@@ -59,7 +64,8 @@ def rows_written_from_one_device_are_read_on_another(standin):
     """With a cap, the first rows are pinned and the later ones are not."""
     for pinned_ram in (None, 2 * BLOCK):
         with small_pieces(), OnDevice(None, pinned_ram=pinned_ram) as engine, engine.cache.open([]) as sequence:
-            sequence.append({"v": engine.rows(ids := tokens(3 * CHUNK))["v"]})
+            ids = tokens(3 * CHUNK)
+            sequence.append({"v": engine.rows(ids)["v"]})
             sequence.append(ARRAYS.put({"k": engine.rows(ids)["k"][: 2 * CHUNK]}))
             with cupy.cuda.Device(1):
                 out = {"k": cupy.empty((len(ids), 2, 4, 8), "float16")}
@@ -71,14 +77,18 @@ def rows_written_from_one_device_are_read_on_another(standin):
 def two_cards_hash_in_turns(standin):
     layout = Layout({name: Part((64,), "int8", stage=number % 2) for number, name in enumerate("abcd")})
     with OnDevice(None, layout) as engine:
-        engine.cache.park(ids := tokens(3 * CHUNK), rows := engine.rows(ids))
+        ids = tokens(3 * CHUNK)
+        rows = engine.rows(ids)
+        engine.cache.park(ids, rows)
         assert engine.cache.park(ids, CudaArrays(layout).put(rows)).usage.written_bytes == 0
 
 
 def ram_is_unpinned_while_a_restore_is_queued(standin):
     with small_pieces(), OnDevice(None, pinned_ram=2 * BLOCK) as engine, engine.cache.open([]) as sequence:
-        engine.cache.park(ids := tokens(2 * CHUNK), engine.rows(ids))
-        engine.cache.restore([*ids, 0], out := blank(ids))
+        ids = tokens(2 * CHUNK)
+        engine.cache.park(ids, engine.rows(ids))
+        out = blank(ids)
+        engine.cache.restore([*ids, 0], out)
         append(engine, sequence, ids, 0, len(ids))
         assert_rows(engine, out, ids)
 
@@ -106,12 +116,14 @@ def a_failed_launch_leaves_no_copy_behind(standin):
                     raise RuntimeError("launch failed")
                 launches.pop()(*arguments, **keywords)
 
-            kv = CudaArrays(layout).put(engine.rows(other := tokens(len(ids), 1)))
+            other = tokens(len(ids), 1)
+            kv = CudaArrays(layout).put(engine.rows(other))
             with mock.patch.object(CudaDevice, "move_blocks", failing), pytest.raises(RuntimeError, match="launch"):
                 engine.cache.park(other, kv)
             engine.cache.park(ids, engine.rows(ids))
             standin.cudaDeviceSynchronize()
-            engine.cache.restore([*ids, 0], on_host := synthetic.blank_rows(layout, len(ids)))
+            on_host = synthetic.blank_rows(layout, len(ids))
+            engine.cache.restore([*ids, 0], on_host)
             assert_rows(engine, ARRAYS.put(on_host), ids)
             engine.check()
 
