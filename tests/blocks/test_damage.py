@@ -37,10 +37,9 @@ posix_only = pytest.mark.skipif(sys.platform == "win32", reason="Windows does no
 
 def place(engine, position, kind=CHUNK_KIND):
     """The file and offset of the last entry of a kind that ends at a position."""
-    *_, record = (
-        each for each in engine.shared.store.records.values() if (each.kind, each.position) == (kind, position)
-    )
-    slab, index = split(record.slots[0])
+    records = engine.shared.store.records.values()
+    matching = [record for record in records if record.kind == kind and record.position == position]
+    slab, index = split(matching[-1].slots[0])
     return slab_path(engine.config.directory, slab), index * BLOCK
 
 
@@ -49,10 +48,12 @@ def read(path, offset):
 
 
 def swap(path, offset):
+    """Exchanges the block at the offset with the next block."""
     overwrite(path, offset, read(path, offset + BLOCK) + read(path, offset))
 
 
 def replace(path, offset):
+    """Puts another file of the same size in the slab's place, with garbage from the offset on."""
     path.with_name("new").write_bytes(path.read_bytes()[:offset].ljust(path.stat().st_size, b"x"))
     path.with_name("new").replace(path)
 
@@ -78,7 +79,8 @@ def test_damage_shortens_the_hit_and_parking_heals_it(start, damage, disk_io, li
     if not live:
         engine.close()
     DAMAGE[damage](*where)
-    engine = engine if live else start(disk_io=disk_io, ram=0)
+    if not live:
+        engine = start(disk_io=disk_io, ram=0)
     reach = engine.reach(IDS)
     if live and damage in ("replaced slab", "deleted slab"):
         assert reach == len(IDS)  # The open file is still whole. The next write notices that it has lost its name.
@@ -135,18 +137,27 @@ def test_random_corruption_never_gives_a_wrong_byte(tmp_path, seed):
         for ids in conversations:
             engine.park(ids[:45])
             engine.park(ids)
-    rng, directory, shortened = random.Random(seed), tmp_path / "kv", 0
+    rng = random.Random(seed)
+    directory = tmp_path / "kv"
+    shortened = 0
+
+    def scribble(path, offset):
+        overwrite(path, offset, rng.randbytes(rng.choice([8, 1024])))
+
     for _ in range(CORRUPTIONS // 2):
         shutil.rmtree(directory, ignore_errors=True)
         shutil.copytree(tmp_path / "clean", directory)
-        path = rng.choice([directory / CATALOG, *directory.glob("*.slab")][: rng.choice([1, 9])])
+        files = [directory / CATALOG, *directory.glob("*.slab")]
+        candidates = files[: rng.choice([1, 9])]  # Half of the time, the catalog is the only candidate.
+        path = rng.choice(candidates)
         offset = rng.randrange(path.stat().st_size)
-        rng.choice(
-            [flip, flip, os.truncate, lambda path, at: overwrite(path, at, rng.randbytes(rng.choice([8, 1024])))]
-        )(path, offset)
+        corrupt = rng.choice([flip, flip, os.truncate, scribble])
+        corrupt(path, offset)
         with Engine(directory, EVERYTHING, disk=150 * BLOCK, disk_io=rng.choice(MODES)) as engine:
-            shortened += sum(engine.reach(ids) for ids in conversations) < 3 * 70
-            engine.park(ids := rng.choice(conversations))
+            if sum(engine.reach(ids) for ids in conversations) < 3 * 70:
+                shortened += 1
+            ids = rng.choice(conversations)
+            engine.park(ids)
         with Engine(directory, EVERYTHING, disk=150 * BLOCK) as engine:
             assert engine.reach(ids) == 70
             engine.check()
@@ -163,12 +174,16 @@ def test_a_bad_catalog_is_set_aside_with_one_message(start, directory, damage, l
         engine.close()
     if damage == "missing":
         (directory / CATALOG).unlink()
+    elif damage == "garbage":
+        (directory / CATALOG).write_bytes(b"not a database" * 300)
     else:
-        (directory / CATALOG).write_bytes(b"not a database" * 300 * (damage == "garbage"))
-    engine = engine if live else start()
+        (directory / CATALOG).write_bytes(b"")
+    if not live:
+        engine = start()
     assert engine.reach(IDS) == 0
     assert [("catalog" in record.message) for record in caplog.records] == [True]
-    assert damage != "garbage" or (directory / SET_ASIDE).exists()
+    if damage == "garbage":
+        assert (directory / SET_ASIDE).exists()
     engine.park(IDS).wait()
     assert start().reach(IDS) == len(IDS)
 
@@ -177,6 +192,8 @@ def test_a_bad_catalog_is_set_aside_with_one_message(start, directory, damage, l
     ("offset", "data"), [(18, b"\5"), (19, b"\5"), (18, b"\2\2"), (28, b"\x7f"), (52, bytes(4)), (56, b"\0\0\0\2")]
 )
 def test_no_damage_to_sqlites_own_header_is_for_good(start, directory, offset, data):
+    """The header has the file format's versions at 18 and 19, the count of pages at 28, the largest root page at 52
+    and the text encoding at 56."""
     with start() as engine:
         engine.park(IDS[:20])
     overwrite(directory / CATALOG, offset, data)
@@ -187,15 +204,14 @@ def test_no_damage_to_sqlites_own_header_is_for_good(start, directory, offset, d
 
 def test_only_a_bad_disk_or_a_lock_is_not_taken_for_damage():
     def error(code):
-        (made := sqlite3.OperationalError()).sqlite_errorcode = code
+        made = sqlite3.OperationalError()
+        made.sqlite_errorcode = code
         return made
 
-    assert all(
-        is_damage(error(code)) for code in (sqlite3.SQLITE_TOOBIG, sqlite3.SQLITE_MISMATCH, sqlite3.SQLITE_SCHEMA)
-    )
-    assert not any(
-        is_damage(error(code)) for code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_FSYNC, sqlite3.SQLITE_BUSY)
-    )
+    for code in (sqlite3.SQLITE_TOOBIG, sqlite3.SQLITE_MISMATCH, sqlite3.SQLITE_SCHEMA):
+        assert is_damage(error(code))
+    for code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_FSYNC, sqlite3.SQLITE_BUSY):
+        assert not is_damage(error(code))
 
 
 @posix_only
@@ -259,10 +275,12 @@ def test_a_damaged_version_number_does_not_pass_for_a_newer_format(start, direct
 def test_someone_elses_directory_is_refused_and_left_untouched(start, directory):
     directory.mkdir()
     (directory / "thesis.tex").write_text("years of work")
-    before = contents(directory), directory.stat().st_mode
+    contents_before = contents(directory)
+    mode_before = directory.stat().st_mode
     with pytest.raises(ConfigError, match=r"thesis\.tex"):
         start()
-    assert (contents(directory), directory.stat().st_mode) == before
+    assert contents(directory) == contents_before
+    assert directory.stat().st_mode == mode_before
 
 
 @pytest.mark.short_deadline
@@ -275,10 +293,13 @@ def test_a_read_that_never_returns_is_given_up_and_its_buffer_is_not_reused(star
     engine = start(machine=Machine(disk, copier), io_timeout_s=1, ram=16 * BLOCK)
     restored = engine.restore(IDS)
     assert (restored.tokens, restored.reason) == (4 * CHUNK, "timeout")
-    engine.park(other := tokens(15 * CHUNK, 1))
+    other = tokens(15 * CHUNK, 1)
+    engine.park(other)
     disk.release()
     time.sleep(0.1)
-    assert (engine.reach(other), engine.reach(IDS), engine.shared.pool.retired_blocks) == (len(other), len(IDS), 1)
+    assert engine.reach(other) == len(other)
+    assert engine.reach(IDS) == len(IDS)
+    assert engine.shared.pool.retired_blocks == 1
 
 
 @pytest.mark.parametrize("call", ["write", "sync"])
@@ -288,7 +309,8 @@ def test_a_write_that_never_returns_raises_only_from_wait(start, call, copier):
     disk.hold(call)
     engine = start(machine=Machine(disk, copier), io_timeout_s=0.1, ram=16 * BLOCK)
     engine.check_at_end = False
-    parked = engine.park(long := tokens(40 * CHUNK))
+    long = tokens(40 * CHUNK)
+    parked = engine.park(long)
     assert 0 < parked.tokens == engine.reach(long) < len(long)
     with pytest.raises(StorageError, match=r"timed out|not answered"):
         parked.wait()
@@ -316,4 +338,5 @@ def test_a_block_that_another_process_moved_is_not_taken_for_damage(start, direc
     stale = [Move(entry) for entry in engine.shared.tree.entries.values() if entry.size]
     DirectoryPlace(directory).apply(DropKeys())
     assert {outcome for _, outcome in engine.manager.load(stale, Load()).failed} == {Outcome.MISS}
-    assert (engine.reach(IDS), engine.stats().disk.refusals) == (len(IDS), {})
+    assert engine.reach(IDS) == len(IDS)
+    assert engine.stats().disk.refusals == {}

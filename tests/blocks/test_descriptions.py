@@ -11,12 +11,15 @@ from strata_tiers.blocks.descriptions import KINDS, Label, pack_title, unpack_th
 def test_a_title_without_a_session_has_the_bytes_that_it_always_had():
     stored = hashlib.sha256("Größe  ÿ?".encode()).digest()[:8] + "Größe ÿ?".encode()
     assert pack_title("Größe  ÿ?") == pack_title(Label("Größe  ÿ?", thread=b"t", kind="side")) == stored
-    assert (unpack_title(stored), unpack_thread(stored), without_text(stored)) == ("Größe ÿ?", None, b"")
+    assert unpack_title(stored) == "Größe ÿ?"
+    assert unpack_thread(stored) is None
+    assert without_text(stored) == b""
 
 
 def test_the_byte_that_ends_a_title_may_occur_in_its_digest():
     stored = b"\xff" * 8 + b"a question that is longer than a session's fields"
-    assert (unpack_title(stored), unpack_thread(stored)) == (stored[8:].decode(), None)
+    assert unpack_title(stored) == stored[8:].decode()
+    assert unpack_thread(stored) is None
 
 
 @pytest.mark.parametrize("kind", KINDS)

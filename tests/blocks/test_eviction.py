@@ -17,6 +17,7 @@ SMALL = 70 * BLOCK  # Room for 47 blocks.
 
 
 def real_bytes(directory):
+    """The directory's size as the file system tells it: each file's length or its allocation, whichever is larger."""
     files = [path.stat() for path in directory.iterdir() if path.suffix != ".lock"]  # On Windows those come and go.
     sizes = [(file.st_size, getattr(file, "st_blocks", 0) * 512) for file in files]
     return sum(map(max, sizes))
@@ -37,24 +38,26 @@ def test_the_least_recently_used_goes_first_and_from_its_end(start, where):
         engine = start(**where)
     engine.park(conversation(4)).wait()
     reaches = [engine.reach(conversation(seed)) for seed in range(5)]
-    assert 0 < reaches.pop(1) < 10 * CHUNK
+    least_recent = reaches.pop(1)
+    assert 0 < least_recent < 10 * CHUNK
     assert reaches == [10 * CHUNK] * 4
 
 
 def test_ten_quotas_by_three_models_over_five_restarts(start, directory):
-    quota, seed = 200 * BLOCK, 0
+    quota = 200 * BLOCK
+    seed = 0
     for _ in range(5):
         engines = [
             start(layout, name, disk=quota) for name, layout in zip("abc", (ATTENTION, HYBRID, AWKWARD), strict=True)
         ]
         for _ in range(10):
             for engine in engines:
-                engine.park(conversation(seed := seed + 1)).wait()
+                seed += 1
+                engine.park(conversation(seed)).wait()
                 assert real_bytes(directory) <= quota
-        assert [engine.reach(conversation(seed - 2 + index)) for index, engine in enumerate(engines)] == [
-            10 * CHUNK
-        ] * 3
-        assert engines[0].reach(conversation(seed - 29)) == 0
+        latest = [engine.reach(conversation(seed - 2 + index)) for index, engine in enumerate(engines)]
+        assert latest == [10 * CHUNK] * 3
+        assert engines[0].reach(conversation(seed - 29)) == 0  # The first of the 30 parks since the restart.
         for engine in engines:
             engine.check()
             engine.close()
@@ -65,7 +68,8 @@ def test_the_quota_covers_a_catalog_that_is_as_large_as_the_rows(start, director
     start(disk=300 * BLOCK).park(conversation(0, 200)).wait()
     engine = start(Layout({"k": ((4,), "uint8")}), disk=300 * BLOCK)
     for seed in range(30):
-        parked = engine.park(ids := tokens(10_000, seed))
+        ids = tokens(10_000, seed)
+        parked = engine.park(ids)
         parked.wait()
         assert parked.tokens == 10_000
         assert real_bytes(directory) <= 300 * BLOCK
@@ -92,10 +96,13 @@ def test_what_does_not_fit_is_cut_to_the_longest_prefix_that_does(start):
 
 
 def test_a_hybrid_that_does_not_fit_keeps_its_earlier_checkpoint(start):
-    engine, ids = start(HYBRID, disk=SMALL), conversation(0, 100)
+    engine = start(HYBRID, disk=SMALL)
+    ids = conversation(0, 100)
     engine.park(ids[:200])
     parked = engine.park(ids)
-    assert (parked.tokens, parked.usage.written_bytes, engine.reach(ids)) == (200, 0, 200)
+    assert parked.tokens == 200
+    assert parked.usage.written_bytes == 0
+    assert engine.reach(ids) == 200
 
 
 def test_rows_without_a_state_go_before_anything_older(start):
@@ -108,20 +115,24 @@ def test_rows_without_a_state_go_before_anything_older(start):
 
 @pytest.mark.parametrize("layout", [ATTENTION, HYBRID], ids=["attention", "hybrid"])
 def test_dead_copies_do_not_flush_useful_entries(start, layout):
-    engine, useful, ids = start(layout, disk=100 * BLOCK), conversation(1), conversation(2)
+    engine = start(layout, disk=100 * BLOCK)
+    useful = conversation(1)
+    ids = conversation(2)
     engine.park(useful).wait()
     for request in range(30):
         ids[40] = 60_000 + request
         restored = engine.restore(ids)
-        assert not request or restored.matched == 40
-        assert not request or restored.reason == ("no_state" if layout.per_state else "diverged")
+        if request > 0:
+            assert restored.matched == 40
+            assert restored.reason == ("no_state" if layout.per_state else "diverged")
         engine.park(ids).wait()
     assert engine.reach(useful) == engine.reach(ids) == 10 * CHUNK
 
 
 @pytest.mark.parametrize("processes", [1, 2])
 def test_parking_never_evicts_what_is_being_restored(start, processes):
-    old, disk = conversation(0, 20), GatedDisk()
+    old = conversation(0, 20)
+    disk = GatedDisk()
     with start(disk=SMALL) as engine:
         engine.park(old)
         engine.park(conversation(1, 20))
@@ -140,7 +151,8 @@ def test_parking_never_evicts_what_is_being_restored(start, processes):
 
 
 def test_a_park_waits_for_room_that_a_live_sequence_holds(start):
-    holder, other = start(disk=SMALL), start(disk=SMALL)
+    holder = start(disk=SMALL)
+    other = start(disk=SMALL)
     holder.park(conversation(0, 35)).wait()
     sequence = holder.cache.open([*conversation(0, 35), 0])
     parked = other.park(conversation(1, 35))
@@ -155,7 +167,8 @@ def test_a_park_waits_for_room_that_a_live_sequence_holds(start):
 
 
 def test_abandoned_lookups_leave_no_lease(start):
-    engine, ids = start(), tokens(20)
+    engine = start()
+    ids = tokens(20)
     engine.park(ids).wait()
     for _ in range(1000):
         engine.restore(ids)
@@ -165,7 +178,9 @@ def test_abandoned_lookups_leave_no_lease(start):
 
 @pytest.mark.parametrize("layout", [ATTENTION, WITH_DRAFT, HYBRID], ids=["attention", "draft", "hybrid"])
 def test_a_hundred_growing_turns_write_about_the_final_size(start, layout):
-    engine, ids, parked = start(layout, disk="16MiB"), tokens(100 * 75), None
+    engine = start(layout, disk="16MiB")
+    ids = tokens(100 * 75)
+    parked = None
     for end in range(75, len(ids) + 1, 75):
         parked = engine.park(ids[:end], base=parked)
         parked.wait()
@@ -173,7 +188,10 @@ def test_a_hundred_growing_turns_write_about_the_final_size(start, layout):
     states = sum(part.row_bytes for part in layout.per_state.values())
     assert rows <= engine.stats().disk_written_bytes - 100 * states <= 1.2 * rows
     engine.close()
-    assert start(layout, disk="16MiB").stats().disk.used_bytes <= rows + (2 + 12 * bool(states)) * BLOCK
+    spare_blocks = 2
+    if states:
+        spare_blocks += 12  # Six checkpoints stay, of two blocks each.
+    assert start(layout, disk="16MiB").stats().disk.used_bytes <= rows + spare_blocks * BLOCK
 
 
 def test_a_lower_quota_shrinks_the_directory_and_keeps_the_newest(start, directory):
@@ -190,4 +208,5 @@ def test_a_lower_quota_shrinks_the_directory_and_keeps_the_newest(start, directo
 def test_the_block_size_is_the_creators(start):
     start(block=2 * BLOCK).park(tokens(100)).wait()
     engine = start()
-    assert (engine.manager.block_bytes, engine.reach(tokens(100))) == (2 * BLOCK, 100)
+    assert engine.manager.block_bytes == 2 * BLOCK
+    assert engine.reach(tokens(100)) == 100

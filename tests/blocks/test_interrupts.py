@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from ..support.disks import GatedDisk
-from ..support.engine import BLOCK, CHUNK, EVERYTHING, Machine, tokens
+from ..support.engine import ATTENTION, BLOCK, CHUNK, EVERYTHING, Machine, tokens
 from ..support.waiting import in_background
 
 
@@ -19,12 +19,15 @@ class Terminated(BaseException):
 
 @pytest.fixture(params=[signal.SIGINT, signal.SIGTERM], ids=["SIGINT", "SIGTERM"])
 def number(request):
+    """The number of a signal whose handler raises `Terminated`. The test must leave that handler in place."""
+
     def handler(*arguments):
         raise Terminated
 
     previous = signal.signal(request.param, handler)
     yield request.param
-    assert signal.signal(request.param, previous) is handler
+    handler_after_the_test = signal.signal(request.param, previous)
+    assert handler_after_the_test is handler
 
 
 def is_interrupted(action, number, at):
@@ -53,28 +56,39 @@ def live_turn(engine, ids):
         sequence.park(ids)
 
 
+def park_and_drop(engine, ids):
+    engine.park(ids)
+    engine.cache.drop(ids)
+    engine.stats()
+
+
 ACTIONS = {
     "park": lambda engine, ids: engine.park(ids).wait(),
     "restore": lambda engine, ids: engine.reach(ids[:40]),
-    "drop": lambda engine, ids: (engine.park(ids), engine.cache.drop(ids), engine.stats()),
+    "drop": park_and_drop,
     "live": live_turn,
 }
 
 
 @pytest.mark.parametrize("action", ACTIONS)
 def test_a_signal_at_any_call_leaks_nothing_and_close_saves_everything(start, number, action):
-    layout = [EVERYTHING] if action != "live" else []
-    engine, count = start(*layout, ram=32 * BLOCK, disk="64MiB", save="shutdown"), 0
-    for count, at in enumerate(itertools.chain(range(12), itertools.count(12, 17))):
-        engine.park((ids := tokens(80, count))[:40])
+    layout = ATTENTION if action == "live" else EVERYTHING
+    engine = start(layout, ram=32 * BLOCK, disk="64MiB", save="shutdown")
+    count = 0
+    moments = itertools.chain(range(12), itertools.count(12, 17))  # Each of the first 12 calls, then every 17th.
+    for count, at in enumerate(moments):
+        ids = tokens(80, count)
+        engine.park(ids[:40])
         if not is_interrupted(lambda ids=ids: ACTIONS[action](engine, ids), number, at):
             break
-        if engine.manager._sequences:  # It never reached its `with`. Once it is collected, the next call closes it.
+        # A sequence that never reached its `with` is closed by the first call after it has been collected.
+        if engine.manager._sequences:
             gc.collect()
             engine.cache.match(ids)
         engine.check()
-    assert count > 12 and engine.close().unsaved_bytes == 0
-    engine = start(*layout, disk="64MiB")
+    assert count > 12
+    assert engine.close().unsaved_bytes == 0
+    engine = start(layout, disk="64MiB")
     assert {engine.reach(tokens(80, seed)[:40]) for seed in range(count)} == {40}
 
 
@@ -95,10 +109,12 @@ def test_wait_ends_at_one_signal_and_close_at_two_ctrl_cs(start, request):
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
-    engine = start(machine=Machine(disk := GatedDisk()), io_timeout_s=3600)
+    disk = GatedDisk()
+    engine = start(machine=Machine(disk), io_timeout_s=3600)
     request.addfinalizer(disk.release)
     disk.hold("sync")
-    for call, times in [(engine.park(tokens(10 * CHUNK)).wait, 1), (engine.close, 2)]:
+    parked = engine.park(tokens(10 * CHUNK))
+    for call, times in [(parked.wait, 1), (engine.close, 2)]:
         in_background(lambda times=times: press(times))
         with pytest.raises(KeyboardInterrupt):
             call()

@@ -19,7 +19,8 @@ from ..support.waiting import eventually
 
 def test_opening_reads_no_payload_and_a_lookup_lists_no_directory(start, monkeypatch):
     start().park(tokens(500)).wait()
-    engine = start(machine=stepped(disk := WatchedDisk()))
+    disk = WatchedDisk()
+    engine = start(machine=stepped(disk))
     assert "read" not in disk.calls
     with monkeypatch.context() as patch:
         for name in ("listdir", "scandir"):
@@ -34,7 +35,8 @@ def test_the_most_recent_conversations_are_warmed(start):
     start(model="another").park(tokens(10 * CHUNK)).wait()
     engine = start(warm=True, ram=24 * BLOCK)
     engine.manager._warming.thread.join()
-    assert [engine.restore(tokens(10 * CHUNK, seed)).usage.disk_bytes > 0 for seed in (3, 2, 0)] == [False, False, True]
+    came_from_disk = [engine.restore(tokens(10 * CHUNK, seed)).usage.disk_bytes > 0 for seed in (3, 2, 0)]
+    assert came_from_disk == [False, False, True]
 
 
 def test_the_latest_conversation_is_warmed_before_the_identity_is_known(start, directory):
@@ -54,7 +56,8 @@ def test_the_latest_conversation_is_warmed_before_the_identity_is_known(start, d
 
 def test_warming_yields_to_requests(start):
     start().park(tokens(100)).wait()
-    engine = start(warm=True, machine=Machine(disk := WatchedDisk()))
+    disk = WatchedDisk()
+    engine = start(warm=True, machine=Machine(disk))
     with engine.manager.gate:
         time.sleep(0.6)
         assert "read" not in disk.calls
@@ -71,7 +74,7 @@ def test_when_saving_happens(start, save, monkeypatch):
             eventually(lambda: not engine.stats().unsaved_bytes)
         else:
             time.sleep(0.6)
-            assert engine.stats().unsaved_bytes == 100 * 256
+            assert engine.stats().unsaved_bytes == 100 * 256  # A token has 256 bytes of rows.
     if save == "idle":
         eventually(lambda: not engine.stats().unsaved_bytes)
     if save == "shutdown":
@@ -107,11 +110,12 @@ def test_a_burst_onto_a_slow_disk_is_all_there_after_close(start):
 
 def test_close_gives_back_threads_files_and_memory(start):
     process = psutil.Process()
-    before = process.num_threads(), len(process.open_files())
+    threads_before = process.num_threads()
+    files_before = len(process.open_files())
     with start(ram="65MiB", block="1MiB", disk="1GiB") as engine:
         assert engine.shared.pool.arena.size == 65 << 20  # Not rounded up to a power of two.
         parked = engine.park(tokens(5000))
-    eventually(lambda: process.num_threads() <= before[0] and len(process.open_files()) <= before[1])
+    eventually(lambda: process.num_threads() <= threads_before and len(process.open_files()) <= files_before)
     parked.wait()
 
 
@@ -120,19 +124,26 @@ def test_usage_and_tier_statistics(start):
 
     from strata_tiers.prometheus import CacheCollector
 
-    engine, ids = start(ram=16 * BLOCK), tokens(10 * CHUNK)
+    engine = start(ram=16 * BLOCK)
+    ids = tokens(10 * CHUNK)
     results = [engine.park(ids), engine.restore([*ids, 0]), engine.park(tokens(16 * CHUNK, 1))]
     results[-1].wait()
     results.append(engine.restore([*ids, 0]))
-    stats, total = engine.stats(), sum((result.usage for result in results), Usage())
+    stats = engine.stats()
+    total = sum((result.usage for result in results), Usage())
     assert stats.usage == total
     assert (total.tokens_restored, total.ram_bytes, total.disk_bytes) == (320, 10 * BLOCK, 10 * BLOCK)
     assert total.written_bytes == stats.disk_written_bytes == stats.disk.used_bytes == 26 * BLOCK
-    assert (stats.ram.hits, stats.disk.hits, stats.ram.evictions, stats.ram.capacity_bytes) == (10, 10, 20, 16 * BLOCK)
-    assert total.restore_s > 0 < total.commit_s
+    assert stats.ram.hits == 10
+    assert stats.disk.hits == 10
+    assert stats.ram.evictions == 20
+    assert stats.ram.capacity_bytes == 16 * BLOCK
+    assert total.restore_s > 0
+    assert total.commit_s > 0
 
     engine.park(tokens(2000 * CHUNK, 2))
-    (registry := CollectorRegistry()).register(CacheCollector(engine.cache))
+    registry = CollectorRegistry()
+    registry.register(CacheCollector(engine.cache))
     assert registry.get_sample_value("strata_restored_tokens_total") == 320
     assert registry.get_sample_value("strata_tier_refusals_total", {"tier": "disk", "reason": "too_large"}) == 1
     engine.close()
@@ -140,17 +151,22 @@ def test_usage_and_tier_statistics(start):
 
 
 def test_the_reference_model_at_its_real_sizes(start):
-    layout, ids = synthetic.reference_layout(), tokens(4600)
-    assert sum(part.row_bytes // part.every for part in layout.per_token.values()) == 15_264
-    assert sum(part.row_bytes for part in layout.per_state.values()) == 117_669_888 + 393_264
+    layout = synthetic.reference_layout()
+    ids = tokens(4600)
+    token_bytes = 15_264
+    state_bytes = 117_669_888 + 393_264
+    assert sum(part.row_bytes // part.every for part in layout.per_token.values()) == token_bytes
+    assert sum(part.row_bytes for part in layout.per_state.values()) == state_bytes
     settings = {"block": "2MiB", "ram": "64MiB", "disk": "1GiB", "vram": "16MiB"}
     with start(layout, **settings) as engine:
         parked = engine.park(ids[:2501], keep=True)
         engine.park(ids, base=parked)
     engine = start(synthetic.reference_layout(stages=2), machine=Machine(host_vram=True), **settings)
-    assert engine.stats().disk.used_bytes <= 1.07 * (4600 * 15_264 + 2 * 118_063_152)
-    assert (engine.reach(ids), engine.restore([*ids[:3000], 1, 2]).tokens) == (4600, 2501)
+    assert engine.stats().disk.used_bytes <= 1.07 * (4600 * token_bytes + 2 * state_bytes)  # Padding is under 7%.
+    assert engine.reach(ids) == 4600
+    assert engine.restore([*ids[:3000], 1, 2]).tokens == 2501
     with engine.cache.open([*ids, 0], synthetic.blank_state(layout)) as sequence:
         expected = synthetic.part_rows(layout, "indexer1", engine.hashes(ids))
-        sequence.read({"indexer1": (out := np.zeros_like(expected))})
+        out = np.zeros_like(expected)
+        sequence.read({"indexer1": out})
     assert synthetic.same_bytes(out, expected)

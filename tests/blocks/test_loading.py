@@ -21,7 +21,8 @@ from ..support.waiting import LONG_S, eventually, in_background, returns
 
 FOR_EVER_S = 3600
 CHATS = [tokens(10 * CHUNK, seed) for seed in range(3)]
-# A step of the load, and how often it runs before it is held.
+ENTRIES = 31  # The chats' chunks, and their root.
+# For each step of the load: a class, its method, and how many calls of the method pass before one is held.
 STEPS = {
     "checking": (Catalog, "check_structure", 0),
     "reading": (RowPage, "unpack_into", 2),
@@ -36,7 +37,10 @@ class HeldLoad:
 
     def __init__(self, monkeypatch, step):
         owner, name, self._skips = STEPS[step]
-        self.reached, self._released, self.thread, self.error = threading.Event(), threading.Event(), None, None
+        self.reached = threading.Event()
+        self._released = threading.Event()
+        self.thread = None  # The thread that is held.
+        self.error = None  # If a test sets this, the held step raises it on its release.
         original = getattr(owner, name)
 
         def held(*arguments, **keywords):
@@ -61,6 +65,7 @@ class HeldLoad:
 
 @pytest.fixture
 def filled(start, monkeypatch):
+    """Parks `CHATS` in the directory, and makes the load take many small steps."""
     monkeypatch.setattr("strata_tiers.tiers.catalog._ROWS_PER_READ", 4)
     monkeypatch.setattr("strata_tiers.blocks.catalog_sync._ENTRIES_PER_STEP", 4)
     with start() as engine:
@@ -110,13 +115,15 @@ def test_the_constructor_takes_no_lock_and_knows_the_block_size(filled, start, d
 
 
 def test_without_threads_the_constructor_loads(filled, start):
-    assert len(start(machine=Machine(threads=False)).manager._shared.tree.entries) == 31
+    engine = start(machine=Machine(threads=False))
+    assert len(engine.manager._shared.tree.entries) == ENTRIES
 
 
 @each_step
 def test_first_calls_wait_and_see_everything(loading, start, step):
     engine, load = loading(step, daily_writes=BLOCK, io_timeout_s=0.2)
-    manager, longer = engine.manager, CHATS[0] + tokens(CHUNK, 9)
+    manager = engine.manager
+    longer = CHATS[0] + tokens(CHUNK, 9)
     calls = [
         lambda: engine.reach(CHATS[2]),
         lambda: engine.park(longer).usage.written_bytes,
@@ -146,7 +153,8 @@ def test_the_collector_is_left_alone_while_nobody_waits(loading):
 @pytest.mark.parametrize("step", ["reading", "planting"])
 def test_other_processes_commit_during_the_load(loading, start, step):
     engine, load = loading(step)
-    other, new = start(io_timeout_s=FOR_EVER_S), tokens(10 * CHUNK, 7)
+    other = start(io_timeout_s=FOR_EVER_S)
+    new = tokens(10 * CHUNK, 7)
     returns(lambda: other.cache.drop(CHATS[0][:1]))
     assert other.reach(CHATS[2][: 3 * CHUNK]) == 3 * CHUNK  # This rewrites a row whose children are not read yet.
     returns(other.park(new).wait)  # Into the slots that were dropped.
@@ -158,12 +166,14 @@ def test_other_processes_commit_during_the_load(loading, start, step):
 
 
 def test_nothing_is_tidied_or_warmed_before_the_load_ends(filled, loading, directory):
-    (stray := slab_path(directory, 99)).write_bytes(b"left by a crash")
+    stray = slab_path(directory, 99)
+    stray.write_bytes(b"left by a crash")
     engine, load = loading(warm=True)
     assert stray.exists()
     load.release()
     engine.come_to_rest()
-    assert not stray.exists() and engine.stats().ram.used_bytes == 30 * BLOCK
+    assert not stray.exists()
+    assert engine.stats().ram.used_bytes == 30 * BLOCK
 
 
 @each_step
@@ -177,7 +187,7 @@ def test_close_does_not_wait_for_a_long_load(loading, start, step, caplog):
     assert bookmarked.result(LONG_S) == []
     load.release()
     load.thread.join(LONG_S)
-    assert len(engine.manager._shared.tree.entries) < 31
+    assert len(engine.manager._shared.tree.entries) < ENTRIES
     assert not caplog.records
     assert [start().reach(ids) for ids in CHATS] == [10 * CHUNK] * 3
 
@@ -204,7 +214,8 @@ def test_an_unexpected_error_reaches_every_call_and_destroys_nothing(loading, st
 def test_damage_behind_a_sound_header_is_set_aside(filled, start, directory):
     overwrite(directory / CATALOG, (directory / CATALOG).stat().st_size - 1024, b"\xff" * 1024)
     engine = start()
-    assert engine.reach(CHATS[0]) == 0 and (directory / SET_ASIDE).exists()
+    assert engine.reach(CHATS[0]) == 0
+    assert (directory / SET_ASIDE).exists()
     engine.park(CHATS[0]).wait()
     assert start().reach(CHATS[0]) == 10 * CHUNK
 
@@ -231,18 +242,22 @@ def test_ctrl_c_ends_the_wait(loading, request):
     with pytest.raises(KeyboardInterrupt):
         engine.reach(CHATS[0])
     load.release()
-    assert engine.reach(CHATS[0]) == 10 * CHUNK and gc.isenabled()
+    assert engine.reach(CHATS[0]) == 10 * CHUNK
+    assert gc.isenabled()
     engine.check()
 
 
 def exit_code_of_child(action):
-    if not (child := os.fork()):
+    """Runs the action in a forked child, which exits with 0 if the action returns, and with 1 if it raises."""
+    child = os.fork()
+    if child == 0:
         try:
             action()
             os._exit(0)
         finally:
             os._exit(1)
-    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    _, status = os.waitpid(child, 0)
+    return os.waitstatus_to_exitcode(status)
 
 
 @needs_fork
@@ -264,7 +279,8 @@ def test_a_forked_child_is_refused_and_does_not_wait(loading):
 @needs_fork
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_child_that_is_forked_during_a_read_can_commit(filled, start, monkeypatch):
-    is_reading, read_page = threading.Event(), Catalog.read_page
+    is_reading = threading.Event()
+    read_page = Catalog.read_page
 
     def slow_read(catalog, *arguments):
         if not is_reading.is_set():

@@ -19,6 +19,8 @@ IDS = tokens(10 * CHUNK)
 
 
 class Unreadable(Disk):
+    """While `error` is set to an errno, every read fails with it."""
+
     error = 0
 
     def read(self, *arguments):
@@ -69,7 +71,8 @@ def test_a_windows_share_has_a_uri_with_no_host():
 def test_a_read_that_fails_for_a_passing_reason(start, error, copier):
     with start() as engine:
         engine.park(IDS)
-    engine = start(machine=Machine(disk := Unreadable(), copier))
+    disk = Unreadable()
+    engine = start(machine=Machine(disk, copier))
     disk.error = error
     assert engine.reach(IDS) == 0
     engine.park(IDS[: 3 * CHUNK])
@@ -99,5 +102,6 @@ def test_a_refused_append_costs_nothing(start, settings):
         used = engine.stats().ram.used_bytes
         with pytest.raises(UsageError, match="must fit in the RAM tier"):
             sequence.append(engine.rows(tokens(100 * CHUNK, 1)))
-        assert (sequence.tokens, engine.stats().ram.used_bytes) == (0, used)
+        assert sequence.tokens == 0
+        assert engine.stats().ram.used_bytes == used
         assert engine.restore([*IDS, 0]).usage.ram_bytes == 10 * BLOCK

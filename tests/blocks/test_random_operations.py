@@ -2,6 +2,7 @@
 
 import os
 import random
+from typing import NamedTuple
 from unittest.mock import Mock
 
 import pytest
@@ -17,29 +18,50 @@ SEEDS = range(int(os.environ.get("STRATA_TEST_SEEDS", "2")))
 LAYOUTS = {"attention": ATTENTION, "hybrid": HYBRID, "awkward": AWKWARD, "everything": EVERYTHING}
 
 
+class PastPark(NamedTuple):
+    salt: str | None
+    ids: tuple
+    media: tuple
+    variant: int  # The same tokens have other bytes in each variant.
+
+
+class Candidate(NamedTuple):
+    """A possible match. Candidates compare by length first, and the later park wins a tie."""
+
+    tokens: int
+    when: int
+    variant: int
+
+
 class Dictionary:
-    """Everything ever parked, as {(salt, tokens, media, variant): when}."""
+    """Everything ever parked: `parked` maps each `PastPark` to the step of its latest park."""
 
     def __init__(self, layout):
-        self.parked, self.layout = {}, layout
+        self.parked = {}
+        self.layout = layout
         self.step = max(part.every for part in layout.per_token.values())
 
     def longest(self, ids, media, salt):
         """The match of a cache that never evicts, and the variant that it must have."""
-        best = (0, 0, 0)
-        for (other_salt, other, other_media, variant), when in self.parked.items():
-            shared = len(os.path.commonprefix([ids[:-1], other])) if salt == other_salt else 0
-            shared = min([shared, *(item.start for item in set(media) ^ set(other_media))])
+        best = Candidate(0, 0, 0)
+        for other, when in self.parked.items():
+            shared = len(os.path.commonprefix([ids[:-1], other.ids])) if salt == other.salt else 0
+            for item in set(media) ^ set(other.media):  # An image that only one of the two has ends the match.
+                shared = min(shared, item.start)
             if self.layout.per_state:
-                shared = shared if shared == len(other) else 0
+                if shared != len(other.ids):  # A park stores a state only at its end.
+                    shared = 0
             else:
                 while shared % self.step or any(item.start < shared < item.start + item.length for item in media):
                     shared -= 1
-            best = max(best, (shared, when, variant))
-        return best[0], best[2]
+            best = max(best, Candidate(shared, when, other.variant))
+        return best
 
     def related(self, rng):
-        salt, ids, media = rng.choice([None, "tenant"]), (), ()
+        """Draws tokens, media and a salt. Most draws cut or extend a conversation that was parked lately."""
+        salt = rng.choice([None, "tenant"])
+        ids = ()
+        media = ()
         if self.parked and rng.random() < 0.85:
             salt, ids, media, _ = rng.choice(list(self.parked)[-12:])
             if rng.random() < 0.4 or len(ids) > 150:
@@ -47,7 +69,9 @@ class Dictionary:
         media = [item for item in media if item.start + item.length <= len(ids)]
         if media and rng.random() < 0.1:
             media[-1] = Media(media[-1].start, media[-1].length, b"another")
-        more = rng.choice([0, 1, 3, 16, 40]) or int(not ids)
+        more = rng.choice([0, 1, 3, 16, 40])
+        if not more and not ids:
+            more = 1
         if more > 3 and rng.random() < 0.2:
             media.append(Media(len(ids) + 1, rng.randrange(1, more), bytes([rng.randrange(2)])))
         return ids + tuple(rng.randrange(3) for _ in range(more)), tuple(media), salt
@@ -55,7 +79,8 @@ class Dictionary:
 
 def through_live_sequence(engine, ids, media, salt, rng):
     """Opens, rewinds, appends with a rejected draft, reads back and parks."""
-    layout, hashes = engine.layout, engine.hashes(ids, media, salt)
+    layout = engine.layout
+    hashes = engine.hashes(ids, media, salt)
     with engine.cache.open(ids, synthetic.blank_state(layout), media=media, salt=salt) as sequence:
         at = rng.randint(0, sequence.tokens) if rng.random() < 0.3 else sequence.tokens
         at = min([at, *sequence.restored.missing.values()])
@@ -75,14 +100,17 @@ def through_live_sequence(engine, ids, media, salt, rng):
 
 
 def run(start, layout, seed, *, roomy, **settings):
-    rng, model = random.Random(seed), Dictionary(layout)
+    """150 random parks, restores and restarts. With `roomy` nothing is evicted, so each match must be the longest."""
+    rng = random.Random(seed)
+    model = Dictionary(layout)
     variants = [0, 1] if seed % 2 else [0]
     engine = start(layout, **settings)
     for step in range(150):
         ids, media, salt = model.related(rng)
         action = rng.random()
         if action < 0.45:
-            variant, base = rng.choice(variants), None
+            variant = rng.choice(variants)
+            base = None
             # Writing an earlier park evicts, and the adaptive policy may then choose this one, though it is newer.
             may_go = engine.config.eviction == "adaptive" and engine.stats().unsaved_bytes
             if variants == [0] and action < 0.1 and settings["ram"] >= 64 * BLOCK:
@@ -91,22 +119,29 @@ def run(start, layout, seed, *, roomy, **settings):
                 if variants == [0] and rng.random() < 0.5:
                     base = engine.restore(ids, media=media, salt=salt)
                 parked = engine.park(ids, media=media, salt=salt, variant=variant, base=base, draft=rng.random() < 0.8)
-            model.parked[salt, ids, media, variant] = step + 1
+            model.parked[PastPark(salt, ids, media, variant)] = step + 1
             if rng.random() < 0.5:
                 parked.wait()
-            assert parked.tokens <= engine.reach(ids, media=media, salt=salt, variant=variants) or may_go
-            assert not roomy or parked.tokens == model.longest((*ids, 0), media, salt)[0]
+            reach = engine.reach(ids, media=media, salt=salt, variant=variants)
+            if not may_go:
+                assert parked.tokens <= reach
+            if roomy:
+                assert parked.tokens == model.longest((*ids, 0), media, salt).tokens
         elif action < 0.95:
-            expected, variant = model.longest(ids, media, salt)
-            assert not roomy or engine.cache.match(ids, media=media, salt=salt).tokens == expected
-            restored = engine.restore(ids, media=media, salt=salt, variant=variant if roomy else variants)
-            assert restored.tokens == expected if roomy else restored.tokens <= expected
+            longest = model.longest(ids, media, salt)
+            if roomy:
+                assert engine.cache.match(ids, media=media, salt=salt).tokens == longest.tokens
+                restored = engine.restore(ids, media=media, salt=salt, variant=longest.variant)
+                assert restored.tokens == longest.tokens
+            else:
+                restored = engine.restore(ids, media=media, salt=salt, variant=variants)
+                assert restored.tokens <= longest.tokens
             assert restored.reason not in ("damaged", "timeout")
         elif engine.config.directory:
             assert engine.close().unsaved_bytes == 0
             engine = start(layout, **settings)
         engine.check()
-    assert not engine.stats().disk.refusals.keys() - {"too_large"}
+    assert engine.stats().disk.refusals.keys() <= {"too_large"}
 
 
 @pytest.mark.parametrize("seed", SEEDS)

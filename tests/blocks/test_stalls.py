@@ -22,8 +22,9 @@ IDS = tokens(10 * CHUNK)
 @contextlib.contextmanager
 def suspended(directory, what):
     """The locks that a process holds when it is stopped in a write, in a commit, or in reading the catalog."""
+    lock_names = {"write": ["write"], "commit": ["write", "catalog"], "read": []}[what]
     with contextlib.ExitStack() as held:
-        for name in {"write": ["write"], "commit": ["write", "catalog"], "read": []}[what]:
+        for name in lock_names:
             held.enter_context(filelock.FileLock(directory / f"strata-{name}.lock"))
         if what != "write":
             catalog = held.enter_context(contextlib.closing(sqlite3.connect(directory / CATALOG, timeout=60)))
@@ -34,7 +35,9 @@ def suspended(directory, what):
 
 @pytest.fixture
 def disk(start):
-    yield (disk := GatedDisk())
+    """A gated disk. The fixture depends on `start` so that the disk is released before the engines are closed."""
+    disk = GatedDisk()
+    yield disk
     disk.release()
 
 
@@ -63,7 +66,8 @@ def test_a_suspended_process_costs_one_timeout_and_then_nothing(start, directory
         parked = engine.park(tokens(50, 1))
         with pytest.raises(StorageError, match=r"not answered|locked"):
             parked.wait()
-        engine.shared.store.locks._timeout_s = engine.manager._flusher._patience_s = FOR_EVER_S
+        engine.shared.store.locks._timeout_s = FOR_EVER_S
+        engine.manager._flusher._patience_s = FOR_EVER_S
         assert returns(lambda: [engine.reach(IDS), engine.reach(tokens(50, 1)), engine.reach([7])]) == [160, 50, 0]
         with pytest.raises(StorageError):
             returns(parked.wait)
@@ -87,9 +91,11 @@ def test_opening_keeps_its_deadline_and_the_directory_is_tried_again(start, dire
     with suspended(directory, "commit"):
         engine = returns(lambda: start(io_timeout_s=0.2))
         parked = engine.park(tokens(50, 1))
-        assert (engine.reach(IDS), engine.stats().disk.refusals.keys() >= {"catalog"}) == (0, True)
+        assert engine.reach(IDS) == 0
+        assert "catalog" in engine.stats().disk.refusals
     parked.wait()
-    assert engine.reach(IDS) + start().reach(tokens(50, 1)) == len(IDS) + 50
+    assert engine.reach(IDS) == len(IDS)
+    assert start().reach(tokens(50, 1)) == 50
 
 
 def test_listing_holds_no_lock_while_it_works(start, run, directory, monkeypatch):
@@ -105,7 +111,8 @@ def test_listing_holds_no_lock_while_it_works(start, run, directory, monkeypatch
 
 
 def test_a_lookup_does_wait_for_a_commit_that_drops_what_it_found(start, directory):
-    engine, other = start(machine=Machine(threads=False), io_timeout_s=FOR_EVER_S), start()
+    engine = start(machine=Machine(threads=False), io_timeout_s=FOR_EVER_S)
+    other = start()
     engine.park(IDS).wait()
     other.cache.drop(IDS[:1])
     with suspended(directory, "commit"):
@@ -118,11 +125,18 @@ def test_close_ends_the_flushers_wait_for_a_lock_and_logs_no_fault(start, direct
     engine = start(io_timeout_s=FOR_EVER_S, engine_close_s=0)
     engine.park(IDS).wait()
     engine.come_to_rest()
-    sync, thread, is_waiting = engine.manager._sync, engine.manager._flusher._thread, threading.Event()
+    sync = engine.manager._sync
+    thread = engine.manager._flusher._thread
+    is_waiting = threading.Event()
     monkeypatch.setattr("strata_tiers.blocks.closing._LONGEST_JOIN_S", FOR_EVER_S)
     catch_up = sync.catch_up
+
+    def announce_and_catch_up(wait):
+        is_waiting.set()
+        return catch_up(wait=wait)
+
     with suspended(directory, "commit"):
-        monkeypatch.setattr(sync, "catch_up", lambda wait: is_waiting.set() or catch_up(wait=wait))
+        monkeypatch.setattr(sync, "catch_up", announce_and_catch_up)
         monkeypatch.setattr(sync, "others_have_committed", lambda: True)
         monkeypatch.setattr(engine.shared.store, "stamp", lambda: "another")
         assert is_waiting.wait(LONG_S)
@@ -143,8 +157,15 @@ def test_close_does_not_wait_past_its_deadline_for_a_thread_that_hangs(start, mo
     engine = start(engine_close_s=0)
     engine.come_to_rest()
     monkeypatch.setattr("strata_tiers.blocks.closing._LONGEST_JOIN_S", FOR_EVER_S)
-    hangs, may_go_on = threading.Event(), threading.Event()
-    monkeypatch.setattr(engine.manager._sync, "others_have_committed", lambda: hangs.set() or not may_go_on.wait())
+    hangs = threading.Event()
+    may_go_on = threading.Event()
+
+    def hang():
+        hangs.set()
+        may_go_on.wait()
+        return False
+
+    monkeypatch.setattr(engine.manager._sync, "others_have_committed", hang)
     assert hangs.wait(LONG_S)
     returns(engine.close)
     may_go_on.set()

@@ -31,6 +31,7 @@ def has_state(engine, ids):
 
 
 def count_states(engine):
+    """A state is a chain of entries, of which all but the last are marked as partial."""
     return sum(each.kind == STATE and not each.flags & PARTIAL for each in engine.shared.tree.entries.values())
 
 
@@ -39,11 +40,14 @@ def tool_loops(engine, title, turns, steps, result_tokens, history=OPENING, seed
     questions = []
     for turn in range(seed, seed + turns):
         history = history + tokens(30, turn)
-        questions.append(loop := history)
+        questions.append(history)
+        loop = history
         engine.park(loop, title=title)
         for step in range(steps):
             result = tokens(result_tokens, 10_000 + turn * 100 + step)
-            loop, history = loop + tokens(20, 20_000 + turn * 100 + step) + result, history + result
+            thinking = tokens(20, 20_000 + turn * 100 + step)
+            loop = loop + thinking + result
+            history = history + result
             engine.park(loop, title=title)
     questions.append(history + tokens(30, seed + turns))
     engine.park(questions[-1], title=title)
@@ -55,7 +59,7 @@ def tool_loops(engine, title, turns, steps, result_tokens, history=OPENING, seed
 def test_tool_loops_leave_the_states_before_them(engine, title, result_tokens, spared):
     engine.park(OPENING, keep=True, title=title)
     questions = tool_loops(engine, title, turns=8, steps=3, result_tokens=result_tokens)
-    assert count_states(engine) == 10 + spared
+    assert count_states(engine) == 10 + spared  # The opening and nine questions have one each.
     assert all(engine.reach(ids) == len(ids) for ids in (OPENING, *questions))
 
 
@@ -73,10 +77,12 @@ def test_nothing_goes_while_a_conversation_is_within_its_checkpoints(start):
 
 
 def test_a_dead_branch_is_found_past_rows_that_were_read_again_into_other_bytes(start):
-    engine, question = start(HYBRID, checkpoints=1), OPENING + tokens(50)
+    engine = start(HYBRID, checkpoints=1)
+    question = OPENING + tokens(50)
     engine.park(question + tokens(40, 1), title=MAIN)
     engine.park(question + tokens(40, 2), title=MAIN, variant=1)
-    assert not has_state(engine, question + tokens(40, 1)) and has_state(engine, question + tokens(40, 2))
+    assert not has_state(engine, question + tokens(40, 1))
+    assert has_state(engine, question + tokens(40, 2))
 
 
 @pytest.mark.parametrize("title", [MAIN, "Which file?"], ids=["by its session", "by its title"])
@@ -90,7 +96,8 @@ def test_a_long_branch_can_be_gone_back_to_after_many_turns(engine, title):
 
 
 def test_parking_the_earlier_stops_of_a_turn_again_takes_nothing_from_its_end(start):
-    engine, ids = start(HYBRID, checkpoints=3), OPENING + tokens(100)
+    engine = start(HYBRID, checkpoints=3)
+    ids = OPENING + tokens(100)
     for end in (100, 200, 250, 300, 200, 250):
         engine.park(ids[:end], title=MAIN, keep=end <= 200)
     assert all(has_state(engine, ids[:end]) for end in (100, 200, 250, 300))
@@ -98,19 +105,24 @@ def test_parking_the_earlier_stops_of_a_turn_again_takes_nothing_from_its_end(st
 
 @pytest.mark.parametrize("shared", [200, 250], ids=["an opening in the same chunk", "a fork further on"])
 def test_a_state_on_a_dead_branch_stays_for_another_session(start, shared):
-    engine, ids = start(HYBRID, checkpoints=2, machine=stepped()), OPENING + tokens(100)
+    engine = start(HYBRID, checkpoints=2, machine=stepped())
+    ids = OPENING + tokens(100)
     for end in (shared, 290):
         engine.park(ids[:end], title=MAIN)
         engine.come_to_rest()
-    engine.park(other := ids[:shared] + tokens(30, 1), title=Label("Which file?", b"another session"))
+    other = ids[:shared] + tokens(30, 1)
+    engine.park(other, title=Label("Which file?", b"another session"))
     engine.park(ids[:290], title=MAIN)
     for length in (20, 40):  # Its system prompt has changed near the end.
         engine.park(OPENING[:195] + tokens(length, 2), title=MAIN)
-    assert [has_state(engine, each) for each in (ids[:shared], other, ids[:290])] == [True, True, False]
+    assert has_state(engine, ids[:shared])
+    assert has_state(engine, other)
+    assert not has_state(engine, ids[:290])
 
 
 def test_one_document_under_two_system_prompts_is_two_conversations(start):
-    engine, prompts = start(HYBRID, checkpoints=1), [[1, 2, 3, name, *tokens(300)] for name in (4, 5)]
+    engine = start(HYBRID, checkpoints=1)
+    prompts = [[1, 2, 3, name, *tokens(300)] for name in (4, 5)]
     for ids in prompts:
         engine.park(ids)
     assert has_state(engine, prompts[0])
@@ -128,14 +140,17 @@ def test_one_document_under_two_system_prompts_is_two_conversations(start):
     ids=["session", "subagent", "no session", "title", "untitled"],
 )
 def test_another_conversation_that_ends_with_the_same_words_is_no_dead_branch(start, ours, theirs):
-    engine, instruction = start(HYBRID, checkpoints=1), tokens(40, 9)
-    engine.park(other := OPENING + tokens(60, 1) + instruction, title=theirs)
+    engine = start(HYBRID, checkpoints=1)
+    instruction = tokens(40, 9)
+    other = OPENING + tokens(60, 1) + instruction
+    engine.park(other, title=theirs)
     engine.park(OPENING + tokens(60, 2) + instruction + tokens(20, 3), title=ours)
     assert has_state(engine, other)
 
 
 def test_long_chats_with_one_title_and_no_session_keep_their_latest_states(start):
-    engine, system = start(HYBRID, checkpoints=1, disk="64MiB"), tokens(1000, 9)
+    engine = start(HYBRID, checkpoints=1, disk="64MiB")
+    system = tokens(1000, 9)
     chats = [system + tokens(600, seed) for seed in range(4)]
     for ids in (system, *chats):
         engine.park(ids, title="Hello")
@@ -144,18 +159,21 @@ def test_long_chats_with_one_title_and_no_session_keep_their_latest_states(start
 
 def test_a_state_that_is_kept_or_being_read_stays(start):
     engine = start(HYBRID, checkpoints=1)
-    kept, read = OPENING + tokens(30, 1), OPENING + tokens(30, 2)
+    kept = OPENING + tokens(30, 1)
+    read = OPENING + tokens(30, 2)
     engine.park(kept, title=MAIN, keep=True)
     engine.park(read, title=MAIN)
     with engine.cache._reserving([*read, 0], None, None):
         engine.park(OPENING + tokens(30, 3), title=MAIN)
         assert has_state(engine, read)
     engine.park(OPENING + tokens(30, 4), title=MAIN)
-    assert has_state(engine, kept) and not has_state(engine, read)
+    assert has_state(engine, kept)
+    assert not has_state(engine, read)
 
 
 def test_a_live_sequence_leaves_its_dead_branches_too(start):
-    engine, tries = start(HYBRID, checkpoints=1), [OPENING + tokens(30, seed) for seed in (1, 2)]
+    engine = start(HYBRID, checkpoints=1)
+    tries = [OPENING + tokens(30, seed) for seed in (1, 2)]
     for ids in tries:
         with engine.cache.open(ids, synthetic.blank_state(HYBRID)) as sequence:
             sequence.append(engine.rows(ids))
@@ -184,38 +202,54 @@ def shared_length(one, other):
 class Model:
     """Threads that ask, loop, retry, rewind and fork at random. Each park is checked against what has to survive it."""
 
-    LONG = 60
+    LONG = 60  # The tokens from which a branch counts as long.
 
     def __init__(self, engine, seed):
-        self.engine, self.rng, self.chats, self.stored, self.removals = engine, random.Random(seed), [], set(), 0
+        self.engine = engine
+        self.rng = random.Random(seed)
+        self.chats = []
+        self.stored = set()  # The conversations that have a state at their end.
+        self.removals = 0
 
     def words(self, most):
         return tuple(self.rng.randrange(50_000) for _ in range(self.rng.randint(1, most)))
 
     def new_chat(self, history):
         number = len(self.chats)
-        label = Label("One title", b"%d" % (number // 2), b"%d" % number, "subagent" if number % 2 else "main")
-        self.chats.append(chat := Chat(label, history))
+        session = b"%d" % (number // 2)  # Each session has a main thread and a subagent.
+        thread = b"%d" % number
+        label = Label("One title", session, thread, "subagent" if number % 2 else "main")
+        chat = Chat(label, history)
+        self.chats.append(chat)
         self.ask(chat)
 
     def ask(self, chat):
+        """Parks a question, and each step of a tool loop whose thinking is left out of the history."""
         chat.history += self.words(25)
         chat.questions.append(chat.history)
-        self.park(chat, loop := chat.history)
+        loop = chat.history
+        self.park(chat, loop)
         for _ in range(self.rng.randrange(4)):
             result = self.words(40)
-            loop, chat.history = loop + self.words(10) + result, chat.history + result
+            thinking = self.words(10)
+            loop = loop + thinking + result
+            chat.history = chat.history + result
             self.park(chat, loop)
 
     def step(self):
-        chat, action = self.rng.choice(self.chats), self.rng.random()
+        chat = self.rng.choice(self.chats)
+        action = self.rng.random()
         if action < 0.1 and len(self.chats) < 6:
             self.new_chat(self.rng.choice([tuple(OPENING), self.rng.choice(chat.parked)]))
             return
         if action < 0.35:  # The person edits a question.
             at = self.rng.randrange(len(chat.questions))
-            chat.history, chat.questions = chat.questions[at][:-1], chat.questions[:at]
+            chat.history = chat.questions[at][:-1]
+            chat.questions = chat.questions[:at]
         self.ask(chat)
+
+    def parked_by_others(self, chat):
+        return [ids for other in self.chats if other is not chat for ids in other.parked]
 
     def park(self, chat, ids):
         previous = chat.parked[-1] if chat.parked else ()
@@ -226,7 +260,7 @@ class Model:
         for lost in before - self.stored:
             self.removals += 1
             assert not begins(ids, lost), "a state on the living line went"
-            others = (each for other in self.chats if other is not chat for each in other.parked)
+            others = self.parked_by_others(chat)
             assert not any(begins(each, lost) for each in others), "a state on another thread's path went"
             if lost == previous:
                 resumes_at = max(len(state) for state in self.stored if begins(lost, state))
@@ -234,20 +268,23 @@ class Model:
 
     def dead_states(self, chat):
         """Those on this thread's dead branches, but for branches from which another thread was forked."""
-        others = [each for other in self.chats if other is not chat for each in other.parked]
-        return [
-            state
-            for state in self.stored & set(chat.parked)
-            if not begins(chat.parked[-1], state)
-            and all(shared_length(state, each) <= shared_length(state, chat.parked[-1]) for each in others)
-        ]
+        others = self.parked_by_others(chat)
+        dead = []
+        for state in self.stored & set(chat.parked):
+            living = chat.parked[-1]
+            if begins(living, state):
+                continue
+            if all(shared_length(state, each) <= shared_length(state, living) for each in others):
+                dead.append(state)
+        return dead
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("few", [16, 1], ids=["scanned", "indexed"])
 def test_random_sessions_lose_only_dead_states(start, monkeypatch, seed, few):
     monkeypatch.setattr(dead_branches, "_LONG_BRANCH_TOKENS", Model.LONG)
-    monkeypatch.setattr("strata_tiers.conversations.checkpoints.thin", lambda *arguments: None)  # It thins the living.
+    # Thinning is turned off, because it removes states on the living line.
+    monkeypatch.setattr("strata_tiers.conversations.checkpoints.thin", lambda *arguments: None)
     for module in (children, index):
         monkeypatch.setattr(module, "FEW", few)
     settings = {"disk": "64MiB", "checkpoints": 2, "machine": stepped()}

@@ -13,9 +13,10 @@ IDS = tokens(40 * CHUNK)
 
 @pytest.mark.parametrize("save", ["park", "shutdown"])
 def test_it_is_gone_everywhere_when_drop_returns(start, directory, save):
-    engine, other = start(save=save), start()
+    engine = start(save=save)
+    other = start()
     engine.park(IDS).wait()
-    assert other.reach(IDS) == len(IDS)  # It now has them in RAM.
+    assert other.reach(IDS) == len(IDS)  # The other cache now has the blocks in its RAM.
     assert engine.cache.drop(IDS[: 10 * CHUNK + 1]) == 30 * BLOCK
     assert DirectorySnapshot(directory).tree.blocks == 10
     assert engine.reach(IDS) == other.reach(IDS) == 10 * CHUNK
@@ -35,7 +36,8 @@ def test_a_reader_keeps_its_rows_while_the_space_is_wanted(start, elsewhere, ram
         assert start(disk=120 * BLOCK).reach(IDS) == engine.reach(IDS) == 0
         for seed in range(1, 9):
             dropper.park(tokens(20 * CHUNK, seed)).wait()
-        sequence.read(rows := engine.rows(tokens(len(IDS), 99)))
+        rows = engine.rows(tokens(len(IDS), 99))  # Other bytes, for the read to overwrite.
+        sequence.read(rows)
         assert all(rows[name].tobytes() == expected.tobytes() for name, expected in engine.rows(IDS).items())
     engine.close()
     assert start(disk=120 * BLOCK).reach(IDS) == 0
@@ -50,7 +52,8 @@ def test_a_reader_can_park_what_was_dropped_under_it(start):
 
 
 def test_a_drop_that_the_disk_refuses_says_so_and_is_made_up_later(start):
-    engine = start(machine=stepped(disk := FailingDisk()))
+    disk = FailingDisk()
+    engine = start(machine=stepped(disk))
     engine.park(IDS).wait()
     disk.at = len(disk.calls)
     with pytest.raises(StorageError, match="not yet from the directory"):

@@ -26,13 +26,15 @@ DAY_NS = 86_400 * 10**9
 
 @on_posix
 def test_leases_hold_in_a_directory_that_was_deleted_under_the_cache(start, run, directory):
-    engine, ids = start(ram=16 * BLOCK), tokens(100 * CHUNK)
+    engine = start(ram=16 * BLOCK)
+    ids = tokens(100 * CHUNK)
     engine.park(tokens(20, 1)).wait()
     shutil.rmtree(directory)
     engine.park(ids).wait()
     with engine.cache.open([*ids, 0]) as sequence:
         assert run("prune", directory, "--max-size", "200KiB")["in_use"]
-        sequence.read(rows := engine.rows(tokens(len(ids), 2)))
+        rows = engine.rows(tokens(len(ids), 2))  # Other bytes, for the read to overwrite.
+        sequence.read(rows)
     assert rows["k"].tobytes() == engine.rows(ids)["k"].tobytes()
 
 
@@ -41,7 +43,8 @@ def test_leases_hold_in_a_directory_that_was_deleted_under_the_cache(start, run,
 def test_a_directory_may_be_swapped_for_a_copy_with_a_history_of_its_own(start, directory, parks_elsewhere):
     with start() as engine:
         engine.park(tokens(200))
-    copy, elsewhere = shutil.copytree(directory, directory.with_name("copy")), range(10, 10 + parks_elsewhere)
+    copy = shutil.copytree(directory, directory.with_name("copy"))
+    elsewhere = range(10, 10 + parks_elsewhere)
     with start(directory=copy) as engine:
         for seed in elsewhere:
             engine.park(tokens(200, seed)).wait()
@@ -62,35 +65,43 @@ def test_after_a_clock_jump_dates_and_the_order_of_use_are_right(start, run, dir
             engine.park(tokens(10 + seed, seed))
     listed = run("ls", directory)["conversations"]
     assert [each["tokens"] for each in listed[:2]] == [14, 13]
-    assert all(abs(each["used_at"] - time.time()) < 600 for each in listed if each["tokens"] != 12 or days > 0)
+    for each in listed:
+        was_parked_in_the_past = each["tokens"] == 12 and days < 0
+        if not was_parked_in_the_past:
+            assert abs(each["used_at"] - time.time()) < 600
 
 
 @pytest.mark.parametrize("command", [("prune", "--max-size", "300KiB"), ("rm", "--all")], ids=["prune", "rm"])
 def test_upkeep_frees_space_on_a_full_disk(small_file_system, run, command):
-    with Engine(directory := small_file_system / "kv") as engine:
+    directory = small_file_system / "kv"
+    with Engine(directory) as engine:
         for seed in range(5):
             engine.park(tokens(400, seed)).wait()
     with pytest.raises(OSError, match="No space"), open(small_file_system / "filler", "wb", buffering=0) as filler:
         while True:
             filler.write(bytes(4096))
-    assert run(command[0], directory, *command[1:])["directory_bytes"] <= 300 << 10
+    subcommand, *options = command
+    assert run(subcommand, directory, *options)["directory_bytes"] <= 300 << 10
     with Engine(directory) as engine:
-        assert engine.reach(tokens(400, 4)) == 400 * (command[0] == "prune")
+        assert engine.reach(tokens(400, 4)) == (400 if subcommand == "prune" else 0)
 
 
 def test_a_read_only_mount_can_be_listed_and_verified(small_file_system, run):
-    with Engine(directory := small_file_system / "kv") as engine:
+    directory = small_file_system / "kv"
+    with Engine(directory) as engine:
         engine.park(tokens(400))
     subprocess.run(["mount", "-o", "remount,ro", small_file_system], check=True)
     assert len(run("ls", directory)["conversations"]) == 1
     report = run("verify", directory)
-    assert (report["checked_bytes"], report["damaged_entries"]) == (400 * 256, 0)
+    assert report["checked_bytes"] == 400 * 256
+    assert report["damaged_entries"] == 0
 
 
 @pytest.mark.skipif(os.name != "posix" or os.geteuid() != 0, reason="needs root")
 def test_root_leaves_a_users_directory_to_that_user(start, run):
     with tempfile.TemporaryDirectory() as name:
-        os.chown(directory := Path(name), 12345, 12345)
+        directory = Path(name)
+        os.chown(directory, 12345, 12345)
         with start(directory=directory) as engine:
             engine.park(tokens(400)).wait()
             assert {path.stat().st_uid for path in directory.iterdir()} == {12345}
@@ -100,12 +111,14 @@ def test_root_leaves_a_users_directory_to_that_user(start, run):
 
 @pytest.mark.parametrize("spare", [0, 1, 3])
 def test_with_few_python_threads_it_opens_or_says_why(start, monkeypatch, copier, spare):
-    start_thread, started = threading.Thread.start, []
+    start_thread = threading.Thread.start
+    started = []
 
     def limited(thread):
         if len(started) >= spare:
             raise RuntimeError("can't start new thread")
-        started.append(start_thread(thread))
+        start_thread(thread)
+        started.append(thread)
 
     start().park(tokens(400)).wait()
     monkeypatch.setattr(threading.Thread, "start", limited)
@@ -113,7 +126,8 @@ def test_with_few_python_threads_it_opens_or_says_why(start, monkeypatch, copier
         engine = start(machine=Machine(copier=copier), warm=True)
     except ConfigError as error:
         is_portable = copier is PortableCopier or isinstance(load_core(), str)
-        assert "cannot start a thread" in str(error) and (not spare or is_portable)
+        assert "cannot start a thread" in str(error)
+        assert spare == 0 or is_portable
     else:
         engine.park(tokens(400, 1)).wait()
         assert engine.reach(tokens(400)) == 400
@@ -170,4 +184,5 @@ else:
 """
     environment = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     command = ["sh", "-c", 'ulimit -s 8192; exec "$@"', "sh", sys.executable, "-c", program]  # Each thread's stack.
-    assert outcome in subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    assert outcome in result.stdout

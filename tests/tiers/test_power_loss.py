@@ -37,7 +37,8 @@ def workload(directory, disk, promised, seed=0):
                     promised.append(ids[: parked.tokens])
             engine.reach(promised[-1] if promised else ids)
         del promised[:-4]
-        parked = engine.park(ids := tokens(50, seed * 100 + 99))
+        ids = tokens(50, seed * 100 + 99)
+        parked = engine.park(ids)
         if not engine.close().unsaved_bytes and not engine.shared.refusals["disk"]:
             promised.append(ids)
     del promised[:-1]
@@ -53,14 +54,18 @@ def assert_recovers(directory, promised):
 
 
 def cut_at_every_step(tmp_path, seed, disk_class=PowerCutDisk):
-    promised, steps, rng = [], [], random.Random(seed)
+    """Runs the workload, and at each step checks a copy of what a power cut would leave. Returns the steps' names."""
+    promised = []
+    steps = []
+    rng = random.Random(seed)
 
     def on_step(name):
-        if None not in steps[-1:]:  # After a failure, let the workload close.
-            steps.append(None)
-            disk.cut(tmp_path / "after", rng)
-            assert_recovers(tmp_path / "after", promised)
-            steps[-1] = name
+        if steps and steps[-1] is None:  # After a failure, let the workload close.
+            return
+        steps.append(None)  # It stays None if the check fails.
+        disk.cut(tmp_path / "after", rng)
+        assert_recovers(tmp_path / "after", promised)
+        steps[-1] = name
 
     shutil.rmtree(tmp_path / "kv", ignore_errors=True)
     disk = disk_class(tmp_path / "kv", on_step)
@@ -79,11 +84,13 @@ def test_a_power_cut_at_any_step_loses_nothing_acknowledged(tmp_path):
 
 @pytest.mark.parametrize("call", ["sync", "sync_directory"])
 def test_without_the_sync_a_power_cut_is_caught(tmp_path, call):
+    careless_disk = type("Careless", (PowerCutDisk,), {call: lambda *arguments: None})
     with pytest.raises(AssertionError, match="not synced"):
-        cut_at_every_step(tmp_path, 0, type("Careless", (PowerCutDisk,), {call: lambda *arguments: None}))
+        cut_at_every_step(tmp_path, 0, careless_disk)
 
 
 def short_workload(directory, disk, native):
+    """Parks and restores three conversations, and returns those that must survive."""
     promised = []
     machine = Machine(disk, threads=False) if native else stepped(disk)
     with Engine(directory, HYBRID, machine=machine, disk=QUOTA, ram=6 * BLOCK) as engine:
@@ -102,10 +109,12 @@ def short_workload(directory, disk, native):
 @pytest.mark.parametrize("lasting", [False, True], ids=["once", "lasting"])
 @pytest.mark.parametrize("fault", ["ENOSPC", "EIO", "short"])
 def test_every_call_fails_in_turn(tmp_path, fault, lasting, native):
-    short_workload(tmp_path / "count", counter := FailingDisk(), native)
+    counter = FailingDisk()
+    short_workload(tmp_path / "count", counter, native)
     assert {"read", "write", "sync", "create", "commit"} <= set(counter.calls)
     for number in range(len(counter.calls)):
-        promised = short_workload(tmp_path / str(number), disk := FailingDisk(number, fault, lasting), native)
+        disk = FailingDisk(number, fault, lasting)
+        promised = short_workload(tmp_path / str(number), disk, native)
         assert disk.fired
         assert_recovers(tmp_path / str(number), promised)
         if fault == "short" and not lasting:
@@ -113,9 +122,11 @@ def test_every_call_fails_in_turn(tmp_path, fault, lasting, native):
 
 
 def test_a_failing_disk_costs_one_line_and_works_again_afterwards(start, caplog):
-    engine = start(machine=stepped(disk := FailingDisk()))
+    disk = FailingDisk()
+    engine = start(machine=stepped(disk))
     engine.park(tokens(5)).wait()
-    disk.at, disk.lasting = len(disk.calls), True
+    disk.at = len(disk.calls)
+    disk.lasting = True
     parks = [engine.park(tokens(50, seed)) for seed in range(1, 4)]
     for seed, parked in enumerate(parks, 1):
         assert engine.reach(tokens(50, seed)) == 50
@@ -128,7 +139,8 @@ def test_a_failing_disk_costs_one_line_and_works_again_afterwards(start, caplog)
 
 
 def test_a_really_full_file_system(small_file_system):
-    directory, filler = small_file_system / "kv", small_file_system / "filler"
+    directory = small_file_system / "kv"
+    filler = small_file_system / "filler"
     with Engine(directory, disk="16MiB") as engine:
         for seed in range(30):  # Several times what the file system holds: the slabs that fit turn over.
             engine.park(tokens(400, seed)).wait()

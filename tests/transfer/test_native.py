@@ -37,18 +37,28 @@ def copier(request):
 
 @pytest.mark.parametrize("gathered", ["all", "some", "none"])
 def test_digests_are_xxh3s_however_an_entry_is_cut(copier, gathered):
-    rng, arena = random.Random(0), RamArena(40, 8192)
+    """`gathered` says how many of a block's two pieces the job must copy in. The rest is in the block already."""
+    rng = random.Random(0)
+    arena = RamArena(40, 8192)
+    # The core hashes entries of over 240 bytes. XXH3 works in stripes of 64 bytes and in blocks of 1024.
     sizes = [241, 255, 256, 257, 1023, 1024, 1025, 1088, 8192, 8193, 8192 + 63, 300_000]
     for size in [*sizes, *(rng.randint(241, 30_000) for _ in range(40))]:
         width = rng.choice([1, 7, 64, 200, 4096])
-        view = np.random.default_rng(size).integers(0, 256, (-(-size // width), width + 1), np.uint8)[:, :width]
-        data, batch = view.tobytes()[:size], []
+        rows = -(-size // width)  # Rounded up.
+        padded = np.random.default_rng(size).integers(0, 256, (rows, width + 1), np.uint8)
+        view = padded[:, :width]
+        data = view.tobytes()[:size]
+        batch = []
         for address, start in zip(rng.sample(arena.addresses(), 40), range(0, size, 8192), strict=False):
             used = min(8192, size - start)
             cut = rng.randrange(used)
             pieces = [Piece(0, 0, cut, start), Piece(0, cut, used - cut, start + cut)]
-            memory_at(address, used)[:] = np.frombuffer(data, np.uint8, used, start) if gathered != "all" else 0
-            pattern = Pattern(pieces[: {"all": 2, "some": 1, "none": 0}[gathered]])
+            if gathered == "all":
+                memory_at(address, used)[:] = 0
+            else:
+                memory_at(address, used)[:] = np.frombuffer(data, np.uint8, used, start)
+            pieces_to_gather = {"all": 2, "some": 1, "none": 0}[gathered]
+            pattern = Pattern(pieces[:pieces_to_gather])
             batch.append(Job(jobs.DIGEST_MORE if start else jobs.DIGEST, address, used, pattern))
         outcome = copier.submit(batch, Views({0: describe(view).view})).finish(60)
         assert not any(outcome.statuses)
@@ -66,23 +76,25 @@ def test_the_digest_without_avx2_is_the_same(tmp_path, monkeypatch):
 def test_touching_changes_no_byte(copier):
     arena = RamArena(1, 1 << 20)
     memory_at(arena.address, 4096)[:] = 7
-    assert list(copier.submit([Job(jobs.TOUCH, arena.address, arena.size)]).finish(60).statuses) == [jobs.DONE]
+    outcome = copier.submit([Job(jobs.TOUCH, arena.address, arena.size)]).finish(60)
+    assert list(outcome.statuses) == [jobs.DONE]
     assert memory_at(arena.address, arena.size).sum() == 7 * 4096
 
 
 def test_strided_copies_are_numpys(copier):
-    rng, arena = random.Random(0), RamArena(1, 1 << 20)
+    rng = random.Random(0)
+    arena = RamArena(1, 1 << 20)
     block = memory_at(arena.address, arena.size)
     for _ in range(300):
         view = strided(rng)
         flat = np.frombuffer(view.tobytes(), np.uint8).copy()
-        start, offset = rng.randrange(len(flat)), rng.choice([0, 16, rng.randrange(64)])
+        start = rng.randrange(len(flat))
+        offset = rng.choice([0, 16, rng.randrange(64)])
         size = rng.randint(1, len(flat) - start)
         pattern = Pattern([Piece(2, offset, size, start - 10, 5, 4), Piece(1, 0, 9, 0)])  # View 1 is not given.
         for op in (jobs.GATHER, jobs.SCATTER):
-            outcome = copier.submit(
-                [Job(op, arena.address, 0, pattern, origin=9)], Views({2: describe(view).view})
-            ).finish(60)
+            job = Job(op, arena.address, 0, pattern, origin=9)
+            outcome = copier.submit([job], Views({2: describe(view).view})).finish(60)
             assert list(outcome.statuses) == [jobs.DONE]
             assert view.tobytes() == flat.tobytes()
             assert np.array_equal(block[offset : offset + size], flat[start : start + size])
@@ -93,9 +105,11 @@ def test_strided_copies_are_numpys(copier):
 @pytest.mark.parametrize("disk_io", ["mapped", "direct", "auto"])
 def test_blocks_are_written_padded_and_read_checked(copier, tmp_path, disk_io):
     sizes = [1, 7, 4096, 3 * 8192 - 1, 3 * 8192, 3 * 8192 + 9, SIZE]
-    arena, path = RamArena(len(sizes), SIZE), tmp_path / "slab"
+    arena = RamArena(len(sizes), SIZE)
+    path = tmp_path / "slab"
     memory = memory_at(arena.address, arena.size).reshape(-1, SIZE)
-    memory[:] = data = np.random.default_rng(0).integers(1, 256, memory.shape, np.uint8)
+    data = np.random.default_rng(0).integers(1, 256, memory.shape, np.uint8)
+    memory[:] = data
     Disk().create(path, arena.size)
     file = SlabFile(path, disk_io, SIZE)
     writes = [
@@ -112,24 +126,29 @@ def test_blocks_are_written_padded_and_read_checked(copier, tmp_path, disk_io):
     )
 
     reads = [job._replace(op=jobs.READ, checksum=checksum) for job, checksum in zip(writes, checksums, strict=True)]
-    reads[1] = reads[1]._replace(seed=0)
-    os.truncate(path, arena.size - SIZE)
+    reads[1] = reads[1]._replace(seed=0)  # The second block fails its checksum.
+    os.truncate(path, arena.size - SIZE)  # The last block is cut off.
     memory[:] = 0
-    assert list(copier.submit(reads).finish(60).statuses) == [0, jobs.MISMATCH, 0, 0, 0, 0, jobs.SHORT]
+    statuses = copier.submit(reads).finish(60).statuses
+    assert list(statuses) == [jobs.DONE, jobs.MISMATCH, jobs.DONE, jobs.DONE, jobs.DONE, jobs.DONE, jobs.SHORT]
     assert all(np.array_equal(memory[i, :size], data[i, :size]) for i, size in enumerate(sizes[:-1]))
 
 
 def cached_pages(file):
+    """How many of the file's pages are in the page cache."""
     pages = np.zeros(file.size // 4096, np.uint8)
-    assert not ctypes.CDLL(None).mincore(ctypes.c_void_p(file.mapping), ctypes.c_size_t(file.size), pages.ctypes)
+    error = ctypes.CDLL(None).mincore(ctypes.c_void_p(file.mapping), ctypes.c_size_t(file.size), pages.ctypes)
+    assert not error
     return int((pages & 1).sum())
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's page cache")
 def test_a_cold_mapped_read_of_part_of_a_block_leaves_nothing_in_the_page_cache(tmp_path):
-    block, size = 2 << 20, 2_000_000
+    block = 2 << 20
+    size = 2_000_000
     (tmp_path / "slab").write_bytes(b"x" * 2 * block)
-    file, arena = SlabFile(tmp_path / "slab", "mapped", block), RamArena(1, block)
+    file = SlabFile(tmp_path / "slab", "mapped", block)
+    arena = RamArena(1, block)
     Disk().sync(file)
     if cached_pages(file):
         pytest.skip("this file system keeps its files in memory")
@@ -141,9 +160,8 @@ def test_a_cold_mapped_read_of_part_of_a_block_leaves_nothing_in_the_page_cache(
 def test_a_batch_that_is_given_up_never_touches_the_arrays_again(copier, tmp_path):
     out = np.zeros((2000, SIZE // 16), np.uint8)
     (tmp_path / "slab").write_bytes(b"x" * SIZE)
-    read = Job(
-        jobs.READ, 0, SIZE, file=SlabFile(tmp_path / "slab", "direct", SIZE), checksum=google_crc32c.value(b"x" * SIZE)
-    )
+    file = SlabFile(tmp_path / "slab", "direct", SIZE)
+    read = Job(jobs.READ, 0, SIZE, file=file, checksum=google_crc32c.value(b"x" * SIZE))
     arena = RamArena(len(out), SIZE)
     arena.never_free()
     pattern = Pattern([Piece(0, 0, out.shape[1], 0, out.shape[1])])
@@ -189,18 +207,22 @@ def test_the_core_imports_nothing_heavy_and_says_when_it_is_portable():
 @pytest.mark.parametrize("width", [16, 75, 3000])
 def test_a_transposed_array_has_the_same_bytes_and_digests(start, dtype, width):
     rows = np.random.default_rng(0).integers(0, 250, (200, width)).astype(dtype)
-    cache, out = start(Layout({"v": ((width,), dtype)}), ram="8MiB", disk="16MiB").cache, np.zeros_like(rows, order="F")
+    cache = start(Layout({"v": ((width,), dtype)}), ram="8MiB", disk="16MiB").cache
+    out = np.zeros_like(rows, order="F")
     assert cache.park(tokens(200), {"v": np.asfortranarray(rows)}).tokens == 200
     assert cache.park(tokens(200), {"v": rows}).usage.written_bytes == 0
-    assert cache.restore(tokens(201), {"v": out}).tokens == 200 and np.array_equal(out, rows)
+    assert cache.restore(tokens(201), {"v": out}).tokens == 200
+    assert np.array_equal(out, rows)
 
 
 @pytest.mark.parametrize("count", [0, 1, 3000])
 def test_runs_are_copied_as_numpy_would(copier, count):
     rng = np.random.default_rng(count)
     sizes = rng.choice([1, 15, 256, 512, 777, 9000, 40_000], count)
-    source, target = rng.integers(0, 256, 1 << 20, np.uint8), np.zeros(int(sizes.sum()) + 3 * count, np.uint8)
-    starts, places = rng.integers(0, len(source) - 40_000, count), np.cumsum(sizes + 3) - sizes
+    source = rng.integers(0, 256, 1 << 20, np.uint8)
+    target = np.zeros(int(sizes.sum()) + 3 * count, np.uint8)
+    starts = rng.integers(0, len(source) - 40_000, count)
+    places = np.cumsum(sizes + 3) - sizes
     expected = target.copy()
     for place, start, size in zip(places, starts, sizes, strict=True):
         expected[place : place + size] = source[start : start + size]

@@ -9,13 +9,15 @@ from pathlib import Path
 import pytest
 
 STANDIN_PYTHON = Path(__file__).parents[2] / ".venv-standin/bin/python"
-pytestmark = needs_standin = pytest.mark.skipif(
+needs_standin = pytest.mark.skipif(
     sys.platform != "linux" or not STANDIN_PYTHON.exists(),
     reason="the stand-in needs Linux, and the environment that `make test` sets up for it",
 )
+pytestmark = needs_standin
 
 
 def on_standin(*arguments):
+    """Runs the stand-in's Python with these arguments, and returns what it printed."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     result = subprocess.run(
         [STANDIN_PYTHON, *arguments], env=environment | {"STRATA_TEST_CUDA": "standin"}, capture_output=True, text=True
@@ -37,7 +39,8 @@ def test_the_gpu_benchmark_runs_and_reports_no_figure_of_the_standins(tmp_path):
         "from tests.support import cuda; cuda.install(); import runpy; runpy.run_module('bench.gpu', None, '__main__')"
     )
     *lines, last = on_standin("-c", program, "--dry-run", "--repeats=1", "--directory", tmp_path).splitlines()
-    assert len(lines) == 19 and all(line.startswith("ran: ") for line in lines)
+    assert len(lines) == 19
+    assert all(line.startswith("ran: ") for line in lines)
     assert json.loads(last)["figures"] == []
     with pytest.raises(AssertionError, match="needs a CUDA card"):
         on_standin("-c", program)

@@ -18,6 +18,7 @@ def value(size, seed=0):
 
 @pytest.fixture
 def blobs(directory):
+    """Opens stores of blobs on the test's directory. Each that is still open at the end has its invariants checked."""
     caches = []
 
     def blobs(model="model", **settings):
@@ -38,7 +39,9 @@ def test_a_value_of_any_size_comes_back_through_a_small_ram_tier(blobs, size):
     assert cache.put(b"key", value(size))
     assert cache.get(b"key") == value(size)
     cache.close()
-    assert [blobs().get(b"key"), blobs().get(b"other"), blobs("another").get(b"key")] == [value(size), None, None]
+    assert blobs().get(b"key") == value(size)
+    assert blobs().get(b"other") is None
+    assert blobs("another").get(b"key") is None
 
 
 def test_without_a_disk_the_least_recently_used_goes(blobs):
@@ -54,18 +57,21 @@ def test_a_value_that_cannot_fit_is_refused_and_evicts_nothing(blobs, directory)
     cache.put(b"small", value(5 * BLOCK))
     assert not cache.put(b"large", value(100 * BLOCK, 1))
     cache.wait()
-    assert (cache.get(b"small"), cache.stats().disk.refusals) == (value(5 * BLOCK), {"too_large": 1})
+    assert cache.get(b"small") == value(5 * BLOCK)
+    assert cache.stats().disk.refusals == {"too_large": 1}
     assert bytes_used(directory) <= 60 * BLOCK
 
 
 def test_values_share_a_common_start_and_a_drop_leaves_it(blobs):
-    cache, start = blobs(), value(20 * BLOCK)
+    cache = blobs()
+    start = value(20 * BLOCK)
     for key in (b"one", b"two"):
         cache.put(key, start + key)
     cache.wait()
     assert cache.stats().disk.used_bytes == 22 * BLOCK
     assert cache.drop([b"one"]) == 3
-    assert (blobs().get(b"one"), blobs().get(b"two")) == (None, start + b"two")
+    assert blobs().get(b"one") is None
+    assert blobs().get(b"two") == start + b"two"
 
 
 def test_two_writers_of_one_key_are_never_spliced(blobs):
@@ -74,11 +80,13 @@ def test_two_writers_of_one_key_are_never_spliced(blobs):
         cache.put(b"key", value(10 * BLOCK, seed))
     for cache in caches:
         cache.wait()
-    assert {cache.get(b"key") for cache in (*caches, blobs())} in ({value(10 * BLOCK)}, {value(10 * BLOCK, 1)})
+    found = {cache.get(b"key") for cache in (*caches, blobs())}
+    assert found in ({value(10 * BLOCK)}, {value(10 * BLOCK, 1)})
 
 
 def test_a_damaged_value_is_a_miss_and_can_be_stored_again(blobs, directory):
-    (cache := blobs()).put(b"key", value(10 * BLOCK))
+    cache = blobs()
+    cache.put(b"key", value(10 * BLOCK))
     cache.close()
     flip(slab_files(directory)[1], 3 * BLOCK + 5)
     cache = blobs()
@@ -89,22 +97,24 @@ def test_a_damaged_value_is_a_miss_and_can_be_stored_again(blobs, directory):
 
 def test_other_identities_and_the_face_for_tokens_share_its_tiers(blobs):
     for is_first in (True, False):
-        cache, rows = blobs(ram=64 * BLOCK), {"k": np.full((32, 256), is_first, "uint8")}
-        other, by_tokens = (
-            cache.backend.blobs(Identity("other")),
-            TieredCache(cache.config, Identity("m"), Layout({"k": ((256,), "u1")}), _backend=cache.backend),
-        )
+        cache = blobs(ram=64 * BLOCK)
+        rows = {"k": np.full((32, 256), is_first, "uint8")}
+        other = cache.backend.blobs(Identity("other"))
+        by_tokens = TieredCache(cache.config, Identity("m"), Layout({"k": ((256,), "u1")}), _backend=cache.backend)
         if is_first:
             other.put(b"key", value(5 * BLOCK))
             by_tokens.park(tokens(32), rows)
-        assert (cache.get(b"key"), other.get(b"key")) == (None, value(5 * BLOCK))
-        assert by_tokens.restore([*tokens(32), 0], rows).tokens == 32 and rows["k"].all()
+        assert cache.get(b"key") is None
+        assert other.get(b"key") == value(5 * BLOCK)
+        assert by_tokens.restore([*tokens(32), 0], rows).tokens == 32
+        assert rows["k"].all()
         assert cache.stats().ram.used_bytes == 7 * BLOCK
         cache.close()
 
 
 def test_mistakes_are_named(blobs):
-    (cache := blobs()).put(b"key", value(10))
+    cache = blobs()
+    cache.put(b"key", value(10))
     for buffer, message in [(bytearray(9), "10 bytes"), (bytes(10), "writable"), (np.zeros(20, "u1")[::2], "contig")]:
         with pytest.raises(UsageError, match=message):
             cache.load(b"key", buffer)
