@@ -30,7 +30,8 @@ DOCUMENT = "The harbour at Bergen took in timber and salt. " * 12
 
 @pytest.fixture(scope="module")
 def tiny_models(tmp_path_factory):
-    folder, tokenizer = tmp_path_factory.mktemp("models"), transformers.AutoTokenizer.from_pretrained(models.SMOL_LM)
+    folder = tmp_path_factory.mktemp("models")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(models.SMOL_LM)
     for kind in ("llama", "qwen3_5_text"):
         models.tiny(kind, vocab_size=len(tokenizer)).save_pretrained(folder / kind)
         tokenizer.save_pretrained(folder / kind)
@@ -39,18 +40,22 @@ def tiny_models(tmp_path_factory):
 
 @pytest.fixture
 def chat(run, directory, tmp_path):
+    """Runs `chat` with short replies, and gives its report. DOCUMENT is in `tmp_path / "document.txt"`."""
     (tmp_path / "document.txt").write_text(DOCUMENT, "utf-8-sig")
-    return lambda model, *more, **keywords: run(
-        "chat", "--model", model, "--cache-dir", directory, "--max-new-tokens", 4, *more, **keywords
-    )
+
+    def chat(model, *more, **keywords):
+        return run("chat", "--model", model, "--cache-dir", directory, "--max-new-tokens", 4, *more, **keywords)
+
+    return chat
 
 
 def test_a_document_is_read_once(chat, tmp_path):
-    first, again, other = (
-        chat(models.SMOL_LM, "--file", tmp_path / "document.txt", "--prompt", text)
-        for text in ("Where?", "Where?", "What?")
-    )
-    assert (first["reused_tokens"], again["reused_tokens"]) == (0, first["prompt_tokens"] - 1)
+    document = tmp_path / "document.txt"
+    first = chat(models.SMOL_LM, "--file", document, "--prompt", "Where?")
+    again = chat(models.SMOL_LM, "--file", document, "--prompt", "Where?")
+    other = chat(models.SMOL_LM, "--file", document, "--prompt", "What?")
+    assert first["reused_tokens"] == 0
+    assert again["reused_tokens"] == first["prompt_tokens"] - 1
     assert first["text"] == again["text"] != ""
     assert first["prompt_tokens"] - 10 < other["reused_tokens"] < again["reused_tokens"]
     assert first["ttft_s"] > 0
@@ -63,32 +68,29 @@ def test_another_dtype_reads_again(chat, tiny_models):
 
 
 def test_a_hybrid_keeps_the_state_after_the_document(chat, tmp_path, tiny_models):
-    _, other = (
-        chat(tiny_models / "qwen3_5_text", "--file", tmp_path / "document.txt", "--prompt", text)
-        for text in ("Where?", "What?")
-    )
+    model = tiny_models / "qwen3_5_text"
+    chat(model, "--file", tmp_path / "document.txt", "--prompt", "Where?")
+    other = chat(model, "--file", tmp_path / "document.txt", "--prompt", "What?")
     assert other["prompt_tokens"] - 10 < other["reused_tokens"]
 
 
 def test_an_image_is_looked_at_once(chat, tmp_path):
-    transformers.AutoModelForImageTextToText.from_pretrained(models.SMOL_VLM, dtype="float32").save_pretrained(
-        tmp_path / "vlm"
-    )
-    transformers.AutoProcessor.from_pretrained(models.SMOL_VLM, do_image_splitting=False).save_pretrained(
-        tmp_path / "vlm"
-    )
+    model = tmp_path / "vlm"
+    transformers.AutoModelForImageTextToText.from_pretrained(models.SMOL_VLM, dtype="float32").save_pretrained(model)
+    transformers.AutoProcessor.from_pretrained(models.SMOL_VLM, do_image_splitting=False).save_pretrained(model)
     models.picture(0).save(tmp_path / "picture.png")
-    first, again = (
-        chat(tmp_path / "vlm", "--image", tmp_path / "picture.png", "--prompt", "What is it?") for _ in range(2)
-    )
-    assert (again["reused_tokens"], again["text"]) == (first["prompt_tokens"] - 1, first["text"])
-    shutil.rmtree(tmp_path / "vlm")
+    first = chat(model, "--image", tmp_path / "picture.png", "--prompt", "What is it?")
+    again = chat(model, "--image", tmp_path / "picture.png", "--prompt", "What is it?")
+    assert again["reused_tokens"] == first["prompt_tokens"] - 1
+    assert again["text"] == first["text"]
+    shutil.rmtree(model)
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-32", "cp1252"])
 def test_a_document_is_the_same_in_any_encoding(chat, tmp_path, tiny_models, encoding):
     for each, newline in [("utf-8", "\n"), (encoding, "\r\n")]:
-        (path := tmp_path / "other.txt").write_text("The caf\u00e9\u2019s log.\n" * 3, each, newline=newline)
+        path = tmp_path / "other.txt"
+        path.write_text("The caf\u00e9\u2019s log.\n" * 3, each, newline=newline)
         turn = chat(tiny_models / "llama", "--file", path, "--prompt", "Who?")
     assert turn["reused_tokens"] == turn["prompt_tokens"] - 1
 
@@ -98,23 +100,31 @@ PLAIN = "{{ m.role }}: {{ m.content }}\n"
 TEMPLATES = {
     "refuses a system message": "{{ raise_exception('no') if m.role == 'system' }}" + PLAIN,
     "drops it": "{% if m.role != 'system' %}" + PLAIN + "{% endif %}",
-    "moves it": "{% if m.role != 'system' %}{{ messages[0].content if loop.last and messages[0].role == 'system' }}"
-    + PLAIN + "{% endif %}",
+    "moves it": (
+        "{% if m.role != 'system' %}{{ messages[0].content if loop.last and messages[0].role == 'system' }}"
+        + PLAIN
+        + "{% endif %}"
+    ),
     "stamps the time": "{{ strftime_now('%d %b %Y %S.%f') if loop.first }}" + PLAIN,
     "counts the messages": "{{ messages | length }}" + PLAIN,
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("habit", TEMPLATES)
 def test_a_document_is_read_once_whatever_the_template_does(chat, tmp_path, tiny_models, capsys, directory, habit):
     model = shutil.copytree(tiny_models / "llama", tmp_path / "model")
     (model / "chat_template.jinja").write_text(EACH_MESSAGE.replace("MESSAGE", TEMPLATES[habit]))
-    first, other = (chat(model, "--file", tmp_path / "document.txt", "--prompt", text) for text in ("Who?", "Why?"))
-    assert first["prompt_tokens"] > 120 and other["prompt_tokens"] - other["reused_tokens"] < 12
+    first = chat(model, "--file", tmp_path / "document.txt", "--prompt", "Who?")
+    other = chat(model, "--file", tmp_path / "document.txt", "--prompt", "Why?")
+    assert first["prompt_tokens"] > 120
+    assert other["prompt_tokens"] - other["reused_tokens"] < 12
     words = ["chat", "--model", model, "--cache-dir", directory, "--max-new-tokens=2", "--continue", "--prompt", "And?"]
     assert main([*map(str, words)]) == 0
-    said, is_hopeless = capsys.readouterr().out, habit == "counts the messages"
-    assert (int(re.search(r"= (\d+) reused", said)[1]) < 120) == ("will be read again" in said) == is_hopeless
+    said = capsys.readouterr().out
+    is_hopeless = habit == "counts the messages"
+    reused_tokens = int(re.search(r"= (\d+) reused", said)[1])
+    assert (reused_tokens < 120) == is_hopeless
+    assert ("will be read again" in said) == is_hopeless
     assert ("is told the date" in said) == (habit == "stamps the time")
 
 
@@ -132,17 +142,9 @@ def test_it_continues_its_last_conversation_until_that_is_removed(chat, run, tmp
 
 
 def test_it_says_why_it_missed(tiny_models, directory, capsys):
+    command = ["chat", f"--model={tiny_models / 'llama'}", f"--cache-dir={directory}", "--max-new-tokens=2"]
     for question, why in [("Where is it?", "nothing stored begins like it"), ("Where was it?", "before ' was it?")]:
-        main(
-            [
-                "chat",
-                f"--model={tiny_models / 'llama'}",
-                f"--cache-dir={directory}",
-                "--max-new-tokens=2",
-                "--prompt",
-                question,
-            ]
-        )
+        main([*command, "--prompt", question])
         assert why in capsys.readouterr().out
 
 
@@ -151,7 +153,8 @@ def test_a_picture_is_seen_as_a_viewer_shows_it(tmp_path):
         picture.save(tmp_path / name, **options)
         return Image.open(io.BytesIO(base64.b64decode(read_picture(tmp_path / name))))
 
-    (turned := Image.Exif())[ExifTags.Base.Orientation] = 6
+    turned = Image.Exif()
+    turned[ExifTags.Base.Orientation] = 6  # A quarter turn.
     assert seen(Image.new("RGB", (8, 2)), "turned.jpg", exif=turned).size == (2, 8)
     for picture, options in [(Image.new("RGBA", (2, 2)), {}), (Image.new("P", (2, 2)), {"transparency": 0})]:
         assert seen(picture, "clear.png", **options).getpixel((0, 0)) == (255, 255, 255)
@@ -164,13 +167,13 @@ def test_the_adapter_takes_a_title_from_the_first_user_message(tiny_models, run,
     system = {"role": "system", "content": DOCUMENT * 9}
     for titles, question in [(True, "What   came\nin?"), (True, "Who?"), (False, "Private")]:
         turns = [
-            {"role": role, "content": text}
-            for role, text in [("user", question), ("assistant", "Salt."), ("user", "So?")]
+            {"role": "user", "content": question},
+            {"role": "assistant", "content": "Salt."},
+            {"role": "user", "content": "So?"},
         ]
         inputs = tokenizer.apply_chat_template([system, *turns], add_generation_prompt=True, return_tensors="pt")
-        with CachedModel(
-            model, Config(directory / str(titles), ram="64MiB", titles=titles), tokenizer=tokenizer
-        ) as cached:
+        config = Config(directory / str(titles), ram="64MiB", titles=titles)
+        with CachedModel(model, config, tokenizer=tokenizer) as cached:
             cached.generate(**inputs, max_new_tokens=2)
     assert sorted(each["title"] for each in run("ls", directory / "True")["conversations"]) == ["What came in?", "Who?"]
     assert b"Private" not in (directory / "False" / "strata-catalog.sqlite").read_bytes()
@@ -182,44 +185,40 @@ def test_mistakes_are_named(chat, tmp_path, tiny_models):
     assert "not text" in chat(tiny_models / "llama", "--file", tmp_path / "picture.png", code=1)["error"]
     assert "cannot load the model" in chat(tmp_path / "nothing", code=1)["error"]
     (tmp_path / "long.txt").write_text(DOCUMENT * 30)
-    assert (
-        "context holds 2048"
-        in chat(tiny_models / "llama", "--file", tmp_path / "long.txt", "--prompt", "?", code=1)["error"]
-    )
+    report = chat(tiny_models / "llama", "--file", tmp_path / "long.txt", "--prompt", "?", code=1)
+    assert "context holds 2048" in report["error"]
 
 
 @pytest.mark.parametrize(("number", "generating"), [(signal.SIGTERM, False), (signal.SIGINT, True)])
 def test_a_signal_closes_it_cleanly(chat, tiny_models, directory, tmp_path, number, generating):
+    def is_time_to_signal(seen):
+        if generating:
+            _, _, reply_so_far = seen.partition(b"> ")
+            return len(reply_so_far) > 40
+        return seen.count(b" reused + ") == 2 and seen.endswith(b"> ")  # It asks for a third question.
+
     (tmp_path / "config.toml").write_text('save = "shutdown"')
-    command = [
-        sys.executable,
-        "-m",
-        "strata_tiers",
-        "chat",
-        "--json",
-        "--model",
-        tiny_models / "llama",
-        "--cache-dir",
-        directory,
-    ]
+    command = [sys.executable, "-m", "strata_tiers", "chat", "--json"]
+    command += ["--model", tiny_models / "llama", "--cache-dir", directory]
     command += ["--config", tmp_path / "config.toml", "--max-new-tokens", "2000" if generating else "4"]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE, bufsize=0
     ) as process:
         process.stdin.write(b"Hello\n" if generating else b"Hello\nAnd again\n")
         seen = b""
-        while not (
-            len(seen.partition(b"> ")[2]) > 40
-            if generating
-            else seen.count(b" reused + ") == 2 and seen.endswith(b"> ")
-        ):
-            seen += (data := process.stderr.read(1))
+        while not is_time_to_signal(seen):
+            data = process.stderr.read(1)
             assert data, seen
+            seen += data
         process.send_signal(number)
         assert b"Traceback" not in process.stderr.read()
         turns = json.loads(process.stdout.read())["turns"]
-    assert (process.returncode, len(turns)) == (0, 0 if generating else 2)
-    assert generating or turns[1]["reused_tokens"] >= turns[0]["prompt_tokens"]
+    assert process.returncode == 0
+    if generating:
+        assert len(turns) == 0
+    else:
+        assert len(turns) == 2
+        assert turns[1]["reused_tokens"] >= turns[0]["prompt_tokens"]
     again = chat(tiny_models / "llama", "--prompt", "Hello")
     assert again["reused_tokens"] == again["prompt_tokens"] - 1
 
@@ -230,17 +229,15 @@ def test_it_installs_and_chats_outside_the_checkout(tmp_path, tiny_models, monke
         return subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, check=True).stdout
 
     ignored = shutil.ignore_patterns(".*", "build", "*.so", "*.egg-info", "__pycache__")
-    shutil.copytree(ROOT, project := tmp_path / "project", ignore=ignored)
+    project = tmp_path / "project"
+    shutil.copytree(ROOT, project, ignore=ignored)
     if source == "wheel":
         call(sys.executable, "-m", "build", project)  # By way of an sdist, so that is whole too.
         (package,) = project.glob("dist/*.whl")
     else:
-        for arguments in (
-            ["init"],
-            ["add", "."],
-            ["-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "All"],
-        ):
-            call("git", "-C", project, *arguments)
+        call("git", "-C", project, "init")
+        call("git", "-C", project, "add", ".")
+        call("git", "-C", project, "-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "All")
         package = f"git+{project.as_uri()}"
         for name in ("CC", "CXX"):
             monkeypatch.setenv(name, "no-such-compiler")
@@ -251,19 +248,9 @@ def test_it_installs_and_chats_outside_the_checkout(tmp_path, tiny_models, monke
     (site,) = tmp_path.glob("venv/lib/*/site-packages")
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     assert {"py.typed", "kernels.cu", "status.html"} <= {path.name for path in (site / "strata_tiers").rglob("*")}
-    assert json.loads(call("venv/bin/strata-tiers", "doctor", "--json"))["native"]["mode"] == (
-        "native" if source == "wheel" else "portable"
-    )
-    answer = call(
-        "venv/bin/strata-tiers",
-        "chat",
-        "--model",
-        tiny_models / "llama",
-        "--cache-dir",
-        "kv",
-        "--prompt",
-        "Hi",
-        "--max-new-tokens=2",
-    )
+    report = json.loads(call("venv/bin/strata-tiers", "doctor", "--json"))
+    assert report["native"]["mode"] == ("native" if source == "wheel" else "portable")
+    options = ["--model", tiny_models / "llama", "--cache-dir", "kv", "--prompt", "Hi", "--max-new-tokens=2"]
+    answer = call("venv/bin/strata-tiers", "chat", *options)
     assert b" = 0 reused + " in answer
     assert len(json.loads(call("venv/bin/strata-tiers", "ls", "kv", "--json"))["conversations"]) == 1

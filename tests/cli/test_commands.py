@@ -17,6 +17,8 @@ from ..support.disks import flip
 from ..support.engine import ATTENTION, BLOCK, CHUNK, HYBRID, tokens
 
 DAY_NS = 86_400 * 10**9
+TOKEN_BYTES = BLOCK // CHUNK
+HYBRID_STATE_BYTES = 3 * 500 * 4 + 8
 
 
 @pytest.fixture
@@ -30,6 +32,7 @@ def filled(start, directory):
 
 
 def survivors(start):
+    """The numbers of the conversations of `filled` that are still whole."""
     engines = [start(model=name, disk="auto") for name in "ab"]
     return [number for number in range(8) if engines[number % 2].reach(tokens(20 * CHUNK, number)) == 20 * CHUNK]
 
@@ -45,7 +48,7 @@ def test_ls_and_stats(start, run, directory, capsys):
     ]
     stats = run("stats", "--cache-dir", directory)
     assert (stats["conversations"], stats["used_bytes"], stats["quota_bytes"]) == (2, 11 * BLOCK, 1024 * BLOCK)
-    assert stats["models"] == {"hybrid": 59 * 256 + 3 * 6008}
+    assert stats["models"] == {"hybrid": (50 + 9) * TOKEN_BYTES + 3 * HYBRID_STATE_BYTES}
     assert main(["ls", str(directory)]) == 0
     assert listed[0]["id"] in capsys.readouterr().out
 
@@ -81,14 +84,16 @@ def test_doctor(run, tmp_path):
     ("name", "disk"), [("kv", 100), ("config.toml/kv", "1GiB")], ids=["tiny quota", "under a file"]
 )
 def test_doctor_refuses_what_opening_refuses(start, run, tmp_path, name, disk):
-    (config := tmp_path / "config.toml").write_text(f"directory = '{tmp_path / name}'\ndisk = {disk!r}")
+    config = tmp_path / "config.toml"
+    config.write_text(f"directory = '{tmp_path / name}'\ndisk = {disk!r}")
     with pytest.raises(ConfigError) as refusal:
         start(directory=tmp_path / name, disk=disk, block="2MiB")
     assert run("doctor", "--config", config, code=1)["error"] == str(refusal.value)
 
 
 def test_every_command_takes_its_directory_from_a_config(filled, run, tmp_path):
-    (config := tmp_path / "config.toml").write_text(f"directory = '{filled}'")
+    config = tmp_path / "config.toml"
+    config.write_text(f"directory = '{filled}'")
     first, second = (each["id"] for each in run("ls", "--config", config)["conversations"][:2])
     for command in (
         ["stats"],
@@ -106,7 +111,7 @@ def test_verify_finds_damage_and_repair_drops_it(start, run, directory):
     with start() as engine:
         engine.park(tokens(100)).wait()
         where = place(engine, 3 * CHUNK)
-    assert run("verify", directory)["checked_bytes"] == 100 * 256
+    assert run("verify", directory)["checked_bytes"] == 100 * TOKEN_BYTES
     flip(*where)
     assert run("verify", directory, code=1)["damaged_entries"] == 1
     assert run("verify", directory, "--repair")["repaired"]
@@ -117,19 +122,23 @@ def test_verify_finds_damage_and_repair_drops_it(start, run, directory):
     assert run("ls", directory) == {"conversations": []}
 
 
-@pytest.mark.parametrize(("options", "kept"), [
-    (["--max-size", "400KiB"], [5, 6, 7]),
-    (["--older-than", "2.5d"], [6, 7]),
-    (["--older-than", "0.15 months"], [4, 5, 6, 7]),
-    (["--model", "a"], [1, 3, 5, 7]),
-    (["--model", "b", "--older-than", "4d"], [0, 2, 4, 5, 6, 7]),
-])  # fmt: skip
+@pytest.mark.parametrize(
+    ("options", "kept"),
+    [
+        (["--max-size", "400KiB"], [5, 6, 7]),
+        (["--older-than", "2.5d"], [6, 7]),
+        (["--older-than", "0.15 months"], [4, 5, 6, 7]),
+        (["--model", "a"], [1, 3, 5, 7]),
+        (["--model", "b", "--older-than", "4d"], [0, 2, 4, 5, 6, 7]),
+    ],
+)
 def test_prune_gives_the_space_back(start, filled, run, options, kept):
     planned = run("prune", filled, *options, "--dry-run")
     done = run("prune", filled, *options)
     assert done["bytes"] == planned["bytes"] > (7 - len(kept)) * 20 * BLOCK
     assert done["directory_bytes"] == bytes_used(filled) <= 160 * BLOCK - done["bytes"] + (64 << 10)
-    assert options[0] != "--max-size" or bytes_used(filled) <= 400 << 10
+    if options[0] == "--max-size":
+        assert bytes_used(filled) <= 400 << 10
     assert survivors(start) == kept
 
 
@@ -140,7 +149,8 @@ def test_mistakes_in_upkeep_remove_nothing(start, filled, run):
     assert run("prune", filled, "--older-than", "1month")["bytes"] == 0
     assert "at least 4 digits" in run("rm", filled, run("ls", filled)["conversations"][0]["id"][:3], code=1)["error"]
     assert "not a size" in run("prune", filled, "--max-size", "big", code=1)["error"]
-    assert "Give" in run("prune", filled, code=2)["error"] and "Give" in run("rm", filled, code=2)["error"]
+    assert "Give" in run("prune", filled, code=2)["error"]
+    assert "Give" in run("rm", filled, code=2)["error"]
     good = run("ls", filled)["conversations"][0]["id"]
     assert "no conversations" in run("rm", filled, good, "zzzz", code=1)["error"]
     assert survivors(start) == list(range(8))
@@ -148,28 +158,30 @@ def test_mistakes_in_upkeep_remove_nothing(start, filled, run):
 
 @pytest.mark.skipif(os.name != "posix", reason="Windows cannot shrink a slab that an engine has open")
 def test_a_running_engine_keeps_what_it_uses_and_follows_the_rest(start, filled, run):
-    engine, ids = start(model="a"), tokens(20 * CHUNK, 0)
+    engine = start(model="a")
+    ids = tokens(20 * CHUNK, 0)
     with engine.cache.open([*ids, 0]):
         assert run("rm", filled, "--model", "b")["in_use"] == 0
         assert run("prune", filled, "--older-than", "0s")["bytes"] == 60 * BLOCK
         assert run("rm", filled, "--all", code=1)["in_use"] > 0
-    assert (engine.reach(ids), engine.reach(tokens(20 * CHUNK, 2))) == (len(ids), 0)
+    assert engine.reach(ids) == len(ids)
+    assert engine.reach(tokens(20 * CHUNK, 2)) == 0
     engine.park(tokens(100, 9)).wait()
     engine.check()
 
 
 def test_rm_leaves_neither_tokens_nor_kv(start, run, directory):
     shared = tokens(2 * CHUNK)
-    secret, others = shared + tokens(150, 1), [shared + tokens(3, seed) for seed in range(2, 6)]
+    secret = shared + tokens(150, 1)
+    others = [shared + tokens(3, seed) for seed in range(2, 6)]
     with start(block=4 * BLOCK) as engine:
         for end, other in zip((90, 120, 160, 182), others, strict=True):
             engine.park(secret[:end]).wait()
             engine.come_to_rest()  # Frees the last turn's tail, so that a short one lands on top of it.
             engine.park(other).wait()
     rows = synthetic.rows(ATTENTION, engine.hashes(secret))["v"]
-    traces = [rows[at].tobytes() for at in range(40, 182)] + [
-        np.array(secret[at : at + 3], "<u4").tobytes() for at in range(40, 179)
-    ]
+    traces = [rows[at].tobytes() for at in range(40, 182)]
+    traces += [np.array(secret[at : at + 3], "<u4").tobytes() for at in range(40, 179)]
 
     def readable():
         data = b"".join(path.read_bytes() for path in directory.iterdir())

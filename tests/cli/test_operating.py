@@ -20,7 +20,8 @@ def chat(engine, seed, turns=10, answer_tokens=20, **more):
     """Its client sends each answer back without the thinking. Returns the history."""
     history = list(SYSTEM)
     for turn in range(turns):
-        thinking, answer = tokens(30, seed * 100 + turn + 50), tokens(answer_tokens, seed * 100 + turn + 70)
+        thinking = tokens(30, seed * 100 + turn + 50)
+        answer = tokens(answer_tokens, seed * 100 + turn + 70)
         history += tokens(60, seed * 100 + turn)
         engine.park(history + thinking + answer, **more).wait()
         history += answer
@@ -31,9 +32,10 @@ def chat(engine, seed, turns=10, answer_tokens=20, **more):
 @pytest.mark.parametrize("titled", [False, True], ids=["by its answers", "by its title"])
 def test_a_chat_with_dead_branches_is_one_row_and_rm_takes_them_all(start, run, directory, capsys, layout, titled):
     with start(layout) as engine:
-        histories = [
-            chat(engine, seed, answer_tokens=2 if titled else 20, title=f"Chat {seed}" * titled) for seed in (1, 2)
-        ]
+        if titled:  # The answers are too short to tell by them that a branch is dead.
+            histories = [chat(engine, seed, answer_tokens=2, title=f"Chat {seed}") for seed in (1, 2)]
+        else:
+            histories = [chat(engine, seed, answer_tokens=20, title="") for seed in (1, 2)]
     newer, older = run("ls", directory)["conversations"]
     assert [(each["tokens"], each["branches"]) for each in (newer, older)] == [(len(histories[0]) + 30, 9)] * 2
     planned = run("rm", directory, newer["id"], "--dry-run")
@@ -105,10 +107,13 @@ def test_two_identities_of_a_model_show_what_differs_and_one_can_be_pruned(start
         start(model=identity).park(tokens(50)).wait()
     main(["ls", str(directory)])
     assert ", dtype=bfloat16)" in capsys.readouterr().out
-    ids = {each["differences"].pop("config.dtype"): each for each in run("stats", directory)["identities"]}
-    assert ids["float32"]["differences"] == {}
+    by_dtype = {}
+    for row in run("stats", directory)["identities"]:
+        dtype = row["differences"].pop("config.dtype")
+        by_dtype[dtype] = row
+    assert by_dtype["float32"]["differences"] == {}
     assert "no identity" in run("prune", directory, "--identity", "0", code=1)["error"]
-    run("prune", directory, "--identity", ids["float32"]["id"])
+    run("prune", directory, "--identity", by_dtype["float32"]["id"])
     assert [start(model=identity).reach(tokens(50)) for identity in identities] == [0, 50]
 
 
@@ -119,9 +124,11 @@ def test_an_identity_of_any_size_fits(start, run, directory):
 
 
 def test_counters_add_up_across_processes_and_restarts_and_cost_no_commit(start, run, directory):
-    with start(disk=70 * BLOCK) as one, start(disk=70 * BLOCK, machine=stepped(disk := WatchedDisk())) as other:
+    disk = WatchedDisk()
+    with start(disk=70 * BLOCK) as one, start(disk=70 * BLOCK, machine=stepped(disk)) as other:
         for seed, engine in enumerate([one, other, one]):
-            engine.restore(ids := tokens(20 * CHUNK, seed))
+            ids = tokens(20 * CHUNK, seed)
+            engine.restore(ids)
             engine.park(ids).wait()
         other.come_to_rest()
         commits = disk.calls.count("commit")
@@ -134,12 +141,13 @@ def test_counters_add_up_across_processes_and_restarts_and_cost_no_commit(start,
     stats = run("stats", directory)
     assert (stats["requests"], stats["reused_tokens"], stats["read_tokens"]) == (6, 420, 3 * 320 + 2 + 1 + 2)
     assert stats["misses"] == {"miss": 4, "diverged": 1}
-    assert sum(stats["written_bytes_by_day"].values()) == 60 * BLOCK == stats["evicted_bytes"] + stats["used_bytes"]
+    assert sum(stats["written_bytes_by_day"].values()) == 60 * BLOCK
+    assert stats["evicted_bytes"] + stats["used_bytes"] == 60 * BLOCK
 
 
 def test_past_the_daily_budget_parks_stay_in_ram_until_they_are_waited_for(start, run, directory):
-    now = [time.time_ns()]
-    settings = {"daily_writes": 10 * BLOCK, "ram": 32 * BLOCK, "machine": Machine(clock_ns=lambda: now[0])}
+    now_ns = time.time_ns()
+    settings = {"daily_writes": 10 * BLOCK, "ram": 32 * BLOCK, "machine": Machine(clock_ns=lambda: now_ns)}
     with start(**settings) as engine:
         engine.park(tokens(10 * CHUNK)).wait()
     engine = start(**settings)
@@ -148,10 +156,12 @@ def test_past_the_daily_budget_parks_stay_in_ram_until_they_are_waited_for(start
     assert (engine.stats().disk_written_bytes, engine.stats().disk.refusals) == (0, {"daily_writes": 5})
     assert [engine.reach(tokens(10 * CHUNK, seed)) for seed in (5, 1)] == [10 * CHUNK, 0]
     parks[-1].wait()
-    assert engine.stats().disk_written_bytes == 10 * BLOCK and engine.stats().unsaved_bytes
-    now[0] += DAY_NS
+    assert engine.stats().disk_written_bytes == 10 * BLOCK
+    assert engine.stats().unsaved_bytes
+    now_ns += DAY_NS  # The engine's clock reads this variable.
     eventually(lambda: not engine.stats().unsaved_bytes)
     engine.park(tokens(10 * CHUNK, 9))
     assert engine.close().unsaved_bytes == 0
     stats = run("stats", directory)
-    assert (stats["parks_over_budget"], len(stats["written_bytes_by_day"])) == (6, 2)
+    assert stats["parks_over_budget"] == 6
+    assert len(stats["written_bytes_by_day"]) == 2

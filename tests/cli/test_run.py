@@ -54,6 +54,8 @@ def settings(server, capsys):
 
 @pytest.fixture
 def error(server, capsys):
+    """What a dry run with these words says as it fails."""
+
     def error(*words, code=1):
         assert main(["run", "--url", server.url, "--dry-run", *words]) == code
         printed = capsys.readouterr()
@@ -86,6 +88,7 @@ def report_of(process):
 
 
 def codex_config(command):
+    """The settings in a command of the form `codex -c KEY=VALUE -c KEY=VALUE ...`."""
     assert set(command[1::2]) == {"-c"}
     return tomllib.loads("\n".join(command[2::2]))
 
@@ -102,7 +105,8 @@ def opencode_config(printed):
 def test_the_agent_takes_over_the_process_with_the_printed_settings(launch, settings, name, tmp_path):
     arguments = ["--model", "theirs", "--help", "--json", "--", "", "two words", "$HOME", "--dry-run"]
     process = launch(name, *arguments, environment={"EDITOR": "ed"})
-    report, printed = report_of(process), settings(name)
+    report = report_of(process)
+    printed = settings(name)
     assert report["pid"] == process.pid
     assert report["arguments"] == [*printed["command"][1:], *arguments]
     assert report["environment"].items() >= (printed["set"] | {"EDITOR": "ed"}).items()
@@ -145,7 +149,8 @@ def test_where_a_process_cannot_be_replaced_the_agent_is_a_child(server, tmp_pat
 
 @posix_only
 def test_it_needs_none_of_the_packages_of_serve(launch, tmp_path):
-    (blocked := tmp_path / "blocked").mkdir()
+    blocked = tmp_path / "blocked"
+    blocked.mkdir()
     for package in ("aiohttp", "jinja2", "prometheus_client", "starlette", "uvicorn", "websockets"):
         (blocked / f"{package}.py").write_text("raise ModuleNotFoundError")
     report = report_of(launch("claude", environment={"PYTHONPATH": f"{blocked}:{ROOT}"}))
@@ -200,11 +205,20 @@ def test_the_key_follows_no_redirect_and_uses_no_proxy(error, server, monkeypatc
 @posix_only
 def test_claude_code_loses_the_users_credentials_and_clouds(launch, server):
     theirs = [
-        "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_BASE_URL", "ANTHROPIC_CUSTOM_HEADERS",
-        "ANTHROPIC_SMALL_FAST_MODEL", "ANTHROPIC_DEFAULT_HAIKU_MODEL", "ANTHROPIC_UNIX_SOCKET",
-        "CLAUDE_CODE_OAUTH_TOKEN", "CLAUDE_CODE_API_KEY_FILE_DESCRIPTOR", "CLAUDE_CODE_AUTO_MODE_MODEL",
-        "CLAUDE_CODE_USE_BEDROCK", "CLAUDE_CODE_USE_VERTEX", "CLAUDE_CODE_USE_A_FUTURE_CLOUD",
-    ]  # fmt: skip
+        "ANTHROPIC_API_KEY",
+        "ANTHROPIC_AUTH_TOKEN",
+        "ANTHROPIC_BASE_URL",
+        "ANTHROPIC_CUSTOM_HEADERS",
+        "ANTHROPIC_SMALL_FAST_MODEL",
+        "ANTHROPIC_DEFAULT_HAIKU_MODEL",
+        "ANTHROPIC_UNIX_SOCKET",
+        "CLAUDE_CODE_OAUTH_TOKEN",
+        "CLAUDE_CODE_API_KEY_FILE_DESCRIPTOR",
+        "CLAUDE_CODE_AUTO_MODE_MODEL",
+        "CLAUDE_CODE_USE_BEDROCK",
+        "CLAUDE_CODE_USE_VERTEX",
+        "CLAUDE_CODE_USE_A_FUTURE_CLOUD",
+    ]
     harmless = dict.fromkeys(["CLAUDE_CODE_USE_POWERSHELL_TOOL", "CLAUDE_CODE_ATTRIBUTION_HEADER", "AWS_PROFILE"], "1")
     environment = report_of(launch("claude", environment=dict.fromkeys(theirs, "theirs") | harmless))["environment"]
     assert [name for name, value in environment.items() if value == "theirs"] == []
@@ -357,6 +371,7 @@ def test_a_dry_run_prints_commands_for_a_shell(server, settings, monkeypatch, ca
 
 
 def documented(heading, language):
+    """The first code block in this language under a heading of docs/agents.md."""
     section = (ROOT / "docs/agents.md").read_text("utf-8").partition(f"\n### {heading}\n")[2]
     return re.search(f"```{language}\n(.*?)```", section, re.DOTALL)[1]
 
@@ -373,7 +388,9 @@ def test_the_page_has_the_settings_that_run_uses(settings, server):
         printed = settings("--model", "my-model", "--context", "131072", name)
         return json.loads(json.dumps(printed).replace(server.url, default_url))
 
-    claude, codex, opencode = map(in_the_example, ["claude", "codex", "opencode"])
+    claude = in_the_example("claude")
+    codex = in_the_example("codex")
+    opencode = in_the_example("opencode")
     assert documented_variables("Claude Code") == claude["set"]
     assert documented_variables("Codex") == codex["set"]
     assert tomllib.loads(documented("Codex", "toml")) == codex_config(codex["command"])

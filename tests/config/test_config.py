@@ -1,3 +1,5 @@
+"""`Config`: its values, its files, an engine's flags, and the sizes that it picks by itself."""
+
 import argparse
 import contextlib
 import dataclasses
@@ -12,7 +14,8 @@ from strata_tiers import Config, ConfigError
 from strata_tiers.config.flags import FLAGS
 from strata_tiers.tiers import capacity
 
-MIB, GIB = 1 << 20, 1 << 30
+MIB = 1 << 20
+GIB = 1 << 30
 ENGINE_ARGS = [
     "--model",
     "m.gguf",
@@ -54,6 +57,8 @@ ENGINE_CONFIG = Config(
 
 @pytest.fixture
 def load(tmp_path):
+    """Writes a file with this text, or with this document as JSON, and loads it."""
+
     def load(content, name="config.json", encoding="utf-8"):
         text = content if isinstance(content, str) else json.dumps(content, indent=1)
         (tmp_path / name).write_bytes(text.encode(encoding))
@@ -114,7 +119,8 @@ def test_our_own_files(load, encoding):
     expected = Config("~/José", ram="2GiB", eviction="adaptive")
     assert expected.directory == Path.home() / "José"
     toml = 'directory = "~/José"\r\nram = "2 GiB"\r\neviction = "adaptive"\r\n'
-    assert load(toml, "a.toml", encoding) == load("[strata_tiers]\n" + toml, "a.conf", encoding) == expected
+    assert load(toml, "a.toml", encoding) == expected
+    assert load("[strata_tiers]\n" + toml, "a.conf", encoding) == expected
     assert load({"directory": "~/José", "ram": 2 * GIB, "eviction": "adaptive"}, encoding=encoding) == expected
 
 
@@ -157,7 +163,8 @@ def test_paths_are_relative_to_the_engines_cwd(load, tmp_path):
     [(SPILL, "needs --conversation-spill-persist"), (["--conversation-cache-compression"], "is ignored")],
 )
 def test_a_flag_that_has_no_effect_is_named(load, caplog, args, warning):
-    assert load({"args": args}) == Config() and warning in caplog.text
+    assert load({"args": args}) == Config()
+    assert warning in caplog.text
 
 
 def test_an_engines_file_may_have_a_section_of_ours(load):
@@ -165,7 +172,8 @@ def test_an_engines_file_may_have_a_section_of_ours(load):
 
 
 def test_the_flags_on_a_command_line():
-    Config.add_arguments(parser := argparse.ArgumentParser())
+    parser = argparse.ArgumentParser()
+    Config.add_arguments(parser)
     arguments, _ = parser.parse_known_args(ENGINE_ARGS[:-2])
     assert Config.from_arguments(arguments) == ENGINE_CONFIG
     assert Config.from_arguments(parser.parse_args([]), vram=0) == Config(vram=0)
@@ -223,7 +231,8 @@ DOCUMENTS = st.dictionaries(KEYS, VALUES, max_size=3) | st.fixed_dictionaries({"
 @settings(max_examples=400, derandomize=True, deadline=None, database=None)
 @given(data=DOCUMENTS.map(lambda document: json.dumps(document).encode()) | st.binary(max_size=40))
 def test_garbage_is_a_config_or_a_config_error(tmp_path_factory, data):
-    (path := tmp_path_factory.getbasetemp() / "garbage").write_bytes(data)
+    path = tmp_path_factory.getbasetemp() / "garbage"
+    path.write_bytes(data)
     with contextlib.suppress(ConfigError):
         config = Config.load(path)
         assert dataclasses.replace(config) == config
@@ -255,6 +264,7 @@ def test_free_ram_is_within_the_containers_limit(tmp_path, line, files):
     for name, value in (files | {"membership": line}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{value}\n")
+    # The limit is 100 and 70 are in use, of which the kernel can reclaim 20.
     assert capacity.free_ram_bytes(tmp_path, tmp_path / "membership") == 50
 
 

@@ -17,7 +17,8 @@ pytest.importorskip("obstore")
 
 FIXTURES = Path(__file__).parent.parent / "formats"
 IDS = [(number * 7919) % 50_000 for number in range(520)]  # Two pages.
-IMAGE, MODEL = [Media(3, 9, b"an image")], Identity("fixture", kv_type="int8")
+IMAGE = [Media(3, 9, b"an image")]
+MODEL = Identity("fixture", kv_type="int8")
 VALUES = {b"chunk": bytes(range(256)) * (BLOCK // 256), b"file": b"tides " * 1000}
 
 
@@ -58,15 +59,19 @@ def unpack(version, folder):
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_a_bucket_of_each_version_opens_whole_and_hits(tmp_path, run, version):
     unpack(version, tmp_path)
-    listed = run("ls", url := (tmp_path / "bucket").as_uri())["conversations"]
+    url = (tmp_path / "bucket").as_uri()
+    listed = run("ls", url)["conversations"]
     assert sorted((each["tokens"], each["title"]) for each in listed) == [(7, ""), (16, ""), (30, "Tides"), (520, "")]
-    assert run("verify", url)["damaged_entries"] == run("stats", url)["unnamed_bytes"] == 0
+    assert run("verify", url)["damaged_entries"] == 0
+    assert run("stats", url)["unnamed_bytes"] == 0
     with engine(tmp_path, EVERYTHING, "hybrid") as reader:
         restored = [reader.restore(IDS[:end], media=IMAGE, salt="tenant") for end in (20, 40)]
         assert [(each.tokens, each.missing) for each in restored] == [(14, {}), (30, {})]
     with engine(tmp_path, ATTENTION, "dense") as reader, values(tmp_path) as (chunks, blobs):
-        assert chunks.load({b"chunk": (chunk := bytearray(BLOCK))})
-        assert (reader.reach(IDS), {b"chunk": chunk, b"file": blobs.get(b"file")}) == (520, VALUES)
+        chunk = bytearray(BLOCK)
+        assert chunks.load({b"chunk": chunk})
+        assert reader.reach(IDS) == 520
+        assert {b"chunk": chunk, b"file": blobs.get(b"file")} == VALUES
 
 
 def test_today_s_objects_have_the_names_of_the_latest_version(tmp_path):

@@ -27,7 +27,8 @@ def profiles(bucket, monkeypatch, tmp_path):
     """Writes ~/.aws, and leaves no other setting."""
 
     def profiles(config, credentials="", **variables):
-        (folder := tmp_path / "home/.aws").mkdir(parents=True)
+        folder = tmp_path / "home/.aws"
+        folder.mkdir(parents=True)
         (folder / "config").write_text(config.replace("URL", bucket.network.url))
         (folder / "credentials").write_text(credentials)
         for name in [name for name in os.environ if name.startswith("AWS_")]:
@@ -41,6 +42,7 @@ def profiles(bucket, monkeypatch, tmp_path):
 
 
 def works(machine):
+    """Whether one machine can upload a conversation and another restore it."""
     share(machine(), IDS)
     return machine().reach(IDS) == len(IDS)
 
@@ -67,7 +69,9 @@ def test_variables_override_the_profile(bucket, profiles, machine):
 
 
 def credential_process(tmp_path, program):
-    (script := tmp_path / "keys.py").write_text(program)
+    """The text of a profile that gets its keys by running this Python program."""
+    script = tmp_path / "keys.py"
+    script.write_text(program)
     return f"[default]\nendpoint_url = URL\ncredential_process = {sys.executable} {script}\n"
 
 
@@ -79,7 +83,8 @@ def test_keys_from_a_program_are_renewed_when_they_expire(profiles, machine, tmp
         "SecretAccessKey": s3.SECRET,
         "Expiration": "2999-01-01T00:00:00Z",
     }
-    (keys := tmp_path / "keys.json").write_text(json.dumps(first))
+    keys = tmp_path / "keys.json"
+    keys.write_text(json.dumps(first))
     profiles(credential_process(tmp_path, f"print(open({str(keys)!r}).read())"))
     engine = machine()
     with pytest.raises(StorageError, match="the AWS profile gave no keys"):
@@ -102,10 +107,13 @@ def test_keys_from_a_program_are_renewed_when_they_expire(profiles, machine, tmp
     ],
 )
 def test_a_wrong_profile_is_refused_and_not_quoted(profiles, machine, tmp_path, config, variables, message):
-    profiles(credential_process(tmp_path, "exit('hunter2')") if config is None else config, **variables)
+    if config is None:
+        config = credential_process(tmp_path, "exit('hunter2')")
+    profiles(config, **variables)
     with pytest.raises(ConfigError, match=message) as raised:
         machine()
-    assert "hunter2" not in str(raised.value) and "hunter2" not in str(raised.value.__context__)
+    assert "hunter2" not in str(raised.value)
+    assert "hunter2" not in str(raised.value.__context__)
     assert list(tmp_path.glob("kv*")) == []
 
 
@@ -135,7 +143,8 @@ def test_a_store_without_conditional_writes(bucket, machine, monkeypatch, run):
     assert "AWS_CONDITIONAL_PUT=disabled" in run("doctor", bucket.url, code=1)["remote"]["why"]
     monkeypatch.setenv("AWS_CONDITIONAL_PUT", "disabled")
     assert run("doctor", bucket.url)["remote"]["conditional_writes"] is False
-    engine, chats = machine(), [tokens(100) + tokens(60, seed) for seed in (1, 2)]
+    engine = machine()
+    chats = [tokens(100) + tokens(60, seed) for seed in (1, 2)]
     share(engine, chats[0][:70])
     for ids in chats:
         share(engine, ids)
@@ -143,6 +152,8 @@ def test_a_store_without_conditional_writes(bucket, machine, monkeypatch, run):
 
 
 def test_a_store_that_takes_one_write_a_second_to_an_object(bucket, machine, run):
+    written_at = {}
+
     def throttle(request):
         if request.method == "PUT":
             if time.monotonic() < written_at.get(request.path, 0) + 1:
@@ -150,10 +161,11 @@ def test_a_store_that_takes_one_write_a_second_to_an_object(bucket, machine, run
             written_at[request.path] = time.monotonic()
         return None
 
-    written_at, chats = {}, [tokens(20) + tokens(20, seed) for seed in (1, 2, 3)]
+    chats = [tokens(20) + tokens(20, seed) for seed in (1, 2, 3)]
     bucket.network.fault = throttle
     assert run("doctor", bucket.url)["remote"]["conditional_writes"]
     with machine() as engine:
         for ids in chats:
             engine.park(ids)
-    assert engine.close().unsent_conversations == 0 and [machine().reach(ids) for ids in chats] == [40] * 3
+    assert engine.close().unsent_conversations == 0
+    assert [machine().reach(ids) for ids in chats] == [40] * 3

@@ -37,20 +37,28 @@ HARMS = ["missing", "truncated", "empty", "swapped", "flipped", "flipped early"]
 @pytest.mark.parametrize("how", HARMS)
 @pytest.mark.parametrize("healer", ["reader", "writer"])
 def test_a_bad_chunk_shortens_the_hit_and_the_next_park_sends_only_that(bucket, machine, how, healer):
-    share(writer := machine(), ids := tokens(300))
-    bucket.harm(name := names(writer)[7], how)
-    restored = (reader := machine()).restore([*ids, 0])
-    assert (restored.tokens, restored.reason, reader.stats().remote.refusals) == (7 * CHUNK, "damaged", {"damaged": 1})
+    writer = machine()
+    ids = tokens(300)
+    share(writer, ids)
+    name = names(writer)[7]
+    bucket.harm(name, how)
+    reader = machine()
+    restored = reader.restore([*ids, 0])
+    assert restored.tokens == 7 * CHUNK
+    assert restored.reason == "damaged"
+    assert reader.stats().remote.refusals == {"damaged": 1}
     reader.come_to_rest()
     bucket.network.take()
     share(reader if healer == "reader" else writer, ids)
-    assert [request.path[-32:] for request in sent(bucket.network.take())] == [name[-32:]]
+    assert [request.path[-ID_DIGITS:] for request in sent(bucket.network.take())] == [name[-ID_DIGITS:]]
     assert machine().reach(ids) == 300
 
 
 @pytest.mark.parametrize("length", [300, 4 * PAGE], ids=["within a page", "at the end of one"])
 def test_a_hole_that_a_shorter_prompt_has_met_is_healed_by_the_next_turn(bucket, machine, length):
-    share(writer := machine(), (ids := tokens(320))[:length])
+    writer = machine()
+    ids = tokens(320)
+    share(writer, ids[:length])
     bucket.harm(names(writer)[2], "flipped")
     with machine() as reader:
         assert reader.reach(ids[:100]) == 2 * CHUNK
@@ -59,7 +67,9 @@ def test_a_hole_that_a_shorter_prompt_has_met_is_healed_by_the_next_turn(bucket,
 
 
 def test_a_machine_with_other_bytes_heals_it_too(bucket, machine):
-    share(writer := machine(), ids := tokens(600))
+    writer = machine()
+    ids = tokens(600)
+    share(writer, ids)
     bucket.harm(names(writer)[1], "missing")
     share(machine(), ids[:300], variant=1)
     assert machine().reach(ids, variant=1) == 300
@@ -68,21 +78,27 @@ def test_a_machine_with_other_bytes_heals_it_too(bucket, machine):
 @pytest.mark.parametrize("how", HARMS)
 @pytest.mark.parametrize("piece", [0, 1])
 def test_a_bad_state_gives_the_one_before(bucket, machine, how, piece):
-    writer, ids = machine(HYBRID), tokens(300)
+    writer = machine(HYBRID)
+    ids = tokens(300)
     for end in (100, 300):
         share(writer, ids[:end])
-    bucket.harm(names(writer, STATE)[2 + piece], how)
-    assert (reader := machine(HYBRID)).reach(ids) == 100
+    bucket.harm(names(writer, STATE)[2 + piece], how)  # A state has two pieces, so this is in the one at 300.
+    reader = machine(HYBRID)
+    assert reader.reach(ids) == 100
     reader.come_to_rest()
     share(writer, ids)
     assert machine(HYBRID).reach(ids) == 300
 
 
 def test_a_bad_side_costs_only_optional_rows(bucket, machine):
-    share(writer := machine(WITH_DRAFT), ids := tokens(300))
+    writer = machine(WITH_DRAFT)
+    ids = tokens(300)
+    share(writer, ids)
     bucket.harm(names(writer, SIDE)[1], "flipped")
-    restored = (reader := machine(WITH_DRAFT)).restore([*ids, 0])
-    assert (restored.tokens, set(restored.missing.values())) == (300, {64})
+    reader = machine(WITH_DRAFT)
+    restored = reader.restore([*ids, 0])
+    assert restored.tokens == 300
+    assert set(restored.missing.values()) == {64}
     share(reader, ids)
     assert machine(WITH_DRAFT).restore([*ids, 0]).missing == {}
 
@@ -90,35 +106,46 @@ def test_a_bad_side_costs_only_optional_rows(bucket, machine):
 @pytest.mark.parametrize("how", HARMS)
 @pytest.mark.parametrize("page", [0, 4])
 def test_a_bad_page_shortens_the_hit_and_is_written_again(bucket, machine, how, page):
-    share(writer := machine(), ids := tokens(300))
-    path = sorted((each for each in writer.shared.tree.entries.values() if each.size), key=lambda each: each.position)
-    bucket.harm(PageChain.of_path(path[0].parent.key, CHUNK, path).names[page], how)
-    assert (reader := machine()).reach(ids) == page * PAGE
+    writer = machine()
+    ids = tokens(300)
+    share(writer, ids)
+    chunks = sorted((each for each in writer.shared.tree.entries.values() if each.size), key=lambda each: each.position)
+    root_key = chunks[0].parent.key
+    bucket.harm(PageChain.of_path(root_key, CHUNK, chunks).names[page], how)
+    reader = machine()
+    assert reader.reach(ids) == page * PAGE
     bucket.network.take()
     share(reader, ids)
-    assert len(sent(bucket.network.take())) <= PAGE // CHUNK and machine().reach(ids) == 300
+    assert len(sent(bucket.network.take())) <= PAGE // CHUNK
+    assert machine().reach(ids) == 300
 
 
 def test_what_a_lifecycle_rule_has_expired_goes_up_again_with_a_later_turn(bucket, machine, monkeypatch):
     monkeypatch.setattr(trust, "TRUST_S", 0)
-    writer, ids = machine(HYBRID), tokens(400)
+    writer = machine(HYBRID)
+    ids = tokens(400)
     share(writer, ids[:200])
     old = list(bucket.sizes())
     share(writer, ids[:300])
     bucket.store.delete(old)
     share(writer, ids)
-    assert machine(HYBRID).reach(ids) == 400 and bucket.sizes("root")
+    assert machine(HYBRID).reach(ids) == 400
+    assert bucket.sizes("root")
 
 
 def test_an_emptied_bucket_is_noticed_at_the_next_turn(bucket, machine):
-    share(writer := machine(), (ids := tokens(400))[:300])
+    writer = machine()
+    ids = tokens(400)
+    share(writer, ids[:300])
     bucket.store.delete(list(bucket.sizes()))
     share(writer, ids)
     assert machine().reach(ids) == 400
 
 
 def test_the_bucket_makes_up_for_a_damaged_disk(machine):
-    share(one := machine(), ids := tokens(300))
+    one = machine()
+    ids = tokens(300)
+    share(one, ids)
     one.close()
     flip(slab_files(one.config.directory)[1], 100)
     assert machine(directory=one.config.directory).reach(ids) == 300
@@ -126,19 +153,28 @@ def test_the_bucket_makes_up_for_a_damaged_disk(machine):
 
 @pytest.mark.parametrize("fault", [DROP, CUT, GARBLE, LOSE_REPLY, 503])
 def test_a_fault_in_the_first_try_of_each_request_loses_nothing(bucket, machine, fault):
-    def first_try(request):
-        tries[key] = tries.get(key := (request.method, request.path), 0) + 1
-        has_body = request.method == "GET" and any(map(request.path.endswith, bucket.sizes()))
-        return fault if tries[key] % 2 and (has_body or fault not in (CUT, GARBLE)) else None
+    tries = {}
 
-    tries, ids = {}, tokens(100)
+    def first_try(request):
+        key = (request.method, request.path)
+        tries[key] = tries.get(key, 0) + 1
+        has_body = request.method == "GET" and any(map(request.path.endswith, bucket.sizes()))
+        if fault in (CUT, GARBLE) and not has_body:
+            return None
+        is_first_try = tries[key] % 2 == 1  # The request after a retry is a first try again.
+        return fault if is_first_try else None
+
+    ids = tokens(100)
     bucket.network.fault = first_try
-    share(writer := machine(HYBRID), ids[:50])
+    writer = machine(HYBRID)
+    share(writer, ids[:50])
     share(writer, ids)
     tries.clear()
-    assert (reader := machine(HYBRID)).reach(ids) == 100
+    reader = machine(HYBRID)
+    assert reader.reach(ids) == 100
     reader.come_to_rest()
-    assert set(names(writer)) <= set(bucket.sizes()) and not reader.stats().remote.refusals
+    assert set(names(writer)) <= set(bucket.sizes())
+    assert not reader.stats().remote.refusals
 
 
 @pytest.mark.parametrize(
@@ -148,23 +184,34 @@ def test_after_a_failure_the_bucket_is_left_alone_until_it_is_found_to_be_back(
     bucket, machine, monkeypatch, fault, reason
 ):
     monkeypatch.setattr(health, "FIRST_S", 1000)
-    share(machine(), ids := tokens(300))
-    share(engine := machine(remote_timeout_s=2 if fault == HANG else 30), ids[:100])
+    ids = tokens(300)
+    share(machine(), ids)
+    engine = machine(remote_timeout_s=2 if fault == HANG else 30)
+    share(engine, ids[:100])
     bucket.network.fault = lambda request: fault
     restored = returns(lambda: engine.restore(ids))
-    assert (restored.tokens, restored.reason, engine.stats().remote.refusals) == (100, "timeout", {reason: 1})
+    assert restored.tokens == 100
+    assert restored.reason == "timeout"
+    assert engine.stats().remote.refusals == {reason: 1}
     before = engine.stats().remote_requests
-    engine.park(other := tokens(100, 1)).wait()
-    assert (engine.reach(ids), engine.cache.match(ids).tokens, engine.stats().remote_requests) == (100, 100, before)
+    other = tokens(100, 1)
+    engine.park(other).wait()
+    assert engine.reach(ids) == 100
+    assert engine.cache.match(ids).tokens == 100
+    assert engine.stats().remote_requests == before
     bucket.network.heal()
     engine.remote.health.reads.cut_short()
     eventually(lambda: not engine.stats().unsent_parks)
-    assert (engine.reach(ids), machine().reach(other)) == (300, 100)
+    assert engine.reach(ids) == 300
+    assert machine().reach(other) == 100
 
 
 def test_what_came_before_the_deadline_is_used_and_parks_go_on_meanwhile(bucket, machine):
-    share(writer := machine(), ids := tokens(1000))
-    stuck, engine = names(writer)[40][-32:], machine(remote_timeout_s=3)
+    writer = machine()
+    ids = tokens(1000)
+    share(writer, ids)
+    stuck = names(writer)[40][-ID_DIGITS:]
+    engine = machine(remote_timeout_s=3)
     bucket.network.fault = lambda request: HANG if request.path.endswith(stuck) else None
     restoring = in_background(lambda: engine.restore(ids))
     eventually(lambda: engine.stats().remote.hits == 40)
@@ -174,48 +221,66 @@ def test_what_came_before_the_deadline_is_used_and_parks_go_on_meanwhile(bucket,
 
 
 def test_a_fetch_that_runs_out_of_its_own_time_is_no_outage(bucket, machine):
-    share(writer := machine(), long := tokens(300))
-    stuck = names(writer)[10][-32:]
-    share(writer, short := tokens(50, 1))
+    writer = machine()
+    long = tokens(300)
+    share(writer, long)
+    stuck = names(writer)[10][-ID_DIGITS:]
+    short = tokens(50, 1)
+    share(writer, short)
     bucket.network.fault = lambda request: HANG if request.path.endswith(stuck) else None
     engine = machine(remote_timeout_s=3)
-    assert (engine.restore(long).reason, engine.stats().remote.refusals) == ("timeout", {"timeout": 1})
+    assert engine.restore(long).reason == "timeout"
+    assert engine.stats().remote.refusals == {"timeout": 1}
     assert engine.reach(short) == 50
 
 
 def test_a_sequence_that_waits_for_the_bucket_lets_another_take_its_room(bucket, machine):
-    engine, answer = machine(ram=40 * 4096), threading.Event()
-    share(engine, ids := tokens(30 * CHUNK))
+    engine = machine(ram=40 * BLOCK)
+    answer = threading.Event()
+
+    def wait_for_the_answer(request):
+        answer.wait()
+
+    ids = tokens(30 * CHUNK)
+    share(engine, ids)
     with engine.cache.open([1]) as local:
         bucket.network.take()
-        bucket.network.fault = lambda request: answer.wait() and None
+        bucket.network.fault = wait_for_the_answer
         opening = in_background(lambda: engine.cache.open(ids + tokens(100, 1)))
         eventually(lambda: engine.shared.pool.live_blocks == 30 and bucket.network.requests)
         local.append(engine.rows(tokens(15 * CHUNK, 2)))
-        assert not opening.done() and not engine.stats().remote.refusals
+        assert not opening.done()
+        assert not engine.stats().remote.refusals
         answer.set()
         with opening.result() as opened:
-            opened.read(kv := synthetic.blank_rows(engine.layout, len(ids)))
+            kv = synthetic.blank_rows(engine.layout, len(ids))
+            opened.read(kv)
             assert synthetic.same_bytes(kv["k"], engine.rows(ids)["k"])
 
 
 @pytest.mark.parametrize("fate", ["evicted", "partly evicted", "thinned", "dropped"])
 def test_a_park_that_is_gone_before_its_upload_is_not_acknowledged(bucket, machine, fate):
-    engine = machine(HYBRID if fate == "thinned" else ATTENTION, disk=60 * 4096, checkpoints=2)
+    engine = machine(HYBRID if fate == "thinned" else ATTENTION, disk=60 * BLOCK, checkpoints=2)
     engine.remote.health.writes.fail()
     engine.remote.health.writes._until = math.inf  # Nothing is uploaded until someone waits for it.
-    engine.park((ids := tokens(400))[:50], keep=True).wait()
-    (parked := engine.park(ids[:300])).wait()
+    ids = tokens(400)
+    engine.park(ids[:50], keep=True).wait()
+    parked = engine.park(ids[:300])
+    parked.wait()
     if fate == "dropped":
         engine.manager.remove(lambda get: [parked._chain.last_chunk])
     elif fate == "thinned":
         for end in (310, 400):
             engine.park(ids[:end]).wait()
+    elif fate == "evicted":
+        engine.park(tokens(700, 1)).wait()
+        engine.park(tokens(300, 2)).wait()
     else:
-        engine.park(tokens(700 if fate == "evicted" else 550, 1)).wait()
-        engine.park(tokens(300 if fate == "evicted" else 20, 2)).wait()
+        engine.park(tokens(550, 1)).wait()
+        engine.park(tokens(20, 2)).wait()
     left = engine.cache.match(ids[:301]).tokens
-    assert left < 300 and (left > 0) == (fate != "evicted")
+    assert left < 300
+    assert (left > 0) == (fate != "evicted")
     for _ in range(2):
         with pytest.raises(StorageError, match="before it was uploaded: park it again"):
             parked.wait(remote=True)
@@ -226,69 +291,83 @@ def test_a_park_that_is_gone_before_its_upload_is_not_acknowledged(bucket, machi
 def test_a_park_whose_tail_was_replaced_before_its_upload_is_acknowledged(machine):
     engine = machine(HYBRID)
     engine.remote.health.writes.fail()
-    parked = engine.park((ids := tokens(200))[:100])
+    ids = tokens(200)
+    parked = engine.park(ids[:100])
     engine.park(ids).wait()
     parked.wait(remote=True)
     assert machine(HYBRID).reach(ids[:100]) == 100
 
 
 def test_a_park_with_no_state_is_acknowledged_with_the_state_that_it_resumes_from(machine):
-    engine, ids = machine(HYBRID), tokens(100)
+    engine = machine(HYBRID)
+    ids = tokens(100)
     engine.remote.health.writes.fail()
     engine.park(ids)
     engine.park(ids + tokens(50, 1), state=False).wait()  # Its chunk takes the state over.
-    assert share(engine, ids + tokens(50, 2), state=False).tokens == 100 == machine(HYBRID).reach(ids)
+    assert share(engine, ids + tokens(50, 2), state=False).tokens == 100
+    assert machine(HYBRID).reach(ids) == 100
 
 
 def test_a_park_that_is_too_large_is_acknowledged_up_to_its_earlier_state(machine):
-    engine, ids = machine(HYBRID, disk=60 * 4096), tokens(2000)
+    engine = machine(HYBRID, disk=60 * BLOCK)
+    ids = tokens(2000)
     engine.park(ids[:100])
-    assert share(engine, ids).tokens == 100 == machine(HYBRID).reach(ids)
+    assert share(engine, ids).tokens == 100
+    assert machine(HYBRID).reach(ids) == 100
 
 
 def test_the_upload_follows_the_disk_and_wait_does_not_wait_for_it(bucket, machine):
-    engine = machine(machine=Machine(disk=(disk := GatedDisk())))
+    disk = GatedDisk()
+    engine = machine(machine=Machine(disk=disk))
     engine.come_to_rest()
     disk.hold("sync")
-    parked, held = engine.park(tokens(100)), threading.Event()
-    bucket.network.fault = lambda request: held.wait() and None
+    parked = engine.park(tokens(100))
+    may_answer = threading.Event()
+
+    def hold_the_answer(request):
+        may_answer.wait()
+
+    bucket.network.fault = hold_the_answer
     time.sleep(0.5)
     assert bucket.network.requests == []
     disk.release()
     returns(parked.wait)
     waiting = in_background(lambda: parked.wait(remote=True))
     eventually(lambda: bucket.network.requests)
-    assert (waiting.done(), engine.stats().unsent_parks) == (False, 1)
-    held.set()
+    assert not waiting.done()
+    assert engine.stats().unsent_parks == 1
+    may_answer.set()
     waiting.result()
     assert engine.stats().unsent_parks == 0
 
 
 def test_close_uploads_what_is_left(machine):
     with machine(save="shutdown") as engine:
-        engine.park(ids := tokens(300))
-    assert (engine.close().unsent_conversations, machine().reach(ids)) == (0, 300)
+        ids = tokens(300)
+        engine.park(ids)
+    assert engine.close().unsent_conversations == 0
+    assert machine().reach(ids) == 300
 
 
 @pytest.mark.parametrize("fault", [HANG, 403])
 def test_what_close_could_not_upload_is_reported_and_goes_after_the_next_start(bucket, machine, fault):
-    engine, chats, count = (
-        machine(HYBRID, engine_close_s=2),
-        [tokens(200, seed) for seed in range(2)],
-        itertools.count(),
-    )
-    bucket.network.fault = lambda request: fault if request.method == "PUT" and next(count) > 5 else None
+    engine = machine(HYBRID, engine_close_s=2)
+    chats = [tokens(200, seed) for seed in range(2)]
+    puts = itertools.count()
+    bucket.network.fault = lambda request: fault if request.method == "PUT" and next(puts) > 5 else None
     for ids in chats:
         engine.park(ids[:100])
         engine.park(ids).wait()
     closed = returns(engine.close)
-    assert (closed.unsaved_bytes, closed.unsent_conversations) == (0, 2) and closed.unsent_bytes > 400 * 256
+    assert (closed.unsaved_bytes, closed.unsent_conversations) == (0, 2)
+    assert closed.unsent_bytes > 400 * BLOCK // CHUNK  # The rows of both chats.
     bucket.network.heal()
     there = set(bucket.sizes())
     bucket.network.take()
     assert machine(HYBRID, directory=engine.config.directory).close().unsent_conversations == 0
     assert not any(request.path.endswith(name) for request in sent(bucket.network.take()) for name in there)
-    assert machine(HYBRID, directory=engine.config.directory).close().unsent_bytes == len(bucket.network.take()) == 0
+    assert machine(HYBRID, directory=engine.config.directory).close().unsent_bytes == 0
+    assert len(bucket.network.take()) == 0
     assert [machine(HYBRID).reach(ids[:end]) for ids in chats for end in (100, 200)] == [100, 200] * 2
 
 
@@ -305,7 +384,10 @@ while engine.stats().remote_requests < 4:
     bucket.network.fault = lambda request: HANG if request.method == "PUT" and "/data/" in request.path else None
     result = subprocess.run([sys.executable, "-c", program, directory, bucket.url], capture_output=True, text=True)
     warning = "closed with 1 conversations not uploaded: they go after the next start\n"
-    assert (result.returncode, result.stderr) == ((-9, "") if ending else (0, warning))
+    if ending:
+        assert (result.returncode, result.stderr) == (-9, "")
+    else:
+        assert (result.returncode, result.stderr) == (0, warning)
     bucket.network.heal()
     machine(directory=directory).close()
     assert machine().reach(tokens(50)) == 50
@@ -314,33 +396,42 @@ while engine.stats().remote_requests < 4:
 def test_a_block_that_is_damaged_on_disk_is_not_uploaded(bucket, machine):
     bucket.network.fault = lambda request: 403
     with machine() as engine:
-        engine.park(ids := tokens(100))
-    flip(slab_files(engine.config.directory)[1], 3 * 4096 + 100)
+        ids = tokens(100)
+        engine.park(ids)
+    flip(slab_files(engine.config.directory)[1], 3 * BLOCK + 100)
     bucket.network.heal()
-    (again := machine(directory=engine.config.directory)).come_to_rest()
-    assert again.stats().disk.refusals == {"damaged": 1} and machine().reach(ids) <= 3 * CHUNK
+    again = machine(directory=engine.config.directory)
+    again.come_to_rest()
+    assert again.stats().disk.refusals == {"damaged": 1}
+    assert machine().reach(ids) <= 3 * CHUNK
 
 
 def test_a_slow_bucket_is_asked_while_the_local_hit_loads(bucket, machine):
     def asked_before_the_hit_is_read(request):
         arrived.set()
 
-    share(first := machine(), (ids := tokens(300))[:100])
+    first = machine()
+    ids = tokens(300)
+    share(first, ids[:100])
     first.close()
-    engine = machine(directory=first.config.directory, machine=Machine(disk=(disk := GatedDisk())))
-    arrived, bucket.network.fault = threading.Event(), asked_before_the_hit_is_read
+    disk = GatedDisk()
+    engine = machine(directory=first.config.directory, machine=Machine(disk=disk))
+    arrived = threading.Event()
+    bucket.network.fault = asked_before_the_hit_is_read
     disk.hold("read")
     restoring = in_background(lambda: engine.restore(ids))
-    assert disk.reached.wait(60) and arrived.wait(60)
+    assert disk.reached.wait(60)
+    assert arrived.wait(60)
     disk.release()
     assert restoring.result().tokens == 100
 
 
 def test_uploads_do_not_pile_up_or_hold_the_disk_while_the_bucket_is_away(bucket, machine):
     bucket.network.fault = lambda request: 403
-    engine = machine(disk=60 * 4096)
+    engine = machine(disk=60 * BLOCK)
     for seed in range(100):
-        engine.park(ids := tokens(100, seed)).wait()
+        ids = tokens(100, seed)
+        engine.park(ids).wait()
     assert engine.stats().unsent_parks < 40
     bucket.network.heal()
     engine.come_to_rest()
@@ -348,24 +439,30 @@ def test_uploads_do_not_pile_up_or_hold_the_disk_while_the_bucket_is_away(bucket
 
 
 def test_with_the_right_only_to_read_it_still_restores(bucket, machine):
-    share(machine(), ids := tokens(300))
+    ids = tokens(300)
+    share(machine(), ids)
     bucket.network.fault = lambda request: None if request.method in ("GET", "HEAD") else 403
+    engine = machine()
     with pytest.raises(StorageError, match=r"access was denied \(403 AccessDenied\)"):
-        share(engine := machine(), tokens(100, 1))
+        share(engine, tokens(100, 1))
     assert engine.reach(ids) == 300
 
 
 def test_without_the_right_to_delete_it_still_uploads(bucket, machine):
     bucket.network.fault = lambda request: 403 if request.method == "POST" else None
-    engine, ids = machine(), tokens(300)
+    engine = machine()
+    ids = tokens(300)
     for end in (100, 200, 300):
         engine.park(ids[:end])
         engine.come_to_rest()
-    assert engine.stats().remote.refusals == {"denied": 2} and machine().reach(ids) == 300
+    assert engine.stats().remote.refusals == {"denied": 2}
+    assert machine().reach(ids) == 300
 
 
 def test_a_drop_that_keeps_failing_holds_up_only_its_own_conversation(bucket, machine):
-    share(engine := machine(), dropped := tokens(100))
+    engine = machine()
+    dropped = tokens(100)
+    share(engine, dropped)
     bucket.network.fault = lambda request: 403 if request.method == "POST" else None
     with pytest.raises(StorageError, match="not yet from the bucket"):
         engine.cache.drop(dropped[:1])
@@ -378,7 +475,9 @@ def test_a_drop_that_keeps_failing_holds_up_only_its_own_conversation(bucket, ma
 
 
 def test_a_drop_that_succeeds_late_does_not_undo_a_later_park(bucket, machine):
-    share(engine := machine(), ids := tokens(100))
+    engine = machine()
+    ids = tokens(100)
+    share(engine, ids)
     bucket.network.fault = lambda request: 403 if request.method == "POST" else None
     with pytest.raises(StorageError):
         engine.cache.drop(ids[:1])
@@ -390,7 +489,8 @@ def test_a_drop_that_succeeds_late_does_not_undo_a_later_park(bucket, machine):
 
 
 def test_a_drop_that_a_damaged_page_leads_astray_says_so(bucket, machine):
-    share(machine(), ids := tokens(300))
+    ids = tokens(300)
+    share(machine(), ids)
     for name in bucket.sizes("index"):
         bucket.harm(name, "flipped")
     with pytest.raises(StorageError, match="index is damaged, so some of the conversation may still be there"):
@@ -406,19 +506,23 @@ def test_both_of_two_equal_parks_are_acknowledged_after_close(machine):
 
 
 def test_the_bandwidth_cap_paces_each_object(machine, monkeypatch):
-    pauses, engine = [], machine(remote_bandwidth="4 KiB/s")
+    pauses = []
+    engine = machine(remote_bandwidth="4 KiB/s")
     monkeypatch.setattr(
         "strata_tiers.remote.client.requests.Requests.pause", lambda self, seconds: pauses.append(seconds)
     )
     share(engine, tokens(10 * CHUNK))
-    assert sum(pause > 0.5 for pause in pauses) == 10 and max(pauses) < 1.2
+    assert sum(pause > 0.5 for pause in pauses) == 10
+    assert max(pauses) < 1.2
 
 
 def test_no_key_is_in_a_log_an_error_or_a_file(bucket, machine, monkeypatch, caplog, capsys, run):
     caplog.set_level(logging.DEBUG)
     monkeypatch.setenv("AWS_SESSION_TOKEN", "test-token")
     bucket.network.fault = lambda request: 403
-    (engine := machine()).restore(ids := tokens(100))
+    engine = machine()
+    ids = tokens(100)
+    engine.restore(ids)
     with pytest.raises(StorageError) as raised:
         share(engine, ids)
     engine.close()
@@ -444,7 +548,10 @@ def test_a_bucket_that_does_not_exist_is_named(machine, caplog):
     ],
 )
 def test_a_wrong_environment_is_refused_at_the_start(machine, monkeypatch, name, value, message):
-    monkeypatch.delenv(name) if value is None else monkeypatch.setenv(name, value)
+    if value is None:
+        monkeypatch.delenv(name)
+    else:
+        monkeypatch.setenv(name, value)
     with pytest.raises(ConfigError, match=message):
         machine()
 
@@ -473,7 +580,9 @@ def test_a_bandwidth_in_bits_or_of_nothing_is_refused(rate):
 def test_threads_and_restarts_on_a_network_that_fails_at_random(bucket, machine, monkeypatch, tmp_path, seed):
     monkeypatch.setattr(health, "FIRST_S", 0.02)
     monkeypatch.setattr(health, "LONGEST_S", 0.02)
-    luck, chats, layout = random.Random(seed), [tokens(40)], [WITH_DRAFT, EVERYTHING, HYBRID][seed % 3]
+    luck = random.Random(seed)
+    chats = [tokens(40)]
+    layout = [WITH_DRAFT, EVERYTHING, HYBRID][seed % 3]
     bucket.network.fault = lambda request: luck.choice([None] * 60 + [DROP, CUT, GARBLE, LOSE_REPLY, 503, 403])
 
     def work(engine, rng):
@@ -489,17 +598,20 @@ def test_threads_and_restarts_on_a_network_that_fails_at_random(bucket, machine,
                     engine.cache.drop(ids[: len(ids) - 20])
 
     def start(number):
-        return machine(layout, directory=tmp_path / str(number), ram=32 * 4096, checkpoints=2, engine_close_s=5)
+        return machine(layout, directory=tmp_path / str(number), ram=32 * BLOCK, checkpoints=2, engine_close_s=5)
 
     for _ in range(2):
-        engines = [start(number) for number in (0, 0, 1)]
+        engines = [start(number) for number in (0, 0, 1)]  # Two of them share a directory.
         rngs = [random.Random(luck.random()) for _ in range(6)]
-        for done in [in_background(partial(work, *each)) for each in zip(engines * 2, rngs, strict=True)]:
-            done.result()
+        workers = [in_background(partial(work, engine, rng)) for engine, rng in zip(engines * 2, rngs, strict=True)]
+        for worker in workers:
+            worker.result()
         assert not any(engine.remote.uploader._is_stopped for engine in engines)
         for engine in engines:
             engine.close()
     bucket.network.heal()
-    (engine := start(2)).restore(ids := chats[-1] + tokens(4), variant=(0, 1))
+    engine = start(2)
+    ids = chats[-1] + tokens(4)
+    engine.restore(ids, variant=(0, 1))
     share(engine, ids)
     assert machine(layout).reach(ids, variant=(0, 1)) == len(ids)

@@ -31,8 +31,11 @@ def machine(start, folder):
 
 
 def rewrite_page(folder, path, change):
-    document = change(json.loads(zlib.decompress(path.read_bytes()[16:])))
-    body, name = zlib.compress(json.dumps(document).encode()), path.relative_to(folder).as_posix()
+    """Passes a page's JSON through `change`, and seals the result as a writer would."""
+    old_body = path.read_bytes()[16:]  # After eight bytes of magic and eight of checksum.
+    document = change(json.loads(zlib.decompress(old_body)))
+    body = zlib.compress(json.dumps(document).encode())
+    name = path.relative_to(folder).as_posix()
     path.write_bytes(b"strata-i" + xxhash.xxh3_64_digest(name.encode() + body) + body)
 
 
@@ -48,7 +51,7 @@ def spoiled(value, rng):
             value[key] = spoiled(value[key], rng)
         return value
     if isinstance(value, str) and value and rng.random() < 0.7:
-        data = b64decode(value)
+        data = b64decode(value)  # Perhaps a list of ids, of 16 bytes each.
         return b64encode(rng.choice([data[:-16], data[16:] + data[:16], data + data[:16], data[:-1]])).decode()
     if type(value) is int and rng.random() < 0.7:
         return value + rng.choice([-64, -1, 1, 16, 64])
@@ -56,10 +59,15 @@ def spoiled(value, rng):
 
 
 def spoil_object(folder, path, rng):
+    """Changes one field of an object's header, and seals the header again."""
     found = Object.parse(path.relative_to(folder).as_posix(), memoryview(path.read_bytes()))
     field = rng.choice(["kind", "position", "flags", "token_ids", "media_hashes"])
     old = getattr(found.record, field)
-    new = old[:-1] or b"?" if isinstance(old, bytes) else max(0, old + rng.choice([-1, 1, 2, 16]))
+    if isinstance(old, bytes):
+        new = old[:-1] if len(old) > 1 else b"?"
+    else:
+        step = rng.choice([-1, 1, 2, 16])
+        new = max(0, old + step)
     path.write_bytes(header_of(found.record._replace(**{field: new})) + found.payload)
 
 
@@ -84,7 +92,8 @@ def test_nonsense_costs_hits_and_stops_no_upload(machine, folder, tmp_path, layo
                 engine.restore(IDS[:end])  # It checks every byte.
             share(engine, IDS[:148])
             engine.cache.drop(IDS[:90])
-            share(engine, other := tokens(20, 1))
+            other = tokens(20, 1)
+            share(engine, other)
             engine.check()
         with machine(layout) as reader:
             assert reader.reach(other) == 20, seed
@@ -94,7 +103,9 @@ def test_a_malformed_page_is_written_anew_by_the_next_park(machine, folder):
     share(machine(WITH_DRAFT), IDS[:50])
     (path,) = folder.glob("*/*/index/*")
     rewrite_page(folder, path, lambda document: {"start": 0})
-    assert (reader := machine(WITH_DRAFT)).reach(IDS) == 0 and reader.stats().remote.refusals == {"damaged": 1}
+    reader = machine(WITH_DRAFT)
+    assert reader.reach(IDS) == 0
+    assert reader.stats().remote.refusals == {"damaged": 1}
     share(reader, IDS)
     assert machine(WITH_DRAFT).reach(IDS) == 150
 
@@ -112,6 +123,7 @@ def test_a_malformed_object_is_replaced_by_the_next_park(machine, folder):
 
 def test_a_page_that_lies_has_no_sound_object_deleted(machine, folder):
     def swap_chunks(document):
+        """Swaps the second and the third of the branch's ids, which have 16 bytes each."""
         (branch,) = document["branches"]
         ids = b64decode(branch["chunks"])
         branch["chunks"] = b64encode(ids[:16] + ids[32:48] + ids[16:32]).decode()

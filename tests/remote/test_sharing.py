@@ -3,6 +3,7 @@
 import random
 import tracemalloc
 from contextlib import suppress
+from functools import partial
 
 import pytest
 
@@ -22,12 +23,16 @@ LAYOUTS = {"attention": ATTENTION, "hybrid": HYBRID, "draft": WITH_DRAFT, "awkwa
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_conversation_goes_back_and_forth_and_only_its_new_part_moves(bucket, machine, layout):
-    machines, ids, length = [machine(LAYOUTS[layout]) for _ in range(2)], tokens(400), 0
+    machines = [machine(LAYOUTS[layout]) for _ in range(2)]
+    ids = tokens(400)
+    length = 0
     for turn, end in enumerate((72, 100, 128, 132, 260, 300, 400)):
         engine = machines[turn % 2]
-        expected, restored = engine.cache.match(ids[:end]), engine.restore(ids[:end])
-        assert (restored.tokens, restored.missing) == (length, {}) == (expected.tokens, expected.missing)
-        assert bool(restored.usage.remote_bytes) == bool(turn)
+        expected = engine.cache.match(ids[:end])
+        restored = engine.restore(ids[:end])
+        assert (restored.tokens, restored.missing) == (length, {})
+        assert (expected.tokens, expected.missing) == (length, {})
+        assert (restored.usage.remote_bytes > 0) == (turn > 0)
         bucket.network.take()
         before = set(bucket.sizes())
         share(engine, ids[:end], base=restored)
@@ -40,32 +45,47 @@ def test_a_conversation_goes_back_and_forth_and_only_its_new_part_moves(bucket, 
 
 
 def test_what_is_fetched_is_counted_and_then_cached_here(bucket, machine):
-    share(one := machine(), ids := tokens(200))
-    other, size = machine(), 200 * BLOCK // CHUNK
+    one = machine()
+    ids = tokens(200)
+    share(one, ids)
+    other = machine()
+    size = 200 * BLOCK // CHUNK
     usage = other.restore([*ids, 0]).usage
-    assert (usage.remote_bytes, usage.ram_bytes, usage.disk_bytes, usage.written_bytes) == (size, 0, 0, 0)
+    assert usage.remote_bytes == size
+    assert usage.ram_bytes == 0
+    assert usage.disk_bytes == 0
+    assert usage.written_bytes == 0
     assert (other.stats().remote.hits, other.stats().ram.hits, other.stats().usage.remote_bytes) == (13, 0, size)
-    assert size < one.stats().remote_written_bytes == sum(bucket.sizes().values()) - sum(bucket.sizes("index").values())
+    written_bytes = one.stats().remote_written_bytes
+    assert written_bytes > size
+    assert written_bytes == sum(bucket.sizes().values()) - sum(bucket.sizes("index").values())
     assert one.stats().remote_requests + other.stats().remote_requests == len(bucket.network.take())
     other.close()
     usage = machine(directory=other.config.directory).restore([*ids, 0]).usage
-    assert (usage.remote_bytes, usage.disk_bytes, bucket.network.take()) == (0, size, [])
+    assert usage.remote_bytes == 0
+    assert usage.disk_bytes == size
+    assert bucket.network.take() == []
 
 
 @pytest.mark.parametrize("at", [1, 15, 16, 17, PAGE - 1, PAGE, PAGE + 1, 5 * PAGE, 333, 699])
 def test_the_match_is_to_the_token(machine, at):
-    share(machine(), ids := tokens(700))
-    other, prompt = machine(), ids[:at] + tokens(300, 1)
+    ids = tokens(700)
+    share(machine(), ids)
+    other = machine()
+    prompt = ids[:at] + tokens(300, 1)
     for result in (other.cache.match(prompt), other.restore(prompt)):
         assert (result.tokens, result.matched) == (at, at)
     assert other.cache.match(prompt).reason == "diverged"
 
 
 def test_a_hybrid_resumes_at_the_last_state_before_a_difference_and_learns_of_the_fork(machine):
-    one, other, ids = machine(HYBRID), machine(HYBRID), tokens(700)
+    one = machine(HYBRID)
+    other = machine(HYBRID)
+    ids = tokens(700)
     for end in (50, 200, 700):
         share(one, ids[:end])
-    restored = other.restore(prompt := ids[:500] + tokens(100, 1))
+    prompt = ids[:500] + tokens(100, 1)
+    restored = other.restore(prompt)
     assert (restored.tokens, restored.matched, restored.reason) == (200, 500, "no_state")
     assert other.cache.next_checkpoint(200, 600) == 500
     share(other, prompt[:500], base=restored)
@@ -74,100 +94,129 @@ def test_a_hybrid_resumes_at_the_last_state_before_a_difference_and_learns_of_th
 
 def test_images_salts_and_models_stay_apart(machine):
     images = [Media(10, 100, b"one"), Media(150, 20, b"two")]
-    share(machine(), ids := tokens(300), media=images, salt="tenant")
+    ids = tokens(300)
+    share(machine(), ids, media=images, salt="tenant")
     restored = machine().restore(ids, media=[images[0], Media(150, 20, b"other")], salt="tenant")
     assert (restored.tokens, restored.reason) == (150, "media")
     assert machine().reach(ids, media=images, salt="tenant") == 300
-    assert machine().reach(ids, media=images) == machine(model="other").reach(ids, media=images, salt="tenant") == 0
+    assert machine().reach(ids, media=images) == 0
+    assert machine(model="other").reach(ids, media=images, salt="tenant") == 0
 
 
 def test_a_miss_takes_few_requests_and_no_listing(bucket, machine):
-    share(machine(disk="64MiB"), ids := tokens(128 * PAGE))
-    other, counts = machine(), []
+    ids = tokens(128 * PAGE)
+    share(machine(disk="64MiB"), ids)
+    other = machine()
+    counts = []
     for at in (0, 1, 3000, 8000):
         bucket.network.take()
         assert other.cache.match(ids[:at] + tokens(len(ids) - at, 1)).tokens == at
         assert not any(request.is_listing or request.method != "GET" for request in bucket.network.requests)
         counts.append(len(bucket.network.requests))
-    assert counts[:2] == [2, 2] and max(counts) <= 4 + 7
+    assert counts[:2] == [2, 2]
+    assert max(counts) <= 4 + 7  # A binary search of 128 pages takes seven.
 
 
 def test_the_bucket_is_not_asked_for_a_small_gain_nor_fetched_from_for_a_large_price(bucket, machine):
-    one, other, ids = machine(), machine(remote_min_tokens=50), tokens(2000)
+    one = machine()
+    other = machine(remote_min_tokens=50)
+    ids = tokens(2000)
     share(other, ids[:1000], variant=1)
     share(one, ids)
     bucket.network.take()
-    assert (other.reach(ids[:1049], variant=1), bucket.network.take()) == (1000, [])
+    assert other.reach(ids[:1049], variant=1) == 1000
+    assert bucket.network.take() == []
     assert other.reach(ids[:1100], variant=1) == 1000  # All 1,100 would have to come.
     assert other.reach(ids) == 2000
 
 
 @pytest.mark.parametrize("layout", ["attention", "all"])
 def test_two_machines_with_other_bytes_for_the_same_tokens_are_never_spliced(machine, layout):
-    engines, ids = [machine(LAYOUTS[layout]) for _ in range(4)], tokens(400)
+    engines = [machine(LAYOUTS[layout]) for _ in range(4)]
+    ids = tokens(400)
 
     def turns(variant):
         for end in range(20 + 4 * variant, 400, 48):
             share(engines[variant], ids[:end], variant=variant)
 
-    for done in [in_background(lambda variant=variant: turns(variant)) for variant in range(4)]:
-        done.result()
+    writers = [in_background(partial(turns, variant)) for variant in range(4)]
+    for writer in writers:
+        writer.result()
     for end in (30, 150, 200, 400):
         assert machine(LAYOUTS[layout]).reach(ids[:end], variant=range(4)) > end - 48
 
 
 def test_an_index_that_lies_cannot_splice(bucket, machine):
-    one, other, ids = machine(), machine(), tokens(PAGE)
+    one = machine()
+    other = machine()
+    ids = tokens(PAGE)
     share(one, ids)
     share(other, ids, variant=1)
     (name,) = bucket.sizes("index")
-    chunks = tuple(bytes.fromhex(each[-32:]) for each in (*names(one)[:2], *names(other)[2:]))
-    bucket.store.put(name, pack_page(name, pages.Page(0, CHUNK, (pages.Branch(chunks, Prompt(ids).ids, b""),))))
+    spliced_names = [*names(one)[:2], *names(other)[2:]]
+    chunks = tuple(bytes.fromhex(each[-32:]) for each in spliced_names)  # A name ends with its id, in hex.
+    lying_page = pages.Page(0, CHUNK, (pages.Branch(chunks, Prompt(ids).ids, b""),))
+    bucket.store.put(name, pack_page(name, lying_page))
     assert machine().reach(ids) == 2 * CHUNK
 
 
 def test_machines_that_write_one_page_at_once_lose_nothing(machine):
-    system, engines = tokens(20), [machine() for _ in range(6)]
+    system = tokens(20)
+    engines = [machine() for _ in range(6)]
     chats = [[system + tokens(30, 10 * number + seed) for seed in range(1, 4)] for number in range(6)]
-    for done in [
-        in_background(lambda e=engine, own=own: [share(e, ids) for ids in own])
-        for engine, own in zip(engines, chats, strict=True)
-    ]:
-        done.result()
+
+    def share_all(engine, own):
+        for ids in own:
+            share(engine, ids)
+
+    writers = [in_background(partial(share_all, engine, own)) for engine, own in zip(engines, chats, strict=True)]
+    for writer in writers:
+        writer.result()
     reader = machine()
     assert {reader.reach(ids) for own in chats for ids in own} == {50}
 
 
 def test_a_crowded_page_forgets_only_its_own_part_of_the_oldest(bucket, machine, monkeypatch):
     monkeypatch.setattr(pages, "_MOST_BYTES", 0)
-    one, system = machine(), tokens(20)
-    share(one, long := system + tokens(200, 1))
-    share(one, short := system + tokens(30, 2))
+    one = machine()
+    system = tokens(20)
+    long = system + tokens(200, 1)
+    share(one, long)
+    short = system + tokens(30, 2)
+    share(one, short)
     for seed in range(3, 9):
         share(one, system + tokens(30, seed))
-    assert (machine().reach(long), machine().reach(short)) == (220, 20)
+    assert machine().reach(long) == 220
+    assert machine().reach(short) == 20
 
 
 def test_data_goes_before_what_names_it(bucket, machine):
-    def check(request):
-        if request.method == "PUT" and "/index/" in request.path:
-            moments.append(set(bucket.sizes("data")))
+    data_at_each_page = []
 
-    moments, bucket.network.fault = [], check
-    share(one := machine(HYBRID), tokens(PAGE + 8))
-    assert len(moments) == 2 and set(bucket.sizes("data")) == moments[-1] >= {*names(one), *names(one, STATE)}
-    assert moments[0] >= set(names(one)[: PAGE // CHUNK])
+    def note_the_data(request):
+        if request.method == "PUT" and "/index/" in request.path:
+            data_at_each_page.append(set(bucket.sizes("data")))
+
+    bucket.network.fault = note_the_data
+    one = machine(HYBRID)
+    share(one, tokens(PAGE + 8))
+    assert len(data_at_each_page) == 2
+    assert set(bucket.sizes("data")) == data_at_each_page[-1]
+    assert data_at_each_page[-1] >= {*names(one), *names(one, STATE)}
+    assert data_at_each_page[0] >= set(names(one)[: PAGE // CHUNK])
 
 
 def test_what_another_machine_has_sent_is_not_sent_again(bucket, machine):
-    share(machine(EVERYTHING), ids := tokens(300))
+    ids = tokens(300)
+    share(machine(EVERYTHING), ids)
     bucket.network.take()
     share(machine(EVERYTHING), ids)
     assert {request.method for request in bucket.network.take()} == {"GET", "HEAD"}
 
 
 def test_a_turn_takes_few_requests_and_leaves_no_garbage(bucket, machine):
-    one, ids = machine(HYBRID, checkpoints=3), tokens(1000)
+    one = machine(HYBRID, checkpoints=3)
+    ids = tokens(1000)
     parked = share(one, ids[:500])
     for end in range(550, 1000, 50):
         bucket.network.take()
@@ -180,8 +229,10 @@ def test_a_turn_takes_few_requests_and_leaves_no_garbage(bucket, machine):
 
 @pytest.mark.parametrize("ram", [0, 8 * BLOCK])
 def test_it_streams_through_a_small_ram_tier_in_both_directions(machine, ram):
-    share(machine(EVERYTHING, ram=ram), ids := tokens(1200))
-    assert (other := machine(EVERYTHING, ram=ram)).reach(ids) == 1200
+    ids = tokens(1200)
+    share(machine(EVERYTHING, ram=ram), ids)
+    other = machine(EVERYTHING, ram=ram)
+    assert other.reach(ids) == 1200
     other.come_to_rest()
     other.check()
 
@@ -190,29 +241,37 @@ def test_an_upload_has_bounded_memory(machine, monkeypatch):
     monkeypatch.setattr("strata_tiers.remote.sending.WINDOW_BYTES", 1 << 20)
     one = machine(Layout({"k": ((1 << 16,), "uint8")}), block="256KiB", ram="32MiB", disk="64MiB")
     one.remote.health.writes.fail()  # It waits until the test measures.
-    (parked := one.park(tokens(256))).wait()
+    parked = one.park(tokens(256))
+    parked.wait()
     tracemalloc.start()
     try:
         parked.wait(remote=True)
-        assert tracemalloc.get_traced_memory()[1] < 8 << 20 < one.stats().remote_written_bytes / 2
+        _, peak_bytes = tracemalloc.get_traced_memory()
+        bound_bytes = 8 << 20
+        assert peak_bytes < bound_bytes
+        assert one.stats().remote_written_bytes > 2 * bound_bytes
     finally:
         tracemalloc.stop()
 
 
 def test_it_works_without_a_directory_and_takes_what_fits(machine):
-    share(machine(directory=None), ids := tokens(1000))
+    ids = tokens(1000)
+    share(machine(directory=None), ids)
     assert machine(directory=None).reach(ids) == 1000
     assert 16 * CHUNK <= machine(directory=None, ram=32 * BLOCK).reach(ids) < 32 * CHUNK
     assert 0 < machine(disk=60 * BLOCK).reach(ids) < 60 * CHUNK
 
 
 def test_a_live_sequence_opens_from_the_bucket_and_parks_to_it(machine):
-    share(machine(), (ids := tokens(300))[:200])
+    ids = tokens(300)
+    share(machine(), ids[:200])
     other = machine()
     with other.cache.open(ids) as live:
         live.append({name: rows[200:] for name, rows in other.rows(ids).items()})
-        live.read(kv := synthetic.blank_rows(ATTENTION, 300))
-        assert live.restored.tokens == 200 and synthetic.same_bytes(kv["k"], other.rows(ids)["k"])
+        kv = synthetic.blank_rows(ATTENTION, 300)
+        live.read(kv)
+        assert live.restored.tokens == 200
+        assert synthetic.same_bytes(kv["k"], other.rows(ids)["k"])
         live.park(ids).wait(remote=True)
     assert machine().reach(ids) == 300
 
@@ -220,7 +279,8 @@ def test_a_live_sequence_opens_from_the_bucket_and_parks_to_it(machine):
 def test_a_folder_serves_as_a_bucket(start, tmp_path, run):
     pytest.importorskip("obstore")
     settings = {"remote": (tmp_path / "a bucket").as_uri(), "remote_min_tokens": 1}
-    one, ids = start(EVERYTHING, **settings), tokens(300)
+    one = start(EVERYTHING, **settings)
+    ids = tokens(300)
     for end in (100, 300):
         share(one, ids[:end])
     assert start(EVERYTHING, directory=tmp_path / "other", **settings).reach(ids) == 300
@@ -236,15 +296,18 @@ def test_waiting_for_no_bucket_is_refused(start):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_random_work_on_three_machines_gives_only_whole_conversations(bucket, machine, seed):
-    rng, layout = random.Random(seed), [WITH_DRAFT, EVERYTHING][seed % 2]
+    rng = random.Random(seed)
+    layout = [WITH_DRAFT, EVERYTHING][seed % 2]
     engines = [machine(layout, ram=24 * BLOCK, disk=300 * BLOCK, checkpoints=2) for _ in range(3)]
     chats = [tokens(40)]
     for step in range(60):
-        engine, ids = rng.choice(engines), rng.choice(chats[-4:])
-        ids = ids[: rng.choice([len(ids), len(ids), rng.randrange(len(ids))])] + tokens(rng.randrange(1, 70), step)
+        engine = rng.choice(engines)
+        ids = rng.choice(chats[-4:])
+        kept = rng.choice([len(ids), len(ids), rng.randrange(len(ids))])
+        ids = ids[:kept] + tokens(rng.randrange(1, 70), step)
         engine.restore(ids, variant=(0, 1))
         chats.append(ids)
-        parked = engine.park(ids, variant=(rng.random() < 0.2 and 1) or 0, draft=rng.random() < 0.8)
+        parked = engine.park(ids, variant=int(rng.random() < 0.2), draft=rng.random() < 0.8)
         if rng.random() < 0.1:
             with suppress(StorageError):  # It may meet a page that an earlier step has harmed.
                 engine.cache.drop(ids[: rng.randrange(len(ids))])
@@ -258,10 +321,8 @@ def test_random_work_on_three_machines_gives_only_whole_conversations(bucket, ma
     for engine in engines:
         engine.come_to_rest()
         engine.check()
-    share(last := machine(layout), chats[-1])
-    assert (
-        last.reach(chats[-1])
-        == len(chats[-1])
-        >= machine(layout).reach(chats[-1], variant=(0, 1))
-        >= len(chats[-1]) - 3
-    )
+    last = machine(layout)
+    share(last, chats[-1])
+    length = len(chats[-1])
+    assert last.reach(chats[-1]) == length
+    assert length - 3 <= machine(layout).reach(chats[-1], variant=(0, 1)) <= length

@@ -23,6 +23,7 @@ def no_waiting(monkeypatch):
 
 
 def outgrow(engine, first=THINNED):
+    """Parks enough turns that an engine with two checkpoints thins the state at `first`."""
     for end in (50, first, 260, 330, 400):
         share(engine, IDS[:end])
 
@@ -30,7 +31,8 @@ def outgrow(engine, first=THINNED):
 @pytest.mark.parametrize("length", [THINNED, 200])
 @pytest.mark.parametrize("is_swept_first", [False, True])
 def test_a_thinned_state_that_is_parked_again_stays(machine, no_waiting, length, is_swept_first):
-    sweeper, other = machine(HYBRID, checkpoints=2), machine(HYBRID)
+    sweeper = machine(HYBRID, checkpoints=2)
+    other = machine(HYBRID)
     share(other, IDS[:length])  # So that it trusts the state to be in the bucket.
     outgrow(sweeper, length)
     assert machine(HYBRID).reach(IDS[:length]) == 50
@@ -80,10 +82,12 @@ def test_a_sweep_that_has_read_the_page_already_is_outwaited(bucket, machine, mo
         may_delete.set()
         swept.result(LONG_S)
 
-    is_deleting, may_delete = threading.Event(), threading.Event()
+    is_deleting = threading.Event()
+    may_delete = threading.Event()
     monkeypatch.setattr(sweeping, "SWEEP_S", LONG_S)
     monkeypatch.setattr(publishing, "outwait_sweepers", outwait)
-    outgrow(sweeper := machine(HYBRID, checkpoints=2))
+    sweeper = machine(HYBRID, checkpoints=2)
+    outgrow(sweeper)
     bucket.network.fault = hold_deletion
     swept = in_background(sweeper.come_to_rest)
     assert is_deleting.wait(LONG_S)
@@ -93,9 +97,11 @@ def test_a_sweep_that_has_read_the_page_already_is_outwaited(bucket, machine, mo
 
 
 def test_a_sweep_that_is_slow_to_read_deletes_nothing(bucket, machine, monkeypatch):
-    outgrow(sweeper := machine(HYBRID, checkpoints=2))
+    sweeper = machine(HYBRID, checkpoints=2)
+    outgrow(sweeper)
     monkeypatch.setattr(sweeping, "SWEEP_S", 0.1)
-    bucket.network.delay_s, before = 0.3, bucket.sizes()
+    before = bucket.sizes()
+    bucket.network.delay_s = 0.3
     sweeper.close()
     assert bucket.sizes() == before
 
@@ -106,7 +112,9 @@ def test_a_replaced_tail_that_is_parked_again_stays(machine, no_waiting):
         share(sweeper, IDS[:end])
     share(machine(), IDS[:100])
     sweeper.close()
-    assert (reader := machine()).reach(IDS[:100]) == 100 and not reader.stats().remote.refusals
+    reader = machine()
+    assert reader.reach(IDS[:100]) == 100
+    assert not reader.stats().remote.refusals
 
 
 @pytest.mark.parametrize("layout", [ATTENTION, WITH_DRAFT], ids=["tails", "sides"])
@@ -120,7 +128,8 @@ def test_what_nobody_wants_again_is_swept(bucket, machine, layout):
 
 
 def test_a_machine_notices_that_another_has_dropped_what_it_had_sent(machine):
-    share(writer := machine(), IDS[:120])
+    writer = machine()
+    share(writer, IDS[:120])
     machine().cache.drop(IDS[:100])  # Past the first chunk of the page in which the next turn begins.
     share(writer, IDS[:125])
     assert machine().reach(IDS) == 125

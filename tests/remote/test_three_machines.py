@@ -35,17 +35,28 @@ class Chat:
 
 
 class Fleet:
+    """The three machines and their chats. Each public method but `check` is a step that one machine takes."""
+
     def __init__(self, seed, layout, bucket, s3_port, machine, run, monkeypatch, stack):
-        self.rng, self.layout, self.chats, self.removed = random.Random(seed), layout, [], []
-        self._bucket, self._port, self._machine, self._run = bucket, s3_port, machine, run
-        self._monkeypatch, self._stack, self._numbers = monkeypatch, stack, itertools.count(1)
+        self.rng = random.Random(seed)
+        self.layout = layout
+        self.chats = []
+        self.removed = []
+        self._bucket = bucket
+        self._port = s3_port
+        self._machine = machine
+        self._run = run
+        self._monkeypatch = monkeypatch
+        self._stack = stack
+        self._numbers = itertools.count(1)
         self._networks = {}
         self.checked_parks = 0
         self.engines = [self._start() for _ in range(3)]
 
     def _start(self, **settings):
         """Each life of a machine has a network of its own, which stays cut after its death."""
-        network, luck = self._stack.enter_context(Network(self._port)), random.Random(self.rng.random())
+        network = self._stack.enter_context(Network(self._port))
+        luck = random.Random(self.rng.random())
         network.fault = lambda request: luck.choice([None] * 100 + [DROP, CUT, GARBLE, LOSE_REPLY, 503, 403])
         with self._monkeypatch.context() as patch:
             patch.setenv("AWS_ENDPOINT_URL", network.url)
@@ -54,6 +65,7 @@ class Fleet:
         return engine
 
     def _chat(self):
+        """A chat at random, after a new one is begun if there are fewer than two."""
         if len(self.chats) < 2:
             number = next(self._numbers)
             self.chats.append(Chat(f"Chat {number}", [*SYSTEM, 60_000 + number, *tokens(200, number)]))
@@ -75,6 +87,7 @@ class Fleet:
         return chat, parked
 
     def _wait(self, chat, parked):
+        """Waits for the upload up to three times, and notes in the chat whether it was acknowledged."""
         for _ in range(3):
             with suppress(StorageError):
                 parked.wait(remote=True)
@@ -89,7 +102,8 @@ class Fleet:
     def park_in_an_outage(self, engine):
         """Before the store is back, another conversation evicts all of the park, some of it, or none."""
         network = self._networks[engine]
-        usual, network.fault = network.fault, lambda request: 403
+        usual = network.fault
+        network.fault = lambda request: 403
         chat, parked = self._park(engine)
         engine.park(tokens(self.rng.randrange(300, 560), next(self._numbers)), salt="another").wait()
         network.fault = usual
@@ -103,11 +117,12 @@ class Fleet:
         engine.restore(self._chat().ids, variant=VARIANTS)
 
     def sweep(self, engine):
-        """It runs in the background, beside the next steps."""
+        """The sweep runs in the background, beside the next steps."""
         engine.remote.uploader.add_chore(engine.remote.garbage.sweep_all)
 
     def remove(self, engine):
-        self.chats.remove(chat := self._chat())
+        chat = self._chat()
+        self.chats.remove(chat)
         if not chat.unacknowledged and self.rng.random() < 0.5:
             self._rm(chat)
         else:  # A machine that keeps its copy could upload it again.
@@ -119,13 +134,15 @@ class Fleet:
         for each in self.engines:
             persist(each.come_to_rest)
         rows = self._run("ls", self._bucket.url)["conversations"]
-        if ids := [row["id"] for row in rows if row["title"] == chat.title]:
+        ids = [row["id"] for row in rows if row["title"] == chat.title]
+        if ids:
             self._run("rm", self._bucket.url, *ids)
 
     def die(self, engine):
         """In the middle of an upload and a sweep. It comes back with its directory, or with a new one."""
-        requests, last = itertools.count(), self.rng.randrange(8)
-        self._networks[engine].fault = lambda request: DROP if next(requests) >= last else None
+        requests = itertools.count()
+        requests_before_death = self.rng.randrange(8)
+        self._networks[engine].fault = lambda request: DROP if next(requests) >= requests_before_death else None
         self.sweep(engine)
         self.park_and_go_on(engine)
         with suppress(StorageError):
@@ -147,6 +164,7 @@ class Fleet:
             self.checked_parks += 1
 
     def _elsewhere(self, ids):
+        """How many of these tokens a new machine gets back."""
         with self._machine(self.layout, directory=None) as newcomer:
             return newcomer.reach(ids, variant=VARIANTS)
 
@@ -169,11 +187,17 @@ def test_every_acknowledged_park_can_be_restored_and_no_removed_one(bucket, s3_p
     monkeypatch.setattr(health, "LONGEST_S", 0.02)
     monkeypatch.setattr(sweeping, "SWEEP_S", 1.0)
     with ExitStack() as stack:
-        fleet = Fleet(seed, [HYBRID, WITH_DRAFT][seed % 2], bucket, s3_port, machine, run, monkeypatch, stack)
+        layout = [HYBRID, WITH_DRAFT][seed % 2]
+        fleet = Fleet(seed, layout, bucket, s3_port, machine, run, monkeypatch, stack)
         weights = {
-            fleet.park_and_wait: 24, fleet.park_and_go_on: 1, fleet.park_in_an_outage: 3, fleet.restore: 6,
-            fleet.sweep: 7, fleet.remove: 2, fleet.die: 2,
-        }  # fmt: skip
+            fleet.park_and_wait: 24,
+            fleet.park_and_go_on: 1,
+            fleet.park_in_an_outage: 3,
+            fleet.restore: 6,
+            fleet.sweep: 7,
+            fleet.remove: 2,
+            fleet.die: 2,
+        }
         for number in range(1, STEPS + 1):
             (step,) = fleet.rng.choices(list(weights), list(weights.values()))
             step(fleet.rng.choice(fleet.engines))

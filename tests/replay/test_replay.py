@@ -1,3 +1,5 @@
+"""`strata-tiers replay`: the formats of traces, a cache's own trace, and what the adaptive policy learns."""
+
 import gzip
 import json
 import lzma
@@ -38,14 +40,14 @@ def test_several_capacities_are_plotted_beside_lru_and_the_optimum(run, tmp_path
 def test_a_file_per_conversation_has_ids_and_subagent_clocks_of_its_own(run, tmp_path):
     subagent = {"type": "subagent", "t": 10, "requests": [{"t": 0, "hash_ids": [7, 8]}]}
     requests = [{"t": 1, "hash_ids": [1, 2]}, {"t": 2, "hash_ids": [1, 2]}, subagent, {"t": 11, "hash_ids": [7, 8]}]
-    (folder := tmp_path / "traces").mkdir()
+    folder = tmp_path / "traces"
+    folder.mkdir()
     (folder / "a.json").write_text(json.dumps({"requests": requests}, indent=1))
     (folder / "b.json").write_text(json.dumps({"requests": [{"t": 12, "hash_ids": [7, 8]}]}))
     with tarfile.open(tmp_path / "all.tar.xz", "w:xz") as archive:
         archive.add(folder, "traces")
-    assert [
-        run("replay", path, "--capacity-tokens", 128)["hit_rate"] for path in (folder, tmp_path / "all.tar.xz")
-    ] == [0.4] * 2
+    for path in (folder, tmp_path / "all.tar.xz"):
+        assert run("replay", path, "--capacity-tokens", 128)["hit_rate"] == 0.4
 
 
 def test_bailians_ids_are_of_16_tokens_and_its_times_in_seconds(run, tmp_path):
@@ -55,7 +57,8 @@ def test_bailians_ids_are_of_16_tokens_and_its_times_in_seconds(run, tmp_path):
         for turn in range(2)
         for chat in range(20)
     ]
-    (path := tmp_path / "trace").write_text("\n".join(map(json.dumps, rows)))
+    path = tmp_path / "trace"
+    path.write_text("\n".join(map(json.dumps, rows)))
     assert run("replay", path, "--capacity-tokens", 16000)["hit_rate"] == 0.5
     assert read_trace(path).requests[-1].at_s == 49.5
 
@@ -63,18 +66,21 @@ def test_bailians_ids_are_of_16_tokens_and_its_times_in_seconds(run, tmp_path):
 @pytest.mark.parametrize("first", [0, 100, 100.5])
 def test_a_subagents_times_may_count_from_its_start_or_the_files(tmp_path, first):
     agent = {"t": 100, "requests": [{"t": first + at, "hash_ids": [1]} for at in (0, 7)]}
-    (path := tmp_path / "trace").write_text(json.dumps({"requests": [agent]}))
+    path = tmp_path / "trace"
+    path.write_text(json.dumps({"requests": [agent]}))
     assert [int(request.at_s) for request in read_trace(path).requests] == [100, 107]
 
 
 def test_another_block_size_must_be_given(run, tmp_path):
-    (path := tmp_path / "trace").write_text('{"timestamp": 1, "input_length": 640, "hash_ids": [1, 2, 3, 4, 5]}')
+    path = tmp_path / "trace"
+    path.write_text('{"timestamp": 1, "input_length": 640, "hash_ids": [1, 2, 3, 4, 5]}')
     assert "give --block-tokens" in run("replay", path, "--capacity-tokens", 640, code=1)["error"]
     assert run("replay", path, "--capacity-tokens", 640, "--block-tokens", 128)["block_tokens"] == 128
 
 
 def test_a_caches_own_trace_spans_restarts_and_has_no_tokens(start, run, tmp_path):
-    path, ids = tmp_path / "own.jsonl", [number + 10**9 for number in tokens(1024)]
+    path = tmp_path / "own.jsonl"
+    ids = [number + 10**9 for number in tokens(1024)]
     for prompt, salt in [(ids[:512], None), (ids, None), (ids[:512], "another")]:
         with start(trace=path) as engine:
             engine.restore(prompt, salt=salt)
@@ -86,28 +92,43 @@ def test_a_caches_own_trace_spans_restarts_and_has_no_tokens(start, run, tmp_pat
 
 def test_a_trace_that_cannot_be_written_costs_one_line(start, tmp_path, caplog):
     engine = start(trace=tmp_path / "no folder" / "trace")
-    assert [engine.reach([1]), engine.reach([2]), len(caplog.records)] == [0, 0, 1]
+    assert engine.reach([1]) == 0
+    assert engine.reach([2]) == 0
+    assert len(caplog.records) == 1
 
 
-@pytest.mark.parametrize(("data", "message"), [
-    (b'{"requests": [{"t": 2, "requests": [{"t": 9, "hash_ids": [1]}]}]}', "from its start or from the file's"),
-    (LINES + b'{"timestamp": 9}', "line 5: a request needs hash_ids"), (b"a,b", "not JSON"), (b"", "no requests"),
-    (b"\x1f\x8bjunk", "cannot be read"), (b'{"hash_ids": [1]}', "timestamp"),
-], ids=lambda value: str(value)[-20:])  # fmt: skip
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b'{"requests": [{"t": 2, "requests": [{"t": 9, "hash_ids": [1]}]}]}', "from its start or from the file's"),
+        (LINES + b'{"timestamp": 9}', "line 5: a request needs hash_ids"),
+        (b"a,b", "not JSON"),
+        (b"", "no requests"),
+        (b"\x1f\x8bjunk", "cannot be read"),
+        (b'{"hash_ids": [1]}', "timestamp"),
+    ],
+    ids=lambda value: str(value)[-20:],
+)
 def test_a_bad_trace_is_named(run, tmp_path, data, message):
     (tmp_path / "trace").write_bytes(data)
     assert message in run("replay", tmp_path / "trace", "--capacity-tokens", 512, code=1)["error"]
 
 
 def conversations(first_return, later_returns, seed=0):
-    rng, requests = random.Random(seed), []
+    """A trace in which each conversation comes back with one chance after its first turn, and another after that."""
+    rng = random.Random(seed)
+    requests = []
     for number in range(1200):
-        at, length, chance = float(number), 6, first_return
+        at = float(number)
+        length = 6
+        chance = first_return
         while length < 60:
             requests.append(TraceRequest(at, [number * 100 + block for block in range(length)]))
             if rng.random() > chance:
                 break
-            at, length, chance = at + rng.expovariate(1 / 40), length + 1, later_returns
+            at += rng.expovariate(1 / 40)
+            length += 1
+            chance = later_returns
     return sorted(requests)
 
 
@@ -128,4 +149,5 @@ def test_what_was_learnt_survives_a_restart(start):
         learnt = engine.shared.tree.policy
     start(disk="auto").close()  # An LRU engine leaves it as it is.
     policy = start(eviction="adaptive", disk="auto").shared.tree.policy
-    assert (policy._ghosts, policy._returned.sum()) == (learnt._ghosts, 2)
+    assert policy._ghosts == learnt._ghosts
+    assert policy._returned.sum() == 2

@@ -1,3 +1,5 @@
+"""`strata-tiers stress`, as a process: it passes on a sound cache, fails on a broken one, and cleans up."""
+
 import json
 import os
 import signal
@@ -16,11 +18,14 @@ ROOT = Path(__file__).parents[2]
 
 
 def stress(tmp_path, *arguments, site=None, python=sys.executable):
-    environment = os.environ | ({"PYTHONPATH": os.pathsep.join(map(str, (site, ROOT)))} if site else {})
+    """Runs a short stress test, and returns its report. `site` is a folder to put first on the Python path."""
+    environment = dict(os.environ)
+    if site:
+        environment["PYTHONPATH"] = f"{site}{os.pathsep}{ROOT}"
     command = [python, "-m", "strata_tiers", "stress", "--json", "--seed", "1", "--cache-dir", tmp_path / "disk"]
     result = subprocess.run([*command, "--seconds", "2", *arguments], env=environment, capture_output=True, text=True)
     report = json.loads(result.stdout)
-    assert result.returncode == (report["result"] == "fail")
+    assert result.returncode == (1 if report["result"] == "fail" else 0)
     assert not list((tmp_path / "disk").iterdir())
     return report
 
@@ -42,16 +47,21 @@ def test_a_signal_ends_the_workers_and_removes_the_directory(tmp_path, name, wor
     # Whatever started the tests may have left the signal ignored.
     reset = f"import os, signal, sys; signal.signal(signal.{name}, signal.SIG_DFL); os.execv(sys.argv[1], sys.argv[1:])"
     command = [sys.executable, "-m", "strata_tiers", "stress", "--json", "--tokens", "1024", "--cache-dir", tmp_path]
-    run, children = psutil.Popen([sys.executable, "-c", reset, *command], stdout=subprocess.PIPE), []
+    run = psutil.Popen([sys.executable, "-c", reset, *command], stdout=subprocess.PIPE)
+    children = []
     try:
-        while len(children := run.children()) < workers or not list(tmp_path.glob("*/*.alive")):
+        while True:
+            children = run.children()
+            if len(children) >= workers and list(tmp_path.glob("*/*.alive")):
+                break
             assert run.poll() is None
             time.sleep(0.002)
         for child in children:
             with suppress(psutil.NoSuchProcess):
                 child.suspend()  # So that it cannot end by itself.
         run.send_signal(getattr(signal, name))
-        assert (json.loads(run.communicate(timeout=60)[0]), run.returncode) == ({"error": "interrupted"}, 130)
+        assert json.loads(run.communicate(timeout=60)[0]) == {"error": "interrupted"}
+        assert run.returncode == 130
         assert not any(child.is_running() for child in children)
         assert not list(tmp_path.iterdir())
     finally:
@@ -70,13 +80,19 @@ def test_each_profile_passes_on_the_standin(tmp_path, profile, stages):
     assert "no figure here is a GPU's" in report["note"]
 
 
-@pytest.mark.parametrize(("fault", "message"), [
-    ("from strata_tiers.transfer.jobs import Piece; Piece.start_at = lambda self, origin: self.start", "wrong bytes"),
-    (
-        "from strata_tiers.blocks.catalog_sync import CatalogSync as S; S.pull = S._plant_all = lambda self: None",
-        "acknowledged park",
-    ),
-])  # fmt: skip
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (
+            "from strata_tiers.transfer.jobs import Piece; Piece.start_at = lambda self, origin: self.start",
+            "wrong bytes",
+        ),
+        (
+            "from strata_tiers.blocks.catalog_sync import CatalogSync as S; S.pull = S._plant_all = lambda self: None",
+            "acknowledged park",
+        ),
+    ],
+)
 def test_it_fails_on_a_broken_cache(tmp_path, fault, message):
     (tmp_path / "sitecustomize.py").write_text(fault)
     report = stress(tmp_path, "--tokens", "4096", site=tmp_path)

@@ -17,8 +17,8 @@ class FolderBucket:
         self.url = path.as_uri()
 
     def names(self, folder=""):
-        files = (path for path in self.path.rglob("*") if path.is_file())
-        return sorted(name for path in files if f"/{folder}" in (name := path.relative_to(self.path).as_posix()))
+        names = [path.relative_to(self.path).as_posix() for path in self.path.rglob("*") if path.is_file()]
+        return sorted(name for name in names if f"/{folder}" in name)
 
     def get(self, name):
         return (self.path / name).read_bytes()
@@ -45,6 +45,7 @@ class FolderBucket:
         return b"".join([*map(self.get, self.names()), *(branch.token_ids + branch.title for branch in branches)])
 
     def has_any_of(self, ids):
+        """Whether any three consecutive tokens of these can be read in the bucket."""
         readable = self.readable()
         return any(packed(ids[at : at + 3]) in readable for at in range(len(ids) - 2))
 

@@ -22,6 +22,7 @@ posix_only = pytest.mark.skipif(os.name != "posix", reason="a hard link changes 
 
 @pytest.fixture
 def original(machine, directory):
+    """A directory whose one conversation is in the bucket too."""
     with machine(directory=directory) as engine:
         share(engine, IDS)
     return directory
@@ -33,8 +34,10 @@ def test_rm_on_a_copy_leaves_the_bucket_and_says_so(folder, machine, original, r
     assert main(["rm", str(copy), "--all", "--dry-run"]) == 0
     assert f"{folder.url} is left alone" in capsys.readouterr().out
     report = run("rm", copy, "--all")
-    assert report["remote_left_alone"] == folder.url and "remote_bytes" not in report
-    assert (run("ls", copy)["conversations"], machine().reach(IDS)) == ([], len(IDS))
+    assert report["remote_left_alone"] == folder.url
+    assert "remote_bytes" not in report
+    assert run("ls", copy)["conversations"] == []
+    assert machine().reach(IDS) == len(IDS)
 
 
 @posix_only
@@ -44,7 +47,8 @@ def test_an_original_that_was_linked_to_does_not_pass_for_a_copy(original, run, 
 
 
 def test_a_renamed_directory_is_still_the_original(folder, original, run, tmp_path):
-    assert run("rm", original.rename(tmp_path / "moved"), "--all")["remote_bytes"] and folder.names() == []
+    assert run("rm", original.rename(tmp_path / "moved"), "--all")["remote_bytes"]
+    assert folder.names() == []
 
 
 @pytest.mark.parametrize(
@@ -64,9 +68,11 @@ def test_a_note_that_cannot_be_judged_is_an_error_after_the_local_removal(folder
     if origin is not None:
         (original / REMOTE_ORIGIN).write_text(origin)
     planned = run("rm", original, "--all", "--dry-run", code=1)
-    assert "the bucket still has its copy" in planned["error"] and f"--remote {folder.url}" in planned["error"]
+    assert "the bucket still has its copy" in planned["error"]
+    assert f"--remote {folder.url}" in planned["error"]
     assert run("rm", original, "--all", code=1) == planned
-    assert (run("ls", original)["conversations"], machine().reach(IDS)) == ([], len(IDS))
+    assert run("ls", original)["conversations"] == []
+    assert machine().reach(IDS) == len(IDS)
 
 
 @pytest.mark.parametrize("lost", [[], [REMOTE_ORIGIN], [REMOTE_ORIGIN, REMOTE]])
@@ -74,14 +80,16 @@ def test_remote_names_the_bucket_whatever_the_directory_says(folder, original, r
     copy = shutil.copytree(original, tmp_path / "backup", ignore=lambda *_: lost)
     assert "must be a URL" in run("rm", copy, "--all", "--remote", "typo", code=1)["error"]
     assert "with a directory" in run("rm", folder.url, "--all", "--remote", folder.url, code=2)["error"]
-    assert run("rm", copy, "--all", "--remote", folder.url)["remote_bytes"] and folder.names() == []
+    assert run("rm", copy, "--all", "--remote", folder.url)["remote_bytes"]
+    assert folder.names() == []
 
 
 def test_an_engine_makes_a_copy_an_original_and_writes_through_no_link(folder, original, tmp_path):
     copy = shutil.copytree(original, tmp_path / "backup", copy_function=os.link)
     before = [(original / name).read_bytes() for name in (REMOTE, REMOTE_ORIGIN)]
     note_bucket(copy, "s3://another")
-    assert provenance_of(copy) is Provenance.ORIGINAL and (copy / REMOTE).read_text() == "s3://another\n"
+    assert provenance_of(copy) is Provenance.ORIGINAL
+    assert (copy / REMOTE).read_text() == "s3://another\n"
     assert [(original / name).read_bytes() for name in (REMOTE, REMOTE_ORIGIN)] == before
 
 
@@ -93,5 +101,6 @@ def test_a_full_disk_does_not_keep_an_engine_from_starting(machine, original, tm
     copy = shutil.copytree(original, tmp_path / "backup")
     monkeypatch.setattr(directory_note, "open_private", open_on_a_full_disk)
     assert machine(directory=copy).reach(IDS) == len(IDS)
-    assert provenance_of(copy) is Provenance.UNKNOWN and "--remote" in caplog.text
+    assert provenance_of(copy) is Provenance.UNKNOWN
+    assert "--remote" in caplog.text
     assert [path.name for path in copy.glob(f"{REMOTE}*")] == [REMOTE]

@@ -24,6 +24,7 @@ NEW = [bytes([number]) * 16 for number in range(1, 5)]  # Ids that no object has
 
 @pytest.fixture
 def filled(folder, machine):
+    """The bucket, with two turns of the good chat and a branch from its first turn."""
     with machine(HYBRID) as writer:
         for ids in (GOOD[:40], GOOD, GOOD[:40] + tokens(60, 1)):
             share(writer, ids, title=str(ids[-1]))
@@ -44,6 +45,7 @@ def run_every_command(folder, run):
 
 
 def assert_is_cleaned(folder, machine, run):
+    """Every command works, `verify` finds one fault, and after a repair the good chat is still whole."""
     run_every_command(folder, run)
     assert run("verify", folder.url, code=1)["damaged_rows"] == 1
     assert run("verify", folder.url, "--repair")["repaired"]
@@ -101,7 +103,8 @@ def test_a_root_with_nonsense_in_it(filled, machine, run, fault):
 def test_a_value_with_nonsense_in_it(filled, machine, run, fault):
     root_name, root = root_record(filled)
     chunk_id = next(iter(filled.pages().values())).branches[0].chunks[0]
-    id = {"the root's id": root_id(filled), "a chunk's id": chunk_id}.get(fault, NEW[0])
+    false_ids = {"the root's id": root_id(filled), "a chunk's id": chunk_id}
+    id = false_ids.get(fault, NEW[0])
     payload = pack_pieces([ListedPiece(chunk_id, 1)]) if fault == "a chunk as its piece" else b""
     digest = xxhash.xxh3_128_digest(payload)
     key = b"" if fault == "no key" else id

@@ -44,10 +44,12 @@ def parked(machine):
 
 
 def crowd(parked, **more):
+    """Uploads five more chats, which push the earlier ones out of a `crowded` page."""
     parked(*(chat(seed, 30) for seed in range(50, 55)), **more)
 
 
 def in_bucket(report):
+    """The lengths of the shared prefixes that, by the report of `rm`, stay in the bucket."""
     return [each["tokens"] for each in report["shared"] if "remote" in each]
 
 
@@ -59,14 +61,17 @@ def test_a_chat_that_a_crowded_page_has_forgotten(folder, machine, parked, run, 
     crowd(parked)
     assert folder.has_any_of(chat(1)[70:80])
     assert in_bucket(run("rm", directory, id_of(run, directory, "Private"))) == [70]
-    assert not folder.has_any_of(chat(1, 300)[70:]) and b"Private" not in folder.readable()
+    assert not folder.has_any_of(chat(1, 300)[70:])
+    assert b"Private" not in folder.readable()
     assert machine().reach(chat(54, 30)) == 100
 
 
 def test_a_page_stays_for_a_longer_chat_that_it_had_forgotten(folder, machine, parked, run, crowded):
-    parked(ids := tokens(200, 1))
+    ids = tokens(200, 1)
+    parked(ids)
     run("rm", parked(*(tokens(30, seed) for seed in range(50, 55))), "--all")
-    assert machine().reach(ids) == 200 and not folder.has_any_of(tokens(30, 54))
+    assert machine().reach(ids) == 200
+    assert not folder.has_any_of(tokens(30, 54))
     assert run("verify", folder.url)["damaged_rows"] == 0
 
 
@@ -84,14 +89,16 @@ def test_rm_on_the_url_takes_a_forgotten_dead_branch_and_no_other_forgotten_chat
     crowd(parked)
     parked(chat(1), title="Private")
     run("rm", folder.url, id_of(run, folder.url, "Private"))
-    assert not folder.has_any_of(chat(1)[70:] + tokens(20, 2)) and folder.has_any_of(tokens(30, 3))
+    assert not folder.has_any_of(chat(1)[70:] + tokens(20, 2))
+    assert folder.has_any_of(tokens(30, 3))
 
 
 @pytest.mark.parametrize("titles", [("Private", "Private"), ("Private", "Another"), (None, None)], ids=str)
 def test_where_several_go_on_from_it_those_with_its_title_go_and_the_rest_is_told(
     folder, machine, parked, run, capsys, titles
 ):
-    directory = parked(first := chat(1, 30), title=titles[0])
+    first = chat(1, 30)
+    directory = parked(first, title=titles[0])
     for seed, title in enumerate(titles):
         parked(first + tokens(150, seed + 10), title=title)
     staying = [seed for seed, title in enumerate(titles) if title != "Private"]
@@ -99,7 +106,8 @@ def test_where_several_go_on_from_it_those_with_its_title_go_and_the_rest_is_tol
     assert (f"stay in {folder.url}, shared with" in capsys.readouterr().out) == bool(staying)
     assert in_bucket(run("rm", directory, "--all")) == ([100] if staying else [])
     assert [seed for seed in (0, 1) if machine().reach(first + tokens(150, seed + 10)) == 250] == staying
-    assert staying or folder.names() == []
+    if not staying:
+        assert folder.names() == []
 
 
 @pytest.mark.parametrize("how", ["kept", "titled", "with a chat", "with a chat that stays"])
@@ -126,17 +134,20 @@ def test_a_system_prompt_that_is_listed_with_another_chat_does_not_take_it(machi
 @pytest.mark.parametrize("title", [None, "Private"])
 @pytest.mark.parametrize("has_first_turn", ["the directory", "the bucket"])
 def test_a_turn_that_the_client_sent_back_without_its_thinking(folder, machine, parked, run, title, has_first_turn):
-    question, answer = chat(1, 20), tokens(100, 2)
+    question = chat(1, 20)
+    answer = tokens(100, 2)
     turns = [question + tokens(10, 3) + answer, question + answer + tokens(100, 4)]
     parked(chat(5))
-    for ids, is_local in zip(turns, [has_first_turn == "the directory", has_first_turn == "the bucket"], strict=True):
-        if is_local:
+    local_turn = 0 if has_first_turn == "the directory" else 1
+    for turn, ids in enumerate(turns):
+        if turn == local_turn:
             with machine(remote=None) as offline:
                 offline.park(ids, title=title)
         else:
             parked(ids, title=title)
     run("rm", offline.config.directory, "--all", "--remote", folder.url)
-    assert not folder.has_any_of(question[70:] + answer) and machine().reach(chat(5)) == 270
+    assert not folder.has_any_of(question[70:] + answer)
+    assert machine().reach(chat(5)) == 270
 
 
 def test_a_chat_that_stays_in_the_directory_stays_however_the_bucket_groups_it(machine, parked, run):
@@ -144,11 +155,13 @@ def test_a_chat_that_stays_in_the_directory_stays_however_the_bucket_groups_it(m
     parked(chat(2, 150), title="Hello")
     assert len(run("ls", directory)["conversations"]) == 2
     run("rm", directory, run("ls", directory)["conversations"][0]["id"])
-    assert (machine().reach(chat(1, 20)), machine().reach(chat(2, 150))) == (70, 220)
+    assert machine().reach(chat(1, 20)) == 70
+    assert machine().reach(chat(2, 150)) == 220
 
 
 def test_the_same_tokens_with_another_image_are_another_chat(machine, parked, run):
-    mine, theirs = ([Media(72, 10, digest)] for digest in (b"mine", b"theirs"))
+    mine = [Media(72, 10, b"mine")]
+    theirs = [Media(72, 10, b"theirs")]
     parked(chat(1), media=theirs)
     parked(chat(1), media=mine, variant=1)
     run("rm", parked(chat(1, 100), media=mine), "--all")
@@ -163,10 +176,16 @@ def test_a_session_whose_upload_was_cut_off(folder, parked, run, layout, pages_w
     pages_before = folder.pages()
     directory = parked(chat(1, 400), layout=layout, title=Label("Private", b"session"))
     for name, page in list(folder.pages().items()):
-        if page.start >= pages_written * (page.end - page.start):
-            folder.put_page(name, pages_before[name]) if name in pages_before else folder.delete([name])
+        page_tokens = page.end - page.start
+        if page.start < pages_written * page_tokens:
+            continue
+        if name in pages_before:
+            folder.put_page(name, pages_before[name])
+        else:
+            folder.delete([name])
     run("rm", directory, id_of(run, directory, "Private"))
-    assert folder.names() == names and not folder.has_any_of(chat(1, 400)[70:])
+    assert folder.names() == names
+    assert not folder.has_any_of(chat(1, 400)[70:])
 
 
 def test_a_page_that_is_rewritten_keeps_its_retired_ids(folder, parked, run):
@@ -175,7 +194,8 @@ def test_a_page_that_is_rewritten_keeps_its_retired_ids(folder, parked, run):
     name, page = list(folder.pages().items())[1]
     folder.put_page(name, replace(page, retired=(bytes(16),)))
     run("rm", directory, "--all")
-    assert (len(folder.pages()[name].branches), folder.pages()[name].retired) == (1, (bytes(16),))
+    assert len(folder.pages()[name].branches) == 1
+    assert folder.pages()[name].retired == (bytes(16),)
 
 
 def test_a_thinned_state_goes_though_its_tail_is_long_gone(folder, machine, parked, run):
@@ -190,6 +210,7 @@ def test_a_thinned_state_goes_though_its_tail_is_long_gone(folder, machine, park
 
 
 def put_files(folder, directory, files):
+    """Stores each (title, content) as a blob that is one token longer than the one before."""
     config = Config(directory, remote=folder.url, block=BLOCK, ram=64 * BLOCK, disk="8MiB", vram=0)
     backend = Backend(config)
     blobs = backend.blobs(Identity("m"))
@@ -205,7 +226,9 @@ def test_whole_files_go_with_their_later_turns_and_their_unlisted_pieces(folder,
         folder.delete(folder.names("values"))
     put_files(folder, tmp_path / "there", [("Another", b"other chat"), ("Private", b"second turn")])
     run("rm", tmp_path / "here", "--all")
-    assert [each in folder.readable() for each in (b"first turn", b"second turn", b"other chat")] == [0, 0, 1]
+    assert b"first turn" not in folder.readable()
+    assert b"second turn" not in folder.readable()
+    assert b"other chat" in folder.readable()
 
 
 def put_chunks(folder, directory, keys, tokens_each=16):
@@ -225,14 +248,17 @@ def test_a_chain_of_keyed_chunks_goes_at_whatever_turn(folder, run, tmp_path, tu
     put_chunks(folder, tmp_path / "there", [b"system 0", b"another1"])
     (row,) = run("ls", tmp_path / "here")["conversations"]
     assert in_bucket(run("rm", tmp_path / "here", row["id"])) == [16]
-    assert [each in folder.readable() for each in (b"private", b"system", b"another")] == [False, True, True]
+    assert b"private" not in folder.readable()
+    assert b"system" in folder.readable()
+    assert b"another" in folder.readable()
 
 
 def test_a_keyed_chunk_that_is_in_no_conversation_goes_with_its_model(folder, run, tmp_path):
     put_chunks(folder, tmp_path / "here", [b"private1"], tokens_each=0)
     put_chunks(folder, tmp_path / "there", [b"another1"], tokens_each=0)
     run("rm", tmp_path / "here", "--model", "m")
-    assert [each in folder.readable() for each in (b"private", b"another")] == [False, True]
+    assert b"private" not in folder.readable()
+    assert b"another" in folder.readable()
 
 
 class RandomChat:
@@ -288,8 +314,10 @@ def test_random_chats_on_three_machines(folder, machine, run, monkeypatch, seed)
     removed = rng.sample(here, 2) if how == "ids" else here
     others = [each for each in chats if each.parked and each not in removed]
     whole = [each for each, reach in zip(others, reaches(others), strict=True) if reach == len(each.parked[-1])]
-    ids = [row["id"] for row in run("ls", place)["conversations"] if row["title"] in [each.title for each in removed]]
-    report = run("rm", place, *ids if how == "ids" else [how])
+    removed_titles = [each.title for each in removed]
+    ids = [row["id"] for row in run("ls", place)["conversations"] if row["title"] in removed_titles]
+    selection = ids if how == "ids" else [how]
+    report = run("rm", place, *selection)
 
     assert max(in_bucket(report), default=0) <= len(SYSTEM)
     for each in removed:

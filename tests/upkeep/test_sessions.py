@@ -15,7 +15,8 @@ each_layout = pytest.mark.parametrize("layout", [ATTENTION, HYBRID], ids=["atten
 
 def parks_of(seed, title="Which file?"):
     """A main thread with one dead branch, a subagent under the same opening, and a side request that shares nothing."""
-    session, question = b"session-%d" % seed, OPENING + tokens(30, seed)
+    session = b"session-%d" % seed
+    question = OPENING + tokens(30, seed)
     return [
         (tokens(40, seed + 100), Label("Write a title", session, b"title", "side")),
         (question + tokens(25, seed + 200), Label(title, session)),
@@ -30,7 +31,9 @@ def park_all(engine, parks):
 
 
 def is_readable(directory, secret):
-    secret = secret if isinstance(secret, bytes) else b"".join(each.to_bytes(4, "little") for each in secret)
+    """Whether these bytes or tokens are in any file of the directory."""
+    if not isinstance(secret, bytes):
+        secret = b"".join(each.to_bytes(4, "little") for each in secret)
     return any(secret in path.read_bytes() for path in directory.iterdir())
 
 
@@ -40,7 +43,8 @@ def test_a_session_is_one_row_with_its_threads_under_it(start, run, directory, c
         park_all(engine, parks_of(1))
     (row,) = run("ls", directory)["conversations"]
     stats = run("stats", directory)
-    assert (row["title"], row["tokens"], row["branches"], stats["conversations"]) == ("Which file?", 290, 1, 1)
+    assert (row["title"], row["tokens"], row["branches"]) == ("Which file?", 290, 1)
+    assert stats["conversations"] == 1
     assert row["bytes"] == stats["payload_bytes"]
     threads = [(each["kind"], each["title"], each["tokens"]) for each in row["threads"]]
     assert threads == [("subagent", "Search the tree", 250), ("side", "Write a title", 40)]
@@ -48,9 +52,12 @@ def test_a_session_is_one_row_with_its_threads_under_it(start, run, directory, c
     for command in (["ls", directory], ["show", directory, row["id"]]):
         main([*map(str, command)])
         subagent, side = capsys.readouterr().out.splitlines()[-2:]
-        assert subagent.startswith("- subagent") and subagent.endswith("Search the tree")
-        assert side.startswith("- side") and side.endswith("Write a title")
-    assert not is_readable(directory, b"session-1") and not is_readable(directory, b"agent-1")
+        assert subagent.startswith("- subagent")
+        assert subagent.endswith("Search the tree")
+        assert side.startswith("- side")
+        assert side.endswith("Write a title")
+    assert not is_readable(directory, b"session-1")
+    assert not is_readable(directory, b"agent-1")
 
 
 @each_layout
@@ -61,7 +68,7 @@ def test_rm_takes_all_of_one_session_and_nothing_of_another(start, run, director
     with start(layout, titles=titles) as engine:
         for turn in zip(*both, strict=True):
             park_all(engine, turn)
-    rows = run("ls", directory)["conversations"][::-1]
+    rows = run("ls", directory)["conversations"][::-1]  # The oldest first, as in `both`.
     assert [row["title"] for row in rows] == ["Which file?" if titles else ""] * 2
     assert all(is_readable(directory, ids[-2:]) for ids, _ in both[removed])
     run("rm", directory, rows[removed]["id"])
@@ -90,7 +97,8 @@ def test_a_session_that_another_begins_with_is_still_its_own(start, run, directo
 
 @pytest.mark.parametrize("length", [14 * CHUNK, 14 * CHUNK + 5])
 def test_the_title_is_the_first_question_after_a_summary_and_a_compaction(start, run, directory, length):
-    history, compacted = OPENING + tokens(length - len(OPENING), 1), OPENING + tokens(20, 3)
+    history = OPENING + tokens(length - len(OPENING), 1)
+    compacted = OPENING + tokens(20, 3)
     with start() as engine:
         engine.park(history, title=Label("The first question", b"s"))
         engine.park(history + tokens(30, 2), title=Label("Sum it up", b"s", b"summary", "side"))

@@ -77,11 +77,13 @@ def test_an_earlier_releases_root_needs_one_park_first(start, run, directory, mo
         start(HYBRID).park(tokens(20)).wait()
     run("rm", directory, id_of(run, directory, "Chat 1"))
     engine = start(HYBRID)
-    assert (engine.reach(chat(9)), engine.reach(chat(2))) == (200 if is_parked_since else 0, 260)
+    assert engine.reach(chat(9)) == (200 if is_parked_since else 0)
+    assert engine.reach(chat(2)) == 260
 
 
 @pytest.mark.parametrize("at", [201, 208, 260])
 def test_drop_leaves_it(start, at):
-    park_chats(engine := start(HYBRID), [1, 2])
+    engine = start(HYBRID)
+    park_chats(engine, [1, 2])
     engine.cache.drop(chat(1)[:at])
     assert [start(HYBRID).reach(chat(seed)) for seed in (1, 2)] == [200, 260]

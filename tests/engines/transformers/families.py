@@ -21,8 +21,11 @@ from strata_tiers.engines.transformers import CachedModel
 from ...support import models
 from ...support.models import generate, ids, logit_gap
 
-MOST_PARAMETERS, MOST_SECONDS = 80_000_000, 120
-CACHED, UNSHRUNK, WRONG = "cached", "not tried: it does not run at this size", "WRONG"
+MOST_PARAMETERS = 80_000_000
+MOST_SECONDS = 120
+CACHED = "cached"
+UNSHRUNK = "not tried: it does not run at this size"
+WRONG = "WRONG"
 # Each size under the names that the families have for it.
 SIZES = {
     512: "vocab_size vocab_size_per_layer_input",
@@ -69,15 +72,21 @@ def shrunk_settings(config):
     if hasattr(config, "qk_rope_head_dim"):
         own.pop("head_dim", None)
     for name in config.sub_configs:
-        if isinstance(inner := getattr(config, name, None), transformers.PreTrainedConfig):
-            own[name] = shrunk_settings(inner) | ({"model_type": inner.model_type} if inner.model_type else {})
+        inner = getattr(config, name, None)
+        if isinstance(inner, transformers.PreTrainedConfig):
+            own[name] = shrunk_settings(inner)
+            if inner.model_type:
+                own[name]["model_type"] = inner.model_type
     return own | OWN_SIZES.get(config.model_type, {})
 
 
 def shrunk(kind):
+    """A model of this family, with random weights and tiny sizes."""
     if kind in models.TINY:
-        return models.tiny(kind, torch.float32, **({"indexer_n_heads": 64} if "exp" in kind else {}))
-    settings = shrunk_settings(default := transformers.AutoConfig.for_model(kind))
+        changes = {"indexer_n_heads": 64} if "exp" in kind else {}
+        return models.tiny(kind, torch.float32, **changes)
+    default = transformers.AutoConfig.for_model(kind)
+    settings = shrunk_settings(default)
     if "initializer_range" in vars(default):
         settings["initializer_range"] = 0.1
     config = transformers.AutoConfig.for_model(kind, **settings)
@@ -90,24 +99,31 @@ def shrunk(kind):
 
 def conversation(model, directory):
     """A first turn, its continuation, and a branch, each in a new cache on the same directory."""
-    prompt, reused = ids(40), []
+    prompt = ids(40)
+    reused = []
     for turn in range(3):
         inputs = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt)}
         with CachedModel(model, Config(directory, block="16KiB", ram="32MiB", warm=False)) as cached:
             this = cached.restore(inputs)
-            this.park(output := generate(model, **this.inputs))
+            output = generate(model, **this.inputs)
+            this.park(output)
         reused.append(this.restored.tokens)
-        if (gap := logit_gap(output.logits, generate(model, **inputs).logits)) > 2e-3:
+        gap = logit_gap(output.logits, generate(model, **inputs).logits)
+        if gap > 2e-3:
             return f"{WRONG}: the logits of turn {turn} are off by {gap:.2g}"
-        prompt = torch.cat([output.sequences[:, : 39 if turn else None], ids(9, turn + 1)], 1)
+        history = output.sequences if turn == 0 else output.sequences[:, :39]
+        prompt = torch.cat([history, ids(9, turn + 1)], 1)
+    # The continuation reuses the prompt and five of the reply's six tokens. The last never went through the model.
     return CACHED if reused == [0, 45, 39] else f"{WRONG}: reused {reused}"
 
 
 def verdict(kind):
+    """Tries one family. Returns its name, its row of the table, and the details for the log."""
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     signal.alarm(MOST_SECONDS)
     try:
-        generate(model := shrunk(kind), input_ids=ids(40))
+        model = shrunk(kind)
+        generate(model, input_ids=ids(40))
     except (Exception, KeyboardInterrupt) as error:  # noqa: BLE001 - whatever a model does when its sizes are wrong.
         return kind, UNSHRUNK, repr(error)
     try:
@@ -120,6 +136,7 @@ def verdict(kind):
 
 
 def reason(message):
+    """The table's words for a refusal with this message."""
     for pattern, text in [
         ("depend on the tokens that follow", "its KV depends on what follows"),
         ("in two pieces|fails to continue", "it cannot continue a prefix by several tokens"),

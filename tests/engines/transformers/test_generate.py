@@ -36,18 +36,20 @@ def test_it_takes_what_generate_takes(cached):
         ((ids(20),), {"max_new_tokens": 4, "min_new_tokens": 4, "use_cache": False, "stream": True}),
     ]:
         assert torch.equal(cached.generate(*arguments, **keywords), expected)
-    assert cached.cache.stats().usage.tokens_restored == 4 * 19
+    assert cached.cache.stats().usage.tokens_restored == 4 * 19  # Each call but the first, and all but one token.
 
 
 def test_a_conversation_goes_on_at_another_machine(tmp_path):
     pytest.importorskip("obstore")
-    model, options = tiny("llama", torch.float32), {"max_new_tokens": 4, "min_new_tokens": 4}
+    model = tiny("llama", torch.float32)
+    options = {"max_new_tokens": 4, "min_new_tokens": 4}
     for name in ("one", "two"):
         config = Config(tmp_path / name, remote=(tmp_path / "bucket").as_uri(), remote_min_tokens=1, **SMALL)
         with CachedModel(model, config) as cached:
             assert torch.equal(cached.generate(ids(50), **options), model.generate(ids(50), **options))
             usage = cached.cache.stats().usage
-    assert usage.tokens_restored == 49 and usage.remote_bytes
+    assert usage.tokens_restored == 49
+    assert usage.remote_bytes
 
 
 def test_sampling_draws_the_same_tokens(cached):
@@ -55,13 +57,16 @@ def test_sampling_draws_the_same_tokens(cached):
     for model in (cached.model, cached, cached):
         torch.manual_seed(3)
         outputs.append(model.generate(ids(20), do_sample=True, max_new_tokens=8).tolist())
-    assert outputs == outputs[:1] * 3
+    plain, on_a_miss, on_a_hit = outputs
+    assert on_a_miss == plain
+    assert on_a_hit == plain
 
 
 @pytest.mark.parametrize("way", ["as the model", "in place of generate"])
 def test_it_works_under_pipeline(way):
     tokenizer = transformers.AutoTokenizer.from_pretrained(models.SMOL_LM)
-    model, chat = tiny("llama", torch.float32, vocab_size=len(tokenizer)), [{"role": "user", "content": "Hello"}]
+    model = tiny("llama", torch.float32, vocab_size=len(tokenizer))
+    chat = [{"role": "user", "content": "Hello"}]
     options = {"max_new_tokens": 5, "do_sample": False}
     expected = transformers.pipeline("text-generation", model=model, tokenizer=tokenizer)(chat, **options)
     for _ in range(2):  # The second finds the first's `generate` on the model.
@@ -74,25 +79,31 @@ def test_it_works_under_pipeline(way):
             assert cached.cache.stats().usage.tokens_restored > 20
 
 
-@pytest.mark.parametrize(("options", "reason"), [
-    ({"input_ids": torch.cat([ids(20), ids(20, 1)])}, "one prompt"),
-    ({"num_beams": 2}, "beam_search"),
-    ({"attention_mask": (torch.arange(20) > 2).long()[None]}, "has padding"),
-    ({"input_ids": torch.cat([torch.zeros(1, 3).long(), ids(20)], 1)}, "padding token"),
-    ({"pad_token_id": int(ids(20)[0, 4])}, "padding token"),
-    ({"position_ids": torch.arange(20)[None] * 2}, "position_ids"),
-    ({"output_hidden_states": True}, "output_hidden_states"),
-    ({"cache_implementation": "static"}, "cache_implementation"),
-], ids=str)  # fmt: skip
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"input_ids": torch.cat([ids(20), ids(20, 1)])}, "one prompt"),
+        ({"num_beams": 2}, "beam_search"),
+        ({"attention_mask": (torch.arange(20) > 2).long()[None]}, "has padding"),
+        ({"input_ids": torch.cat([torch.zeros(1, 3).long(), ids(20)], 1)}, "padding token"),
+        ({"pad_token_id": int(ids(20)[0, 4])}, "padding token"),
+        ({"position_ids": torch.arange(20)[None] * 2}, "position_ids"),
+        ({"output_hidden_states": True}, "output_hidden_states"),
+        ({"cache_implementation": "static"}, "cache_implementation"),
+    ],
+    ids=str,
+)
 def test_what_cannot_be_cached_runs_without_and_says_so_once(cached, caplog, options, reason):
     reused(cached, ids(20))
-    stored, options = stored_bytes(cached), {"input_ids": ids(20), "max_new_tokens": 4} | options
+    stored = stored_bytes(cached)
+    options = {"input_ids": ids(20), "max_new_tokens": 4} | options
     with caplog.at_level(logging.WARNING, "strata_tiers"):
         for _ in range(2):
             assert torch.equal(cached.generate(**options), cached.model.generate(**options))
     (said,) = (record.message for record in caplog.records if record.name == "strata_tiers")
     assert reason in said
-    assert (stored_bytes(cached), cached.cache.stats().usage.tokens_restored) == (stored, 0)
+    assert stored_bytes(cached) == stored
+    assert cached.cache.stats().usage.tokens_restored == 0
 
 
 @ROUTES
@@ -100,9 +111,10 @@ def test_what_cannot_be_cached_runs_without_and_says_so_once(cached, caplog, opt
 @pytest.mark.parametrize("drafts", ["lookup", "assistant"])
 def test_drafts_work_after_a_hit_and_only_accepted_ones_are_parked(kind, drafts, route):
     model = tiny(kind, torch.float32)
-    options = (
-        {"prompt_lookup_num_tokens": 3} if drafts == "lookup" else {"assistant_model": tiny("llama", torch.float32, 1)}
-    )
+    if drafts == "lookup":
+        options = {"prompt_lookup_num_tokens": 3}
+    else:
+        options = {"assistant_model": tiny("llama", torch.float32, 1)}
     prompt = torch.cat([ids(15)] * 3, 1)
     with cached_model(model) as cached:
         assert [reused(cached, prompt, route, **options) for _ in range(2)] == [0, 44]
@@ -130,17 +142,22 @@ def test_a_config_saved_with_use_cache_off_works(kind, route):
         assert reused(cached, ids(30), route, use_cache=True) == 29
 
 
-@pytest.mark.parametrize(("changes", "message"), [
-    ({"num_beams": 2}, "no beams"),
-    ({"do_sample": True, "num_return_sequences": 2}, "no beams"),
-    ({"input_ids": torch.cat([ids(20), ids(10, 2)], 1)}, "do not continue"),
-    ({"position_ids": torch.arange(1, 31)[None]}, "do not continue"),
-    ({"attention_mask": (torch.arange(30) > 2).long()[None]}, "padding"),
-    ({"is_causal": False}, "is_causal"),
-], ids=str)  # fmt: skip
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"num_beams": 2}, "no beams"),
+        ({"do_sample": True, "num_return_sequences": 2}, "no beams"),
+        ({"input_ids": torch.cat([ids(20), ids(10, 2)], 1)}, "do not continue"),
+        ({"position_ids": torch.arange(1, 31)[None]}, "do not continue"),
+        ({"attention_mask": (torch.arange(30) > 2).long()[None]}, "padding"),
+        ({"is_causal": False}, "is_causal"),
+    ],
+    ids=str,
+)
 def test_a_step_that_does_not_continue_the_cache_is_stopped_and_nothing_is_parked(cached, changes, message):
     reused(cached, ids(20))
-    stored, turn = stored_bytes(cached), cached.restore(torch.cat([ids(20), ids(10, 1)], 1))
+    stored = stored_bytes(cached)
+    turn = cached.restore(torch.cat([ids(20), ids(10, 1)], 1))
     with pytest.raises(UsageError, match=message):
         cached.model.generate(**turn.inputs | changes, max_new_tokens=2)
     assert turn.park() is None
@@ -187,14 +204,16 @@ def test_turns_do_not_disturb_one_another_and_leave_no_hook(cached):
         turn.park(generate(cached.model, **turn.inputs))
     del turns, turn
     gc.collect()
-    assert not cached.model._forward_pre_hooks and not cached.model._forward_hooks
+    assert not cached.model._forward_pre_hooks
+    assert not cached.model._forward_hooks
     assert [reused(cached, ids(20, seed)) for seed in range(3)] == [19, 19, 0]
 
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("kind", ["llama", "qwen3_5_text"])
 def test_nans_are_not_parked(kind, stream, caplog):
-    model, poison = tiny(kind, torch.float32), 245
+    model = tiny(kind, torch.float32)
+    poison = 245
     model.get_input_embeddings().weight.data[poison] = float("nan")
     with cached_model(model) as cached:
         reused(cached, ids(20))

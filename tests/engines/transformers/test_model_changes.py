@@ -47,6 +47,7 @@ def double_in_place(_, given):
     given[0].mul_(2)
 
 
+# Each has a function that changes a model, and the words by which the refusal must name the change.
 CHANGES = {
     "in place": (lambda model: attention(model).k_proj.weight.detach().mul_(2), "k_proj.weight"),
     "through data": (lambda model: attention(model).k_proj.weight.data[3, 3].add_(1), "k_proj.weight"),
@@ -78,7 +79,8 @@ CHANGES = {
 @pytest.mark.parametrize("when", ["before restore", "before generate", "before park"])
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_is_refused_by_name_and_nothing_of_it_is_parked(directory, change, when):
-    model, (apply, name) = llama(), CHANGES[change]
+    model = llama()
+    apply, name = CHANGES[change]
     if when == "before park" and change.startswith("hook"):
         pytest.skip("a hook that never ran has changed nothing")
     with cached_model(model, directory) as cached, pytest.raises(UsageError, match=name):
@@ -96,7 +98,8 @@ def test_a_change_is_refused_by_name_and_nothing_of_it_is_parked(directory, chan
 
 
 def test_generate_goes_on_without_the_cache_until_a_change_is_undone():
-    with cached_model(model := llama()) as cached:
+    model = llama()
+    with cached_model(model) as cached:
         reused(cached, PROMPT)
         with model.model.layers[0].register_forward_hook(halve):
             assert [reused(cached, PROMPT) for _ in range(2)] == [0, 0]
@@ -110,7 +113,8 @@ def test_generate_goes_on_without_the_cache_until_a_change_is_undone():
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
 def test_an_edit_that_the_sample_misses_is_found_before_a_turn_is_parked(directory, monkeypatch, kind):
     monkeypatch.setattr("strata_tiers.engines.transformers.snapshot._WHOLE_MODEL_BYTES", 0)
-    with cached_model(model := llama(kind), directory) as cached:
+    model = llama(kind)
+    with cached_model(model, directory) as cached:
         attention(model).k_proj.weight.data[3, 3] += 1
         turn = cached.restore(PROMPT)
         with pytest.raises(UsageError, match=r"k_proj\.weight changed"):
@@ -123,18 +127,26 @@ def test_an_edit_that_the_sample_misses_is_found_before_a_turn_is_parked(directo
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_hooks_that_only_look_or_come_after_the_kv_are_fine(mode):
-    model, calls = llama(), []
+    model = llama()
+    calls = []
+
+    def only_look(module, inputs, output):
+        calls.append(1)
+        return output
+
     with cached_model(model) as cached, mode():
-        handle = model.model.layers[0].register_forward_hook(lambda _, __, output: calls.append(1) or output)
+        handle = model.model.layers[0].register_forward_hook(only_look)
         model.lm_head.register_forward_hook(halve)
         assert [reused(cached, PROMPT) for _ in range(2)] == [0, 29]
         handle.remove()
         calls.clear()
-        assert (reused(cached, PROMPT), calls) == (29, [])
+        assert reused(cached, PROMPT) == 29
+        assert calls == []
 
 
 def test_a_hook_that_was_there_first_needs_an_identity_of_the_callers():
-    (model := llama()).model.layers[0].register_forward_hook(halve)
+    model = llama()
+    model.model.layers[0].register_forward_hook(halve)
     with cached_model(model) as cached, pytest.raises(UsageError, match="hook halve"):
         cached.restore(PROMPT)
     with cached_model(model, identity=Identity("halved")) as cached:
@@ -142,7 +154,8 @@ def test_a_hook_that_was_there_first_needs_an_identity_of_the_callers():
 
 
 def test_a_hook_that_acts_only_later_stops_the_turn():
-    with cached_model(model := llama()) as cached:
+    model = llama()
+    with cached_model(model) as cached:
         model.model.layers[0].register_forward_hook(lambda _, __, output: output / 2 if output.shape[1] == 1 else None)
         with pytest.raises(UsageError, match="forward hook"):
             generate(cached, input_ids=PROMPT)
@@ -164,7 +177,8 @@ def test_each_setting_of_the_adapters_has_entries_of_its_own(directory, identity
 
 
 def test_an_adapters_entries_are_found_whichever_was_active_at_the_start(directory):
-    with cached_model(model := with_adapters("other"), directory) as cached:
+    model = with_adapters("other")
+    with cached_model(model, directory) as cached:
         model.set_adapter("other")
         reused(cached, PROMPT)
     with cached_model(model, directory) as cached:
@@ -176,16 +190,29 @@ def test_adapters_may_be_loaded_swapped_reloaded_and_rescaled(tmp_path):
         base = llama()
         torch.manual_seed(seed)
         peft.get_peft_model(base, lora()).save_pretrained(tmp_path / str(seed))
-    one, two, model = str(tmp_path / "1"), str(tmp_path / "2"), llama()
-    scalings = lambda layer: model.model.layers[layer].self_attn.k_proj.scaling  # noqa: E731
+    one = str(tmp_path / "1")
+    two = str(tmp_path / "2")
+    model = llama()
+
+    def scalings(layer):
+        return model.model.layers[layer].self_attn.k_proj.scaling
+
+    def reload_the_first():
+        model.delete_adapter("default")
+        model.load_adapter(one, adapter_name="default")
+
+    def rescale_the_next_layer_instead():
+        scalings(0).update(default=2.0)
+        scalings(1).update(default=5.0)
+
     with cached_model(model) as cached:
         for change, hit in [
             (lambda: None, 0),
             (lambda: model.load_adapter(one, adapter_name="default"), 0),
             (lambda: model.load_adapter(two, adapter_name="default", hotswap=True), 0),
-            (lambda: (model.delete_adapter("default"), model.load_adapter(one, adapter_name="default")), 29),
+            (reload_the_first, 29),
             (lambda: scalings(0).update(default=5.0), 0),
-            (lambda: (scalings(0).update(default=2.0), scalings(1).update(default=5.0)), 0),
+            (rescale_the_next_layer_instead, 0),
             (model.disable_adapters, 29),
         ]:
             change()
@@ -194,7 +221,8 @@ def test_adapters_may_be_loaded_swapped_reloaded_and_rescaled(tmp_path):
 
 
 def test_a_switch_within_a_turn_or_for_one_request_is_not_parked():
-    with cached_model(model := with_adapters("other")) as cached:
+    model = with_adapters("other")
+    with cached_model(model) as cached:
         turn = cached.restore(PROMPT)
         with pytest.raises(UsageError, match="adapters changed during the turn"), model.disable_adapter():
             generate(model, **turn.inputs)
@@ -217,24 +245,35 @@ def test_a_switch_within_a_turn_or_for_one_request_is_not_parked():
 TARGETS = {"task_type": "CAUSAL_LM", "target_modules": ["k_proj", "v_proj"]}
 
 
-@pytest.mark.parametrize("config", [
-    lora(use_dora=True), lora(use_rslora=True, modules_to_save=["input_layernorm"]),
-    peft.IA3Config(**TARGETS, feedforward_modules=[], init_ia3_weights=False),
-    peft.LoHaConfig(**TARGETS, init_weights=False),
-    peft.LoKrConfig(**TARGETS, init_weights=False), peft.OFTConfig(**TARGETS, init_weights=False),
-], ids=["dora", "rslora", "ia3", "loha", "lokr", "oft"])  # fmt: skip
+@pytest.mark.parametrize(
+    "config",
+    [
+        lora(use_dora=True),
+        lora(use_rslora=True, modules_to_save=["input_layernorm"]),
+        peft.IA3Config(**TARGETS, feedforward_modules=[], init_ia3_weights=False),
+        peft.LoHaConfig(**TARGETS, init_weights=False),
+        peft.LoKrConfig(**TARGETS, init_weights=False),
+        peft.OFTConfig(**TARGETS, init_weights=False),
+    ],
+    ids=["dora", "rslora", "ia3", "loha", "lokr", "oft"],
+)
 def test_the_safe_kinds_of_adapter_work(config):
-    with cached_model(model := peft.get_peft_model(llama(), config).eval()) as cached:
+    model = peft.get_peft_model(llama(), config).eval()
+    with cached_model(model) as cached:
         assert [reused(cached, PROMPT, "turn") for _ in range(2)] == [0, 29]
         with model.disable_adapter():
             assert reused(cached, PROMPT, "turn") == 0
 
 
-@pytest.mark.parametrize(("config", "name"), [
-    (peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4), "PREFIX_TUNING"),
-    (peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4), "PROMPT_TUNING"),
-    (lora(alora_invocation_tokens=[5, 6]), "alora_invocation_tokens"),
-], ids=["prefix", "prompt", "activated"])  # fmt: skip
+@pytest.mark.parametrize(
+    ("config", "name"),
+    [
+        (peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4), "PREFIX_TUNING"),
+        (peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4), "PROMPT_TUNING"),
+        (lora(alora_invocation_tokens=[5, 6]), "alora_invocation_tokens"),
+    ],
+    ids=["prefix", "prompt", "activated"],
+)
 def test_other_kinds_are_refused(config, name):
     with pytest.raises(UsageError, match=name):
         cached_model(peft.get_peft_model(llama(), config).eval())
@@ -242,10 +281,13 @@ def test_other_kinds_are_refused(config, name):
 
 def test_only_an_unusual_model_gets_more_in_its_identity():
     released = {"engine", "config", "attention", "adapters"}
-    assert model_identity(llama()).settings.keys() == model_identity(with_adapters("other")).settings.keys() == released
+    assert model_identity(llama()).settings.keys() == released
+    assert model_identity(with_adapters("other")).settings.keys() == released
     assert model_identity(tiny("qwen3_5_text")).settings.keys() == model_identity(tiny("gemma3_text")).settings.keys()
     for change, field in (("buffer", "rope"), ("forward replaced", "patched")):
-        CHANGES[change][0](model := llama())
+        model = llama()
+        apply, _ = CHANGES[change]
+        apply(model)
         assert model_identity(model).settings.keys() - released == {field}
 
 
@@ -253,7 +295,8 @@ def test_the_files_are_those_of_the_revision_that_was_loaded(tmp_path, monkeypat
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     folders = [tmp_path / "models--team--model/snapshots" / name for name in ("aaaa", "bbbb", "cccc")]
     for index, folder in enumerate(folders):
-        attention(model := llama()).v_proj.weight.data[3, 3] += index
+        model = llama()
+        attention(model).v_proj.weight.data[3, 3] += index
         model.save_pretrained(folder)
     for folder in folders:
         assert loaded_files("team/model", load(folder)) == [folder / "model.safetensors"]

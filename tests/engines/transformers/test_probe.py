@@ -13,10 +13,15 @@ from . import families
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize(("kind", "message"), [
-    ("mamba", "in two pieces"), ("jamba", "in two pieces"), ("moshi", "past its sliding window"),
-    ("minimax", "DynamicCache"),
-])  # fmt: skip
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        ("mamba", "in two pieces"),
+        ("jamba", "in two pieces"),
+        ("moshi", "past its sliding window"),
+        ("minimax", "DynamicCache"),
+    ],
+)
 def test_a_model_that_cannot_continue_a_prefix_is_refused(kind, message, dtype):
     with pytest.raises(UsageError, match=message):
         cached_model(families.shrunk(kind).to(dtype))
@@ -41,11 +46,23 @@ def test_state_space_models_that_can_continue_are_cached(directory, kind):
         assert [reused(cached, ids(30), stream=True) for _ in range(2)] == [0, 29]
 
 
-@pytest.mark.parametrize(("rope", "stable"), [
-    ({"rope_type": "dynamic", "factor": 4.0}, 39),
-    ({"rope_type": "longrope", "factor": 1.0, "short_factor": [1.0] * 8, "long_factor": [3.0] * 8,
-      "original_max_position_embeddings": 32}, 32),
-], ids=["dynamic", "longrope"])  # fmt: skip
+@pytest.mark.parametrize(
+    ("rope", "stable"),
+    [
+        ({"rope_type": "dynamic", "factor": 4.0}, 39),
+        (
+            {
+                "rope_type": "longrope",
+                "factor": 1.0,
+                "short_factor": [1.0] * 8,
+                "long_factor": [3.0] * 8,
+                "original_max_position_embeddings": 32,
+            },
+            32,
+        ),
+    ],
+    ids=["dynamic", "longrope"],
+)
 def test_rope_that_changes_with_the_length_is_cached_below_that_length(rope, stable):
     model = tiny("llama", torch.float32, max_position_embeddings=40, rope_parameters=rope | {"rope_theta": 1e4})
     with cached_model(model) as cached:
@@ -62,15 +79,22 @@ def test_rope_that_changes_with_the_length_is_cached_below_that_length(rope, sta
 def test_a_model_that_drops_its_cache_at_that_length_or_uses_none_gives_its_own_answer():
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [3.0] * 8, "rope_theta": 1e4}
     config = transformers.Phi3Config(
-        vocab_size=256, hidden_size=64, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4,
-        pad_token_id=0, eos_token_id=1, max_position_embeddings=64, original_max_position_embeddings=32,
-        rope_parameters=rope, initializer_range=0.2,
-    )  # fmt: skip
+        vocab_size=256,
+        hidden_size=64,
+        intermediate_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        pad_token_id=0,
+        eos_token_id=1,
+        max_position_embeddings=64,
+        original_max_position_embeddings=32,
+        rope_parameters=rope,
+        initializer_range=0.2,
+    )
     with cached_model(transformers.Phi3ForCausalLM(config).eval()) as cached:
         assert [reused(cached, ids(30)) for _ in range(2)] == [0, 29]
         assert reused(cached, ids(30), use_cache=False) == 0
-    model = tiny(
-        "llama", max_position_embeddings=33, rope_parameters={"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
-    )
+    dynamic_rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+    model = tiny("llama", max_position_embeddings=33, rope_parameters=dynamic_rope)
     with cached_model(model) as cached, pytest.raises(UsageError, match="past 32 tokens"):
         generate(model, **cached.restore(ids(30)).inputs, use_cache=False)

@@ -1,3 +1,5 @@
+"""`CachedModel` gives the logits of a model that never stopped, and misses when the model or an image differs."""
+
 import copy
 import dataclasses
 import subprocess
@@ -19,6 +21,7 @@ from ...support.turns import SMALL
 
 
 def continued(inputs, output, extra):
+    """The inputs of the next turn: all tokens of `output`, and then `extra`."""
     tokens = torch.cat([output.sequences, extra], 1)
     return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
 
@@ -33,15 +36,17 @@ def never_stopped(cached, inputs, cache, count=6):
 
 
 def vlm_inputs(processor, *seeds):
-    content = [
-        part
-        for seed in seeds
-        for part in ({"type": "text", "text": "Look. "}, {"type": "image", "image": models.picture(seed)})
-    ]
-    return dict(processor.apply_chat_template(
-        [{"role": "user", "content": [*content, {"type": "text", "text": "What is it?"}]}],
-        add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt",
-    ))  # fmt: skip
+    """A question about one picture for each seed."""
+    content = []
+    for seed in seeds:
+        content.append({"type": "text", "text": "Look. "})
+        content.append({"type": "image", "image": models.picture(seed)})
+    content.append({"type": "text", "text": "What is it?"})
+    messages = [{"role": "user", "content": content}]
+    inputs = processor.apply_chat_template(
+        messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+    )
+    return dict(inputs)
 
 
 @pytest.fixture(scope="module")
@@ -54,11 +59,14 @@ def test_logits_after_a_restart_are_those_of_a_process_that_never_stopped(tmp_pa
     for kind in models.TINY:
         tiny(kind).save_pretrained(tmp_path / kind)
         firsts[str(tmp_path / kind)] = {"input_ids": ids(61)}
-    prompts, expected = {}, {}
+    prompts = {}
+    expected = {}
     for name, first in firsts.items():
-        with CachedModel(model := load(name), Config(tmp_path / "kv")) as cached:
+        model = load(name)
+        with CachedModel(model, Config(tmp_path / "kv")) as cached:
             turn = cached.restore(first)
-            turn.park(output := generate(model, **turn.inputs))
+            output = generate(model, **turn.inputs)
+            turn.park(output)
         second = continued(first, output, ids(7, 1))
         # The stock cache object simply goes on.
         expected[name] = (output.sequences.shape[1] - 1, never_stopped(cached, second, output.cache))
@@ -66,8 +74,9 @@ def test_logits_after_a_restart_are_those_of_a_process_that_never_stopped(tmp_pa
     torch.save(prompts, tmp_path / "prompts.pt")
     subprocess.run([sys.executable, "-m", "tests.support.second_process", tmp_path], check=True)
     for name, (reused, logits) in torch.load(tmp_path / "answers.pt").items():
-        assert (name, reused) == (name, expected[name][0])
-        assert same_logits(logits, expected[name][1]), name
+        expected_reused, expected_logits = expected[name]
+        assert reused == expected_reused, name
+        assert same_logits(logits, expected_logits), name
 
 
 @pytest.mark.parametrize("kind", models.TINY)
@@ -76,15 +85,18 @@ def test_every_length_goes_on_identically(directory, kind, length):
     model = tiny(kind, torch.float32)
     with CachedModel(model, Config(directory, **SMALL)) as cached:
         turn = cached.restore(ids(length))
-        turn.park(output := generate(model, 2, **turn.inputs))
-        turn = cached.restore(second := continued({}, output, ids(length % 3, 1)))
+        output = generate(model, 2, **turn.inputs)
+        turn.park(output)
+        second = continued({}, output, ids(length % 3, 1))
+        turn = cached.restore(second)
         assert turn.restored.tokens == length + 1
         assert same_logits(generate(model, 30, **turn.inputs).logits, never_stopped(cached, second, output.cache, 30))
 
 
 @pytest.mark.parametrize("kind", models.TINY)
 def test_streaming_a_context_four_times_the_window_changes_no_logit(directory, kind):
-    model, config = tiny(kind), Config(directory, resident_tokens=64, **SMALL)
+    model = tiny(kind)
+    config = Config(directory, resident_tokens=64, **SMALL)
     with CachedModel(model, Config(**SMALL)) as cached:
         stock = generate(model, 20, **cached.restore(ids(260)).inputs)
     second = continued({}, stock, ids(9, 1))
@@ -93,16 +105,19 @@ def test_streaming_a_context_four_times_the_window_changes_no_logit(directory, k
         with CachedModel(model, config, _machine=Machine(host_vram=True)) as cached:
             turn = cached.restore(prompt, stream=True)
             assert isinstance(turn.inputs["cache"], StreamingCache)
-            turn.park(output := generate(model, 20, **turn.inputs))
+            output = generate(model, 20, **turn.inputs)
+            turn.park(output)
             stats = cached.cache.stats()
         assert turn.restored.tokens == reused
         assert same_logits(output.logits, logits)
-        assert stats.usage.vram_bytes > 0 < stats.usage.ram_bytes
+        assert stats.usage.vram_bytes > 0
+        assert stats.usage.ram_bytes > 0
 
 
 def test_a_hybrid_takes_its_state_before_the_generation_prompt(directory):
     tokenizer = transformers.AutoTokenizer.from_pretrained(models.SMOL_LM)
-    model, messages = tiny("qwen3_5_text", vocab_size=len(tokenizer)), [{"role": "user", "content": "Hello"}]
+    model = tiny("qwen3_5_text", vocab_size=len(tokenizer))
+    messages = [{"role": "user", "content": "Hello"}]
 
     def encode(add):
         return tokenizer.apply_chat_template(messages, add_generation_prompt=add, return_dict=True, return_tensors="pt")
@@ -125,8 +140,10 @@ def test_another_image_keeps_the_prefix_before_it(directory, processor):
     with CachedModel(model, Config(directory)) as cached:
         turn = cached.restore(vlm_inputs(processor, 0, 1))
         turn.park(generate(model, 1, **turn.inputs))
-        turn = cached.restore(other := vlm_inputs(processor, 0, 2))
-        second_image = (other["input_ids"][0] == model.config.image_token_id).nonzero()[64].item()
+        other = vlm_inputs(processor, 0, 2)
+        turn = cached.restore(other)
+        image_positions = (other["input_ids"][0] == model.config.image_token_id).nonzero()
+        second_image = image_positions[64].item()  # An image has 64 tokens.
         assert (turn.restored.tokens, turn.restored.reason) == (second_image, "media")
         assert turn.inputs["pixel_values"].shape[1] == 1
         torch.testing.assert_close(
@@ -140,7 +157,8 @@ def test_positions_after_an_image_survive_a_restart(directory):
     inputs = {"input_ids": tokens, "mm_token_type_ids": (tokens == models.IMAGE_TOKEN).int(), **image}
     cold = generate(models.tiny_with_vision(), **inputs).logits
     for reused in (0, 19):
-        with CachedModel(model := models.tiny_with_vision(), Config(directory, **SMALL)) as cached:
+        model = models.tiny_with_vision()
+        with CachedModel(model, Config(directory, **SMALL)) as cached:
             turn = cached.restore(inputs)
             assert turn.restored.tokens == reused
             torch.testing.assert_close(generate(model, **turn.inputs).logits, cold, atol=1e-3, rtol=0)
@@ -149,6 +167,7 @@ def test_positions_after_an_image_survive_a_restart(directory):
 
 
 def reuse(model, directory):
+    """Runs one turn of a fixed prompt on the directory, and returns the tokens that it restored."""
     with CachedModel(model, Config(directory, **SMALL)) as cached:
         turn = cached.restore(ids(20))
         turn.park(generate(model, 1, **turn.inputs))
@@ -215,7 +234,8 @@ def test_mistakes_are_named():
 
 def with_rows_that_come_when_waited_for(cache, monkeypatch):
     """Plays a card's restore by layer: a part has garbage until `wait_for` names it. Returns the names, in order."""
-    restore, waited = cache.restore, []
+    restore = cache.restore
+    waited = []
 
     def restore_by_layer(prompt, kv, *arguments, by_layer, **keywords):
         restored = restore(prompt, kv, *arguments, **keywords)
@@ -239,12 +259,14 @@ def test_each_layer_waits_for_its_own_rows_before_it_uses_them(kind, monkeypatch
     model = tiny(kind)
     with CachedModel(model, Config(**SMALL)) as cached:
         turn = cached.restore(ids(260))
-        turn.park(first := generate(model, **turn.inputs))
+        first = generate(model, **turn.inputs)
+        turn.park(first)
         second = continued({}, first, ids(9, 1))
         expected = never_stopped(cached, second, first.cache)
         waited = with_rows_that_come_when_waited_for(cached.cache, monkeypatch)
         turn = cached.restore(second)
-        turn.park(output := generate(model, **turn.inputs))
+        output = generate(model, **turn.inputs)
+        turn.park(output)
     assert same_logits(output.logits, expected)
     assert waited == [name for name in cached._codec.layout.per_token if name != "filler"]
     assert [type(layer) for layer in output.cache.layers] == [type(layer) for layer in first.cache.layers]
@@ -254,7 +276,8 @@ def test_later_layers_are_not_waited_for_until_they_are_touched_or_copied(monkey
     model = tiny("llama")
     with CachedModel(model, Config(**SMALL)) as cached:
         turn = cached.restore(ids(260))
-        turn.park(first := generate(model, **turn.inputs))
+        first = generate(model, **turn.inputs)
+        turn.park(first)
         waited = with_rows_that_come_when_waited_for(cached.cache, monkeypatch)
         with cached.restore(first.sequences) as turn:
             assert "1.keys" not in waited

@@ -15,7 +15,8 @@ from strata_tiers.upkeep.directory import DirectorySnapshot
 from tests.support.disks import flip
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM: make test-vllm")
-CHUNKS, CHUNK_TOKENS = 5, 128
+CHUNKS = 5
+CHUNK_TOKENS = 128
 
 
 def engine_config(directory, dtype):
@@ -61,6 +62,7 @@ def plan_kv_cache(config):
 
 @contextmanager
 def scheduler(directory, dtype="bfloat16"):
+    """Starts vLLM's connector with the tier on this directory, and gives a request to drive through it."""
     from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
     from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
 
@@ -78,7 +80,9 @@ class Request:
     def __init__(self, manager):
         from vllm.v1.kv_offload import base
 
-        self._base, self._manager, self._context = base, manager, base.ReqContext("request")
+        self._base = base
+        self._manager = manager
+        self._context = base.ReqContext("request")
         self._keys = [base.make_offload_key(bytes([index]) * 32, 0) for index in range(CHUNKS)]
         for index, key in enumerate(self._keys):
             self._context.set_offload_key_position(key, (index + 1) * CHUNK_TOKENS)
@@ -96,17 +100,22 @@ class Request:
             time.sleep(0.001)
 
     def store(self):
-        manager, more = self._manager, {}
+        manager = self._manager
+        more = {}
         if "trigger" in inspect.signature(manager.prepare_store).parameters:
             more["trigger"] = self._base.StoreTrigger.ON_COMPUTE
-        self._ram()[manager.prepare_store(self._keys, self._context, **more).store_spec.block_ids] = self._payload()
+        payload = self._payload()
+        ram = self._ram()
+        prepared = manager.prepare_store(self._keys, self._context, **more)
+        ram[prepared.store_spec.block_ids] = payload
         manager.complete_store(self._keys, self._context, **more)
         manager.on_request_finished(self._context)
         self._step_until(lambda: not manager.has_pending_work())
 
     def load(self):
         """Which chunks come back, each with the right bytes."""
-        results, hit = self._base.LookupResult, []
+        results = self._base.LookupResult
+        hit = []
 
         def look_up():
             found = [self._manager.lookup(key, self._context) for key in self._keys]

@@ -35,10 +35,13 @@ def flip_a_bit(directory, position):
 
 
 def test_a_kill_a_flipped_bit_and_a_small_quota(directory):
-    prompt, other = random_prompt(700), random_prompt(700, 1)
+    prompt = random_prompt(700)
+    other = random_prompt(700, 1)
     # The first request leaves 256 tokens in memory, so the second is vLLM's own hit of that length.
     cold, partial, in_memory = answer_then_die(MODEL, directory, [prompt[:257], prompt, prompt])
-    assert (cold["cached"], partial["cached"], in_memory["cached"]) == (0, 256, 640)
+    assert cold["cached"] == 0
+    assert partial["cached"] == 256
+    assert in_memory["cached"] == 640
     (restored,) = answer_then_die(MODEL, directory, [prompt])
     assert (restored["cached"], restored["logprobs"]) == (640, in_memory["logprobs"])
 
@@ -54,10 +57,13 @@ def test_a_conversation_continues_on_an_engine_with_an_empty_directory(bucket, t
     def answer(machine, *prompts):
         return answer_then_die(MODEL, tmp_path / machine, prompts, remote=bucket.url)
 
-    first, second = random_prompt(1100)[:700], random_prompt(1100)
+    first = random_prompt(1100)[:700]
+    second = random_prompt(1100)
     _, in_memory = answer("one", first, first)
     fetched, longer, again = answer("two", first, second, second)
-    assert (fetched["cached"], fetched["logprobs"], longer["cached"]) == (640, in_memory["logprobs"], 640)
+    assert fetched["cached"] == 640
+    assert fetched["logprobs"] == in_memory["logprobs"]
+    assert longer["cached"] == 640
     assert [each.tokens for each in conversations(DirectorySnapshot(tmp_path / "two").tree)] == [1024]
     (back,) = answer("one", second)
     assert (back["cached"], back["logprobs"]) == (1024, again["logprobs"])
@@ -70,10 +76,21 @@ def test_a_hybrid_survives_a_kill_moves_to_another_machine_and_its_fine_tune_mis
     def save(seed):
         torch.manual_seed(seed)
         config = transformers.AutoConfig.for_model(
-            "qwen3_next", vocab_size=512, hidden_size=256, intermediate_size=256, num_hidden_layers=4, head_dim=64,
-            num_attention_heads=4, num_key_value_heads=2, linear_num_key_heads=2, linear_num_value_heads=4,
-            num_experts=4, num_experts_per_tok=2, moe_intermediate_size=128, shared_expert_intermediate_size=128,
-        )  # fmt: skip
+            "qwen3_next",
+            vocab_size=512,
+            hidden_size=256,
+            intermediate_size=256,
+            num_hidden_layers=4,
+            head_dim=64,
+            num_attention_heads=4,
+            num_key_value_heads=2,
+            linear_num_key_heads=2,
+            linear_num_value_heads=4,
+            num_experts=4,
+            num_experts_per_tok=2,
+            moe_intermediate_size=128,
+            shared_expert_intermediate_size=128,
+        )
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(tmp_path / "hybrid")
 
     def answer(*prompts, directory=directory, **settings):
@@ -91,16 +108,17 @@ def test_a_hybrid_survives_a_kill_moves_to_another_machine_and_its_fine_tune_mis
 
 @contextmanager
 def server(directory):
+    """Runs `vllm serve` on the directory, gives a client once it answers, and kills it at the end."""
     import openai
     import psutil
 
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        port, engine_id = probe.getsockname()[1], uuid.uuid4().hex
-    command = [
-        sys.executable, "-c", VLLM_COMMAND, "serve", MODEL, "--host", "127.0.0.1", "--port", str(port),
-        "--enforce-eager", "--max-model-len", "2048", "--distributed-executor-backend", "uni",
-        "--enable-prompt-tokens-details", "--kv-transfer-config", json.dumps(transfer_config(directory, engine_id)),
-    ]  # fmt: skip
+        port = probe.getsockname()[1]
+    engine_id = uuid.uuid4().hex
+    command = [sys.executable, "-c", VLLM_COMMAND, "serve", MODEL, "--host", "127.0.0.1", "--port", str(port)]
+    command += ["--enforce-eager", "--max-model-len", "2048", "--distributed-executor-backend", "uni"]
+    command += ["--enable-prompt-tokens-details"]
+    command += ["--kv-transfer-config", json.dumps(transfer_config(directory, engine_id))]
     process = psutil.Popen(
         command, env=environment() | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}, stdin=subprocess.DEVNULL
     )
@@ -115,14 +133,16 @@ def server(directory):
                 time.sleep(1)
         yield client
     finally:
-        for each in [*process.children(recursive=True), process] if process.poll() is None else ():
-            each.kill()
+        if process.poll() is None:
+            for each in [*process.children(recursive=True), process]:
+                each.kill()
         process.wait()
         remove_shared_memory(engine_id)
 
 
 def test_a_client_resends_a_growing_conversation_across_a_restart(directory):
-    messages, usages = [], []
+    messages = []
+    usages = []
     for turns in (2, 1):
         with server(directory) as client:
             for _ in range(turns):
@@ -132,4 +152,6 @@ def test_a_client_resends_a_growing_conversation_across_a_restart(directory):
                 messages.append({"role": "assistant", "content": reply.choices[0].message.content})
                 usages.append(reply.usage)
             time.sleep(2)
-    assert usages[2].prompt_tokens_details.cached_tokens == usages[1].prompt_tokens // 128 * 128 > 0
+    whole_chunks = usages[1].prompt_tokens // 128  # vLLM caches 128 tokens at a time here.
+    assert whole_chunks > 0
+    assert usages[2].prompt_tokens_details.cached_tokens == whole_chunks * 128

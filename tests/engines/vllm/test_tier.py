@@ -41,6 +41,8 @@ class SecondaryTierManager:
 
 
 class Blank(SimpleNamespace):
+    """A config in which whatever is not given is None."""
+
     def __getattr__(self, name):
         return None
 
@@ -51,6 +53,7 @@ def backend(name, ssm=False):
 
 @pytest.fixture(autouse=True)
 def imitation(monkeypatch):
+    """Puts the few modules of vLLM that the tier imports in place, and gives the top one."""
     base = SimpleNamespace(SecondaryTierManager=SecondaryTierManager, JobResult=JobResult)
     modules = {
         "vllm": SimpleNamespace(__version__="0.35.0"),
@@ -68,6 +71,7 @@ def imitation(monkeypatch):
 
 
 def keys(conversation, count, group=0):
+    """The keys of a conversation's first chunks. As in vLLM, a key ends with the number of its KV group."""
     return [b"%d/%d" % (conversation, index) + group.to_bytes(4, "big") for index in range(count)]
 
 
@@ -76,10 +80,21 @@ def payload(key):
 
 
 class Scheduler:
+    """Plays vLLM's scheduler: it owns the CPU memory, and drives one tier. Its keywords change vLLM's config."""
+
     def __init__(
-        self, weights, settings, dtype="bfloat16", tp_size=1, lora=None, model=None, cache=None, load=None,
-        attention=None, parallel=None,
-    ):  # fmt: skip
+        self,
+        weights,
+        settings,
+        dtype="bfloat16",
+        tp_size=1,
+        lora=None,
+        model=None,
+        cache=None,
+        load=None,
+        attention=None,
+        parallel=None,
+    ):
         vllm_config = Blank(  # noqa: F841 - the tier finds it on the stack, as it does vLLM's.
             model_config=Blank(**{"model": str(weights), "hf_config": Blank(to_dict=dict)} | (model or {})),
             lora_config=lora,
@@ -102,10 +117,12 @@ class Scheduler:
 
     def request(self, *chains):
         positions = {key: 16 * (index + 1) for chain in chains for index, key in enumerate(chain)}
-        self.tier.on_new_request(request := SimpleNamespace(req_id=object(), _offload_key_positions=positions))
+        request = SimpleNamespace(req_id=object(), _offload_key_positions=positions)
+        self.tier.on_new_request(request)
         return request
 
     def submit(self, call, some, request):
+        """The chunks lie in memory in reverse order, so that a tier which ignores `chunk_ids` shows."""
         call(SimpleNamespace(job_id=7, keys=some, chunk_ids=np.arange(len(some))[::-1], req_context=request))
 
     def finish(self):
@@ -130,23 +147,28 @@ class Scheduler:
         return result.success
 
     def load(self, some, request=None):
+        """Returns the keys that were loaded, after checking their bytes."""
         self.submit(self.tier.submit_load, some, request or self.request(some))
         result = self.finish()
-        intact = some if result.success else result.successful_keys or []
+        intact = some if result.success else (result.successful_keys or [])
         assert all(np.array_equal(self.ram[len(some) - 1 - some.index(key)], payload(key)) for key in intact)
         return intact
 
     def hits(self, some, request=None):
         request = request or self.request(some)
-        while LookupResult.RETRY in (found := [self.tier.lookup(key, request) for key in some]):
+        while True:
+            found = [self.tier.lookup(key, request) for key in some]
+            if LookupResult.RETRY not in found:
+                return [result is LookupResult.HIT for result in found]
             self.tier.on_schedule_end(None)
             time.sleep(0.001)
-        return [result is LookupResult.HIT for result in found]
 
 
 @pytest.fixture
 def serve(tmp_path, directory):
-    (weights := tmp_path / "model").mkdir()
+    """Starts a scheduler on the test's directory. `settings` are the tier's, and the keywords are vLLM's."""
+    weights = tmp_path / "model"
+    weights.mkdir()
     (weights / "model.safetensors").write_bytes(b"weights")
     started = []
 
@@ -160,7 +182,8 @@ def serve(tmp_path, directory):
 
 
 def test_what_one_engine_stores_another_loads(serve, directory):
-    one, other = serve(), serve()
+    one = serve()
+    other = serve()
     assert other.hits(keys(0, 5)) == [False] * 5
     assert one.store(keys(0, 5))
     assert other.hits(keys(0, 6)) == [True] * 5 + [False]
@@ -172,13 +195,15 @@ def test_what_one_engine_stores_another_loads(serve, directory):
 def test_it_shares_a_directory_with_other_engines(start, serve, block, caplog):
     start(block=block).park(tokens(50)).wait()
     assert serve().store(keys(0, 5))
-    assert (serve().load(keys(0, 5)), start().reach(tokens(50))) == (keys(0, 5), 50)
+    assert serve().load(keys(0, 5)) == keys(0, 5)
+    assert start().reach(tokens(50)) == 50
     assert ("multiply blocks_per_chunk" in caplog.text) == (block == 65536)
 
 
 def test_a_fine_tune_another_dtype_or_another_split_misses(serve, tmp_path):
     serve().store(keys(0, 1))
-    assert serve(dtype="float16").hits(keys(0, 1)) == serve(tp_size=2).hits(keys(0, 1)) == [False]
+    assert serve(dtype="float16").hits(keys(0, 1)) == [False]
+    assert serve(tp_size=2).hits(keys(0, 1)) == [False]
     (tmp_path / "model" / "model.safetensors").write_bytes(b"weightz")
     assert serve().hits(keys(0, 1)) == [False]
 
@@ -232,15 +257,17 @@ def test_settings_under_which_a_key_does_not_identify_its_bytes_are_refused(serv
 def test_the_identity_has_the_files_that_are_really_loaded(serve, tmp_path, way):
     serve().store(keys(0, 1))
     (tmp_path / "other").mkdir()
-    name, settings = {
+    tensorizer = {
+        "load_format": "tensorizer",
+        "model_loader_extra_config": {"tensorizer_uri": str(tmp_path / "other/rank-%03d.tensors")},
+    }
+    file_and_settings = {
         "model_weights": ("other/a.safetensors", {"model": {"model_weights": str(tmp_path / "other")}}),
         "pt": ("model/tuned.pt", {"load": {"load_format": "pt"}}),
-        "tensorizer": ("other/rank-000.tensors", {"load": {
-            "load_format": "tensorizer",
-            "model_loader_extra_config": {"tensorizer_uri": str(tmp_path / "other/rank-%03d.tensors")},
-        }}),
+        "tensorizer": ("other/rank-000.tensors", {"load": tensorizer}),
         "subfolder": ("other/shard.safetensors", {}),
-    }[way]  # fmt: skip
+    }
+    name, settings = file_and_settings[way]
     if way == "subfolder":
         (tmp_path / "model/model.safetensors.index.json").write_text(f'{{"weight_map": {{"w": "../{name}"}}}}')
     for content, hits in [(b"one", False), (b"one", True), (b"two", False)]:
@@ -253,7 +280,8 @@ def test_the_identity_has_the_files_that_are_really_loaded(serve, tmp_path, way)
 def test_weights_are_found_under_the_download_directory(serve, tmp_path, monkeypatch):
     snapshot = "models--team--model/snapshots/1234"
     monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *a, **k: f"{tmp_path}/{snapshot}/config.json")
-    (folder := tmp_path / "downloads" / snapshot).mkdir(parents=True)
+    folder = tmp_path / "downloads" / snapshot
+    folder.mkdir(parents=True)
     (folder / "model.safetensors").write_bytes(b"weights")
     serve().store(keys(0, 1))
     by_name = {"model": "team/model"}
@@ -263,7 +291,8 @@ def test_weights_are_found_under_the_download_directory(serve, tmp_path, monkeyp
 
 
 def test_the_tier_counts_its_work(serve):
-    (scheduler := serve()).store(keys(0, 5))
+    scheduler = serve()
+    scheduler.store(keys(0, 5))
     scheduler.load(keys(0, 3))
     stats = scheduler.tier.stats()
     assert (stats.disk.hits, stats.usage.disk_bytes) == (3, 3 * CHUNK_BYTES)
@@ -283,7 +312,8 @@ def test_a_slab_that_cannot_be_opened_loses_no_chunk(serve, monkeypatch):
 
 
 def test_a_damaged_chunk_is_recomputed(serve, directory):
-    (scheduler := serve()).store(keys(0, 5))
+    scheduler = serve()
+    scheduler.store(keys(0, 5))
     flip(slab_files(directory)[1], 2 * CHUNK_BYTES + 5)
     assert keys(0, 5)[2] not in scheduler.load(keys(0, 5))
     assert scheduler.hits(keys(0, 5)) == [True, True, False, False, False]
@@ -299,7 +329,10 @@ def test_a_tail_is_evicted_before_its_head_in_each_group(serve, directory):
         scheduler.store(chains[0][part] + chains[1][part], scheduler.request(*chains))
     scheduler.store(keys(1, 14))
     for chain in chains:
-        assert True in (hits := scheduler.hits(chain)) and hits == sorted(hits, reverse=True) != [True] * 8
+        hits = scheduler.hits(chain)
+        assert True in hits
+        assert hits == sorted(hits, reverse=True)  # No hit comes after a miss.
+        assert hits != [True] * 8
     assert scheduler.store(keys(2, 60))
     assert scheduler.hits(keys(2, 60))[:21] == [True] * 21
     assert bytes_used(directory) <= 30 * CHUNK_BYTES
@@ -312,29 +345,35 @@ def test_a_request_that_vllm_served_itself_counts_as_a_use(serve):
     scheduler.tier.on_request_finished(scheduler.request(keys(0, 10)))
     scheduler.hits(keys(9, 1))
     scheduler.store(keys(2, 10))
-    assert (all(scheduler.hits(keys(0, 10))), all(scheduler.hits(keys(1, 10)))) == (True, False)
+    assert all(scheduler.hits(keys(0, 10)))
+    assert not all(scheduler.hits(keys(1, 10)))
 
 
 @pytest.mark.parametrize("call", ["write", "commit"])
 def test_the_scheduler_never_waits_for_the_disk(serve, call):
-    scheduler = serve({"_machine": Machine(disk := GatedDisk())})
+    disk = GatedDisk()
+    scheduler = serve({"_machine": Machine(disk)})
     disk.hold(call)
-    scheduler.submit(scheduler.tier.submit_store, keys(0, 3), request := scheduler.request(keys(0, 3)))
+    request = scheduler.request(keys(0, 3))
+    scheduler.submit(scheduler.tier.submit_store, keys(0, 3), request)
     assert scheduler.tier.has_pending_work()
     scheduler.tier.on_schedule_end(None)
     assert disk.reached.wait(30)
     assert scheduler.tier.lookup(keys(0, 3)[0], scheduler.request()) is LookupResult.RETRY
     scheduler.tier.on_request_finished(request)
-    assert (scheduler.tier.get_finished_jobs(), scheduler.tier.has_pending_work()) == ([], True)
+    assert scheduler.tier.get_finished_jobs() == []
+    assert scheduler.tier.has_pending_work()
     disk.release()
     assert scheduler.finish().success
 
 
 def test_vllm_has_its_memory_back_before_the_sync_and_a_hit_only_after(serve):
-    scheduler = serve({"_machine": Machine(disk := GatedDisk())})
+    disk = GatedDisk()
+    scheduler = serve({"_machine": Machine(disk)})
     disk.hold("sync")
     scheduler.begin_store(keys(0, 3))
-    assert scheduler.poll().success and disk.reached.wait(30)
+    assert scheduler.poll().success
+    assert disk.reached.wait(30)
     scheduler.ram[:] = 0
     assert scheduler.tier.lookup(keys(0, 3)[0], scheduler.request()) is LookupResult.RETRY
     assert serve().hits(keys(0, 3)) == [False] * 3
@@ -346,7 +385,8 @@ def test_vllm_has_its_memory_back_before_the_sync_and_a_hit_only_after(serve):
 @pytest.mark.short_deadline
 @pytest.mark.timeout(60)
 def test_a_request_recomputes_when_a_sync_never_returns(serve, request):
-    scheduler = serve({"_machine": Machine(disk := GatedDisk()), "io_timeout_s": 1})
+    disk = GatedDisk()
+    scheduler = serve({"_machine": Machine(disk), "io_timeout_s": 1})
     request.addfinalizer(disk.release)
     disk.hold("sync")
     scheduler.begin_store(keys(0, 3))
@@ -360,7 +400,8 @@ def test_a_request_recomputes_when_a_sync_never_returns(serve, request):
 @pytest.mark.short_deadline
 @pytest.mark.timeout(60)
 def test_a_request_recomputes_when_the_catalog_never_answers(serve, monkeypatch, request):
-    scheduler, answer = serve({"io_timeout_s": 1}), threading.Event()
+    scheduler = serve({"io_timeout_s": 1})
+    answer = threading.Event()
     request.addfinalizer(answer.set)
     scheduler.store(keys(0, 1))
     monkeypatch.setattr(scheduler.tier._chunks, "refresh", answer.wait)
@@ -368,21 +409,25 @@ def test_a_request_recomputes_when_the_catalog_never_answers(serve, monkeypatch,
 
 
 def test_the_stores_of_one_step_share_a_sync(serve):
-    scheduler = serve({"_machine": Machine(disk := WatchedDisk())})
+    disk = WatchedDisk()
+    scheduler = serve({"_machine": Machine(disk)})
     for conversation in range(4):
         scheduler.begin_store(keys(conversation, 2))
         time.sleep(0.02)
     scheduler.tier.drain_jobs()
-    assert (len(scheduler.tier.get_finished_jobs()), disk.calls.count("sync")) == (4, 1)
+    assert len(scheduler.tier.get_finished_jobs()) == 4
+    assert disk.calls.count("sync") == 1
 
 
 @pytest.mark.parametrize("call", range(5))
 def test_a_store_that_fails_at_any_call_leaves_a_miss_and_can_be_repeated(serve, call):
-    scheduler = serve({"_machine": Machine(disk := FailingDisk())})
+    disk = FailingDisk()
+    scheduler = serve({"_machine": Machine(disk)})
     scheduler.store(keys(0, 1))
     disk.at = len(disk.calls) + call  # Three writes, the sync and the commit.
     scheduler.store(keys(0, 4)[1:], scheduler.request(keys(0, 4)))
-    assert disk.fired and scheduler.hits(keys(0, 4)) == [True, False, False, False]
+    assert disk.fired
+    assert scheduler.hits(keys(0, 4)) == [True, False, False, False]
     assert scheduler.store(keys(0, 4))
     assert scheduler.load(keys(0, 4)) == keys(0, 4)
     scheduler.hits(keys(9, 1))  # A miss waits for the refreshes before it.
@@ -390,9 +435,11 @@ def test_a_store_that_fails_at_any_call_leaves_a_miss_and_can_be_repeated(serve,
 
 
 def test_a_failed_store_never_reads_vllms_memory_later(serve):
-    scheduler = serve({"_machine": Machine(disk := FailingDisk())})
+    disk = FailingDisk()
+    scheduler = serve({"_machine": Machine(disk)})
     scheduler.store(keys(0, 1))
-    disk.at, disk.lasting = len(disk.calls), True
+    disk.at = len(disk.calls)
+    disk.lasting = True
     assert not scheduler.store(keys(1, 3))
     disk.at = None
     assert scheduler.store(keys(2, 3))
