@@ -8,7 +8,7 @@ import pytest
 from strata_tiers import Config, Identity
 from strata_tiers.remote.objects import VALUES, name_of
 
-from ..engines.vllm.test_tier import imitation, keys, serve  # noqa: F401 - fixtures.
+from ..engines.vllm.imitation import imitation, keys, serve  # noqa: F401 - fixtures.
 from ..support.blobs import Blobs
 from ..support.engine import BLOCK
 from ..support.network import HANG
