@@ -1,166 +1,27 @@
-"""The vLLM tier's behaviour, against a small imitation of vLLM's interface. The files beside it use the real one."""
+"""The vLLM tier's behaviour, against a small imitation of vLLM's interface. The tests beside it use the real one."""
 
-import enum
 import errno
 import sys
 import threading
 import time
-from dataclasses import dataclass, make_dataclass
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
 from strata_tiers import ConfigError
 from strata_tiers.blocks import invariants
-from strata_tiers.engines import vllm as engine
 from strata_tiers.tiers.directory import bytes_used, slab_files
-from strata_tiers.tiers.ram import RamArena, memory_at
 from strata_tiers.transfer.machine import Machine
 from strata_tiers.upkeep.directory import DirectorySnapshot
 
 from ...support.disks import FailingDisk, GatedDisk, WatchedDisk, flip
 from ...support.engine import tokens
-
-CHUNK_BYTES = 3 * 4096
-LookupResult = enum.Enum("LookupResult", "MISS HIT RETRY")
-
-
-@dataclass
-class JobResult:
-    job_id: int
-    success: bool
-    successful_keys: list | None = None
-    transfer_time: float | None = None
-    transfer_bytes: int | None = None
-
-
-class SecondaryTierManager:
-    def __init__(self, offloading_spec, primary_kv_view, tier_type, backpressure_detector=None):
-        self.block_size_bytes = primary_kv_view.strides[0]
-
-
-class Blank(SimpleNamespace):
-    def __getattr__(self, name):
-        return None
-
-
-def backend(name, ssm=False):
-    return SimpleNamespace(get_name=lambda: name, is_ssm=lambda: ssm, is_mla=lambda: False)
-
-
-@pytest.fixture(autouse=True)
-def imitation(monkeypatch):
-    base = SimpleNamespace(SecondaryTierManager=SecondaryTierManager, JobResult=JobResult)
-    modules = {
-        "vllm": SimpleNamespace(__version__="0.35.0"),
-        "vllm.v1.kv_offload.base": SimpleNamespace(
-            LookupResult=LookupResult, Medium=Blank(), RequestOffloadingContext=object
-        ),
-        "vllm.distributed.kv_transfer.kv_connector.utils": SimpleNamespace(
-            get_current_attn_backends=lambda config: [backend("FLASH_ATTN")]
-        ),
-        "vllm.v1.kv_offload.tiering": SimpleNamespace(base=base),
-    }
-    for name, module in modules.items():
-        monkeypatch.setitem(sys.modules, name, module)
-    return modules["vllm"]
-
-
-def keys(conversation, count, group=0):
-    return [b"%d/%d" % (conversation, index) + group.to_bytes(4, "big") for index in range(count)]
-
-
-def payload(key):
-    return np.random.default_rng(list(key)).integers(0, 256, CHUNK_BYTES, np.uint8)
-
-
-class Scheduler:
-    def __init__(
-        self, weights, settings, dtype="bfloat16", tp_size=1, lora=None, model=None, cache=None, load=None,
-        attention=None, parallel=None,
-    ):  # fmt: skip
-        vllm_config = Blank(  # noqa: F841 - the tier finds it on the stack, as it does vLLM's.
-            model_config=Blank(**{"model": str(weights), "hf_config": Blank(to_dict=dict)} | (model or {})),
-            lora_config=lora,
-            load_config=Blank(**load or {}),
-            cache_config=Blank(**{"prefix_caching_hash_algo": "sha256"} | (cache or {})),
-            device_config=Blank(),
-            attention_config=Blank(**attention or {}),
-        )
-        config = Blank(
-            model=Blank(dtype=dtype),
-            cache=make_dataclass("Cache", [])(),
-            groups=[],
-            parallel=Blank(tp_size=tp_size, **parallel or {}),
-        )
-        self._arena = RamArena(64, CHUNK_BYTES)
-        self.ram = memory_at(self._arena.address, self._arena.size).reshape(64, CHUNK_BYTES)
-        self.tier = engine.StrataTier(
-            Blank(config=config), memoryview(self.ram), "StrataTier", backpressure_detector=None, **settings
-        )
-
-    def request(self, *chains):
-        positions = {key: 16 * (index + 1) for chain in chains for index, key in enumerate(chain)}
-        self.tier.on_new_request(request := SimpleNamespace(req_id=object(), _offload_key_positions=positions))
-        return request
-
-    def submit(self, call, some, request):
-        call(SimpleNamespace(job_id=7, keys=some, chunk_ids=np.arange(len(some))[::-1], req_context=request))
-
-    def finish(self):
-        self.tier.drain_jobs()
-        (result,) = self.tier.get_finished_jobs()
-        assert not self.tier.has_pending_work()
-        return result
-
-    def poll(self):
-        while not (results := self.tier.get_finished_jobs()):
-            time.sleep(0.001)
-        return results[0]
-
-    def begin_store(self, some, request=None):
-        self.ram[: len(some)] = [payload(key) for key in reversed(some)]
-        self.submit(self.tier.submit_store, some, request or self.request(some))
-
-    def store(self, some, request=None):
-        self.begin_store(some, request)
-        result = self.finish()
-        self.ram[:] = 0
-        return result.success
-
-    def load(self, some, request=None):
-        self.submit(self.tier.submit_load, some, request or self.request(some))
-        result = self.finish()
-        intact = some if result.success else result.successful_keys or []
-        assert all(np.array_equal(self.ram[len(some) - 1 - some.index(key)], payload(key)) for key in intact)
-        return intact
-
-    def hits(self, some, request=None):
-        request = request or self.request(some)
-        while LookupResult.RETRY in (found := [self.tier.lookup(key, request) for key in some]):
-            self.tier.on_schedule_end(None)
-            time.sleep(0.001)
-        return [result is LookupResult.HIT for result in found]
-
-
-@pytest.fixture
-def serve(tmp_path, directory):
-    (weights := tmp_path / "model").mkdir()
-    (weights / "model.safetensors").write_bytes(b"weights")
-    started = []
-
-    def serve(settings=None, **more):
-        started.append(Scheduler(weights, {"directory": str(directory), "disk": "16MiB"} | (settings or {}), **more))
-        return started[-1]
-
-    yield serve
-    for scheduler in started:
-        scheduler.tier.shutdown()
+from .imitation import CHUNK_BYTES, Blank, LookupResult, backend, imitation, keys, serve  # noqa: F401 - fixtures.
 
 
 def test_what_one_engine_stores_another_loads(serve, directory):
-    one, other = serve(), serve()
+    one = serve()
+    other = serve()
     assert other.hits(keys(0, 5)) == [False] * 5
     assert one.store(keys(0, 5))
     assert other.hits(keys(0, 6)) == [True] * 5 + [False]
@@ -172,13 +33,15 @@ def test_what_one_engine_stores_another_loads(serve, directory):
 def test_it_shares_a_directory_with_other_engines(start, serve, block, caplog):
     start(block=block).park(tokens(50)).wait()
     assert serve().store(keys(0, 5))
-    assert (serve().load(keys(0, 5)), start().reach(tokens(50))) == (keys(0, 5), 50)
+    assert serve().load(keys(0, 5)) == keys(0, 5)
+    assert start().reach(tokens(50)) == 50
     assert ("multiply blocks_per_chunk" in caplog.text) == (block == 65536)
 
 
 def test_a_fine_tune_another_dtype_or_another_split_misses(serve, tmp_path):
     serve().store(keys(0, 1))
-    assert serve(dtype="float16").hits(keys(0, 1)) == serve(tp_size=2).hits(keys(0, 1)) == [False]
+    assert serve(dtype="float16").hits(keys(0, 1)) == [False]
+    assert serve(tp_size=2).hits(keys(0, 1)) == [False]
     (tmp_path / "model" / "model.safetensors").write_bytes(b"weightz")
     assert serve().hits(keys(0, 1)) == [False]
 
@@ -232,15 +95,17 @@ def test_settings_under_which_a_key_does_not_identify_its_bytes_are_refused(serv
 def test_the_identity_has_the_files_that_are_really_loaded(serve, tmp_path, way):
     serve().store(keys(0, 1))
     (tmp_path / "other").mkdir()
-    name, settings = {
+    tensorizer = {
+        "load_format": "tensorizer",
+        "model_loader_extra_config": {"tensorizer_uri": str(tmp_path / "other/rank-%03d.tensors")},
+    }
+    file_and_settings = {
         "model_weights": ("other/a.safetensors", {"model": {"model_weights": str(tmp_path / "other")}}),
         "pt": ("model/tuned.pt", {"load": {"load_format": "pt"}}),
-        "tensorizer": ("other/rank-000.tensors", {"load": {
-            "load_format": "tensorizer",
-            "model_loader_extra_config": {"tensorizer_uri": str(tmp_path / "other/rank-%03d.tensors")},
-        }}),
+        "tensorizer": ("other/rank-000.tensors", {"load": tensorizer}),
         "subfolder": ("other/shard.safetensors", {}),
-    }[way]  # fmt: skip
+    }
+    name, settings = file_and_settings[way]
     if way == "subfolder":
         (tmp_path / "model/model.safetensors.index.json").write_text(f'{{"weight_map": {{"w": "../{name}"}}}}')
     for content, hits in [(b"one", False), (b"one", True), (b"two", False)]:
@@ -253,7 +118,8 @@ def test_the_identity_has_the_files_that_are_really_loaded(serve, tmp_path, way)
 def test_weights_are_found_under_the_download_directory(serve, tmp_path, monkeypatch):
     snapshot = "models--team--model/snapshots/1234"
     monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *a, **k: f"{tmp_path}/{snapshot}/config.json")
-    (folder := tmp_path / "downloads" / snapshot).mkdir(parents=True)
+    folder = tmp_path / "downloads" / snapshot
+    folder.mkdir(parents=True)
     (folder / "model.safetensors").write_bytes(b"weights")
     serve().store(keys(0, 1))
     by_name = {"model": "team/model"}
@@ -263,7 +129,8 @@ def test_weights_are_found_under_the_download_directory(serve, tmp_path, monkeyp
 
 
 def test_the_tier_counts_its_work(serve):
-    (scheduler := serve()).store(keys(0, 5))
+    scheduler = serve()
+    scheduler.store(keys(0, 5))
     scheduler.load(keys(0, 3))
     stats = scheduler.tier.stats()
     assert (stats.disk.hits, stats.usage.disk_bytes) == (3, 3 * CHUNK_BYTES)
@@ -283,7 +150,8 @@ def test_a_slab_that_cannot_be_opened_loses_no_chunk(serve, monkeypatch):
 
 
 def test_a_damaged_chunk_is_recomputed(serve, directory):
-    (scheduler := serve()).store(keys(0, 5))
+    scheduler = serve()
+    scheduler.store(keys(0, 5))
     flip(slab_files(directory)[1], 2 * CHUNK_BYTES + 5)
     assert keys(0, 5)[2] not in scheduler.load(keys(0, 5))
     assert scheduler.hits(keys(0, 5)) == [True, True, False, False, False]
@@ -299,7 +167,10 @@ def test_a_tail_is_evicted_before_its_head_in_each_group(serve, directory):
         scheduler.store(chains[0][part] + chains[1][part], scheduler.request(*chains))
     scheduler.store(keys(1, 14))
     for chain in chains:
-        assert True in (hits := scheduler.hits(chain)) and hits == sorted(hits, reverse=True) != [True] * 8
+        hits = scheduler.hits(chain)
+        assert True in hits
+        assert hits == sorted(hits, reverse=True)  # No hit comes after a miss.
+        assert hits != [True] * 8
     assert scheduler.store(keys(2, 60))
     assert scheduler.hits(keys(2, 60))[:21] == [True] * 21
     assert bytes_used(directory) <= 30 * CHUNK_BYTES
@@ -312,29 +183,35 @@ def test_a_request_that_vllm_served_itself_counts_as_a_use(serve):
     scheduler.tier.on_request_finished(scheduler.request(keys(0, 10)))
     scheduler.hits(keys(9, 1))
     scheduler.store(keys(2, 10))
-    assert (all(scheduler.hits(keys(0, 10))), all(scheduler.hits(keys(1, 10)))) == (True, False)
+    assert all(scheduler.hits(keys(0, 10)))
+    assert not all(scheduler.hits(keys(1, 10)))
 
 
 @pytest.mark.parametrize("call", ["write", "commit"])
 def test_the_scheduler_never_waits_for_the_disk(serve, call):
-    scheduler = serve({"_machine": Machine(disk := GatedDisk())})
+    disk = GatedDisk()
+    scheduler = serve({"_machine": Machine(disk)})
     disk.hold(call)
-    scheduler.submit(scheduler.tier.submit_store, keys(0, 3), request := scheduler.request(keys(0, 3)))
+    request = scheduler.request(keys(0, 3))
+    scheduler.submit(scheduler.tier.submit_store, keys(0, 3), request)
     assert scheduler.tier.has_pending_work()
     scheduler.tier.on_schedule_end(None)
     assert disk.reached.wait(30)
     assert scheduler.tier.lookup(keys(0, 3)[0], scheduler.request()) is LookupResult.RETRY
     scheduler.tier.on_request_finished(request)
-    assert (scheduler.tier.get_finished_jobs(), scheduler.tier.has_pending_work()) == ([], True)
+    assert scheduler.tier.get_finished_jobs() == []
+    assert scheduler.tier.has_pending_work()
     disk.release()
     assert scheduler.finish().success
 
 
 def test_vllm_has_its_memory_back_before_the_sync_and_a_hit_only_after(serve):
-    scheduler = serve({"_machine": Machine(disk := GatedDisk())})
+    disk = GatedDisk()
+    scheduler = serve({"_machine": Machine(disk)})
     disk.hold("sync")
     scheduler.begin_store(keys(0, 3))
-    assert scheduler.poll().success and disk.reached.wait(30)
+    assert scheduler.poll().success
+    assert disk.reached.wait(30)
     scheduler.ram[:] = 0
     assert scheduler.tier.lookup(keys(0, 3)[0], scheduler.request()) is LookupResult.RETRY
     assert serve().hits(keys(0, 3)) == [False] * 3
@@ -346,7 +223,8 @@ def test_vllm_has_its_memory_back_before_the_sync_and_a_hit_only_after(serve):
 @pytest.mark.short_deadline
 @pytest.mark.timeout(60)
 def test_a_request_recomputes_when_a_sync_never_returns(serve, request):
-    scheduler = serve({"_machine": Machine(disk := GatedDisk()), "io_timeout_s": 1})
+    disk = GatedDisk()
+    scheduler = serve({"_machine": Machine(disk), "io_timeout_s": 1})
     request.addfinalizer(disk.release)
     disk.hold("sync")
     scheduler.begin_store(keys(0, 3))
@@ -360,7 +238,8 @@ def test_a_request_recomputes_when_a_sync_never_returns(serve, request):
 @pytest.mark.short_deadline
 @pytest.mark.timeout(60)
 def test_a_request_recomputes_when_the_catalog_never_answers(serve, monkeypatch, request):
-    scheduler, answer = serve({"io_timeout_s": 1}), threading.Event()
+    scheduler = serve({"io_timeout_s": 1})
+    answer = threading.Event()
     request.addfinalizer(answer.set)
     scheduler.store(keys(0, 1))
     monkeypatch.setattr(scheduler.tier._chunks, "refresh", answer.wait)
@@ -368,21 +247,25 @@ def test_a_request_recomputes_when_the_catalog_never_answers(serve, monkeypatch,
 
 
 def test_the_stores_of_one_step_share_a_sync(serve):
-    scheduler = serve({"_machine": Machine(disk := WatchedDisk())})
+    disk = WatchedDisk()
+    scheduler = serve({"_machine": Machine(disk)})
     for conversation in range(4):
         scheduler.begin_store(keys(conversation, 2))
         time.sleep(0.02)
     scheduler.tier.drain_jobs()
-    assert (len(scheduler.tier.get_finished_jobs()), disk.calls.count("sync")) == (4, 1)
+    assert len(scheduler.tier.get_finished_jobs()) == 4
+    assert disk.calls.count("sync") == 1
 
 
 @pytest.mark.parametrize("call", range(5))
 def test_a_store_that_fails_at_any_call_leaves_a_miss_and_can_be_repeated(serve, call):
-    scheduler = serve({"_machine": Machine(disk := FailingDisk())})
+    disk = FailingDisk()
+    scheduler = serve({"_machine": Machine(disk)})
     scheduler.store(keys(0, 1))
     disk.at = len(disk.calls) + call  # Three writes, the sync and the commit.
     scheduler.store(keys(0, 4)[1:], scheduler.request(keys(0, 4)))
-    assert disk.fired and scheduler.hits(keys(0, 4)) == [True, False, False, False]
+    assert disk.fired
+    assert scheduler.hits(keys(0, 4)) == [True, False, False, False]
     assert scheduler.store(keys(0, 4))
     assert scheduler.load(keys(0, 4)) == keys(0, 4)
     scheduler.hits(keys(9, 1))  # A miss waits for the refreshes before it.
@@ -390,9 +273,11 @@ def test_a_store_that_fails_at_any_call_leaves_a_miss_and_can_be_repeated(serve,
 
 
 def test_a_failed_store_never_reads_vllms_memory_later(serve):
-    scheduler = serve({"_machine": Machine(disk := FailingDisk())})
+    disk = FailingDisk()
+    scheduler = serve({"_machine": Machine(disk)})
     scheduler.store(keys(0, 1))
-    disk.at, disk.lasting = len(disk.calls), True
+    disk.at = len(disk.calls)
+    disk.lasting = True
     assert not scheduler.store(keys(1, 3))
     disk.at = None
     assert scheduler.store(keys(2, 3))
