@@ -73,7 +73,7 @@ class Server:
         own = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self.key}"} if self.key else {})
         try:
             return _http.open(
-                urllib.request.ClientRequest(self.url + path, content, own | (headers or {}), method=method),
+                urllib.request.Request(self.url + path, content, own | (headers or {}), method=method),
                 timeout=300,
             )
         except urllib.error.HTTPError as error:
