@@ -25,9 +25,9 @@ demo: $(DEMO_VENV)/installed
 	@$(DEMO_VENV)/bin/python scripts/install_cupy.py
 	@$(DEMO_VENV)/bin/python -m bench.demo
 
-# On two cores, torch's own threads would spin against the other worker.
+# Many tests wait for a server or a sync, so three workers keep two cores busy. torch's own threads would spin against them.
 test: $(VENV)/installed $(STANDIN_VENV)/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -rfEs -n 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -rfEs -n 3 --dist worksteal
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
