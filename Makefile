@@ -15,7 +15,7 @@ ISOLATED := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"
 NATIVE := $(wildcard native/*.cpp native/*.h)
 
 .PHONY: demo test lint resolve bench bench-agents bench-gpu bench-remote bench-serve campaigns families architectures sanitize
-.PHONY: llama-4 test-agents test-gpu test-llama-4 test-vllm test-wine
+.PHONY: llama-4 test-agents test-gpu test-llama-4 test-slow test-vllm test-wine
 
 # Each environment builds the native core in the same place.
 .NOTPARALLEL:
@@ -27,7 +27,10 @@ demo: $(DEMO_VENV)/installed
 
 # Many tests wait for a server or a sync, so three workers keep two cores busy. torch's own threads would spin against them.
 test: $(VENV)/installed $(STANDIN_VENV)/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -rfEs -n 3 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -rfEs -n 3 --dist worksteal -m "not slow"
+
+test-slow: $(VENV)/installed $(STANDIN_VENV)/installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -rfEs -n 2 --dist worksteal -m slow
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

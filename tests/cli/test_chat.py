@@ -224,6 +224,7 @@ def test_a_signal_closes_it_cleanly(chat, tiny_models, directory, tmp_path, numb
 
 
 @pytest.mark.parametrize("source", ["wheel", "git without a compiler"])
+@pytest.mark.slow
 def test_it_installs_and_chats_outside_the_checkout(tmp_path, tiny_models, monkeypatch, source):
     def call(*command):
         return subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, check=True).stdout

@@ -70,6 +70,7 @@ def test_a_signal_ends_the_workers_and_removes_the_directory(tmp_path, name, wor
                 process.kill()
 
 
+@pytest.mark.slow
 @needs_standin
 @pytest.mark.parametrize(("profile", "stages"), [("rtx3090", 1), ("rtx3080x2", 2)])
 def test_each_profile_passes_on_the_standin(tmp_path, profile, stages):

@@ -30,10 +30,12 @@ def test_the_cuda_path():
     assert " passed" in on_standin("-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/cuda")
 
 
+@pytest.mark.slow
 def test_removing_any_one_wait_fails_a_scenario():
     assert "every wait is needed" in on_standin("-m", "tests.cuda.remove_each_wait")
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_runs_and_reports_no_figure_of_the_standins(tmp_path):
     program = (
         "from tests.support import cuda; cuda.install(); import runpy; runpy.run_module('bench.gpu', None, '__main__')"
