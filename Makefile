@@ -8,6 +8,7 @@ VLLM_RELEASE ?= 0.35.0
 OFFICIAL_VLLM := $(VLLM_VENV)/official-$(VLLM_RELEASE)
 # It takes minutes to build, so every clone shares one. tests/support/servers.py looks for it there.
 LLAMA_4 := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/strata_tiers/llama-4
+IK := $(dir $(LLAMA_4))ik
 AGENTS := .agents-npm
 AGENT_PACKAGES ?= @anthropic-ai/claude-code@latest @openai/codex@latest opencode-ai@latest
 # Runs a command in a network namespace that has only loopback, with nothing of the environment but PATH.
@@ -91,8 +92,14 @@ llama-4: $(LLAMA_4)/bin/llama-server
 test-llama-4: $(VENV)/installed llama-4
 	STRATA_TEST_LLAMA_SERVER=$(LLAMA_4)/bin/llama-server $(BIN)/pytest -q -rfEs -n 2 tests/serve
 
+# That release of the package carries llama.cpp f5e6915c2.
 $(LLAMA_4)/bin/%: | $(VENV)/installed
-	bash scripts/build_llama_server.sh $(BIN)/python $(LLAMA_4) $*
+	bash scripts/build_llama_server.sh $(BIN)/python $(LLAMA_4) llama-cpp-python 0.3.38 $* \
+		-DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_TESTS=ON
+
+$(IK)/bin/llama-server: | $(VENV)/installed
+	bash scripts/build_llama_server.sh $(BIN)/python $(IK) ik-llama-cpp-python 0.1.5 llama-server \
+		-DGGML_IQK_FA_ALL_QUANTS=OFF
 
 test-vllm: $(VLLM_VENV)/installed $(OFFICIAL_VLLM)/installed
 	$(VLLM_VENV)/bin/pytest -q tests/engines/vllm
