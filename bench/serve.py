@@ -17,7 +17,8 @@ import gguf
 import numpy as np
 import psutil
 
-from strata_tiers.engines.llama import mapping, slot_file
+from strata_tiers.engines.llama import slot_file
+from strata_tiers.engines.servers import mapping
 from strata_tiers.engines.servers.tokens import Tokens
 from tests.support import gguf_models, servers
 

@@ -15,10 +15,10 @@ from ..config import Config
 from ..config.prompt_rules import BUILT_IN_RULES, DATE
 from ..engines.llama.codec import UnexpectedWindow
 from ..engines.llama.probing import FULL_WINDOW, WHOLE_FILES
-from ..engines.llama.sections import UnknownLayout
 from ..engines.servers.actions import EngineChanged
 from ..engines.servers.connection import Connection, EngineError
 from ..engines.servers.engine import Api, Engine, TokenEngine
+from ..engines.servers.file_bytes import UnknownLayout
 from .advice import Adviser
 from .clients.request import encoded
 from .clients.threads import Purpose

@@ -8,7 +8,8 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import pytest
 from PIL import Image
 
-from strata_tiers.engines.llama import mapping, slot_file
+from strata_tiers.engines.llama import slot_file
+from strata_tiers.engines.servers import mapping
 
 from ..support.gguf_models import TEMPLATE, TEMPLATE_THAT_KEEPS_THINKING, WINDOW
 from ..support.servers import likeliest_tokens, logprob_gap, text

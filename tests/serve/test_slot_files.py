@@ -11,10 +11,11 @@ import pytest
 
 from strata_tiers import Config, Identity, TieredCache
 from strata_tiers.backend import Backend
-from strata_tiers.engines.llama import gguf, mapping, probing, slot_file
+from strata_tiers.engines.llama import gguf, probing, slot_file
 from strata_tiers.engines.llama.codec import Codec
 from strata_tiers.engines.llama.gguf import Window
-from strata_tiers.engines.llama.sections import UnknownLayout
+from strata_tiers.engines.servers import mapping
+from strata_tiers.engines.servers.file_bytes import UnknownLayout
 from strata_tiers.engines.servers.scratch import Scratch
 from strata_tiers.engines.servers.tokens import Tokens
 from strata_tiers.serve.clients.conversation import Conversation

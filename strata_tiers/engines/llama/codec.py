@@ -10,11 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from ...layout import Layout, Part
+from ..servers import mapping
+from ..servers.file_bytes import Array, NamedArrays, UnknownLayout, size_of
 from ..servers.tokens import Tokens
-from . import mapping
 from .gguf import Window
-from .roles import NamedArrays, Role, roles_of
-from .sections import Array, Section, SectionKind, UnknownLayout, size_of
+from .roles import Role, roles_of
+from .sections import Section, SectionKind
 from .slot_file import Checkpoint, SlotFile, parse
 
 _SORT_BYTES = 16 << 20  # The most that sorting copies at a time.

@@ -14,15 +14,17 @@ from pathlib import Path
 
 from ...errors import ConfigError
 from ...identity import Identity
+from ..servers import mapping
 from ..servers.actions import SlotActions, refusal_of_unknown_action
 from ..servers.connection import Connection, EngineError, Json
 from ..servers.engine import Description, RowFormat
+from ..servers.file_bytes import Array, UnknownLayout
 from ..servers.kind import Command, Surroundings
-from . import calls, flags, gguf, mapping
+from . import calls, flags, gguf
 from .codec import Codec, has_gaps
 from .gguf import Window
 from .roles import leading_attention
-from .sections import Array, SectionKind, UnknownLayout
+from .sections import SectionKind
 from .slot_file import SlotFile, parse, version_of
 
 # These go into the identity, so they are part of the on-disk format.

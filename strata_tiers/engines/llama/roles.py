@@ -8,10 +8,9 @@ from itertools import takewhile
 
 import numpy as np
 
+from ..servers.file_bytes import Array, NamedArrays
 from .gguf import Window
-from .sections import Array, Section, SectionKind
-
-NamedArrays = dict[str, Array]
+from .sections import Section, SectionKind
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
-FilePiece = bytes | int  # Bytes of a new file, or the size of a gap in it.
+from ..servers.file_bytes import Array, ByteReader, FilePiece, UnknownLayout, require
 
 # A reading that finds more than these is taken to be the wrong one.
 _MOST_STREAMS = 256
@@ -32,10 +29,6 @@ _HEAD_WORDS = {2: 2, 4: 4}
 _TENSOR_HEADER_BYTES = 12
 _DEEPSEEK_4 = b"DSV4\1\0\0\0"
 _DEEPSEEK_4_CACHES = 3
-
-
-class UnknownLayout(ValueError):
-    """The file cannot be taken apart into rows and a state."""
 
 
 class SectionKind(enum.Enum):
@@ -106,48 +99,6 @@ class Section:
             yield tensor.header
             yield count * tensor.row_bytes
         yield bytes(4 * max(0, self.streams - 1))  # The other slots' streams have no cells.
-
-
-def size_of(pieces: Sequence[FilePiece]) -> int:
-    return sum(piece if isinstance(piece, int) else len(piece) for piece in pieces)
-
-
-def require(condition: object, otherwise: str) -> None:
-    if not condition:
-        raise UnknownLayout(otherwise)
-
-
-class ByteReader:
-    """A place in a file's bytes. Reading past their end raises UnknownLayout."""
-
-    def __init__(self, data: Array) -> None:
-        self.data = data
-        self.at = 0
-
-    @property
-    def left(self) -> int:
-        return len(self.data) - self.at
-
-    def peek(self, size: int) -> bytes:
-        return self.data[self.at : self.at + size].tobytes()
-
-    def take(self, size: int) -> Array:
-        require(size <= self.left, "it ends early")
-        self.at += size
-        return self.data[self.at - size : self.at]
-
-    def skip(self, expected: bytes) -> bool:
-        """Pass over these bytes if they come next."""
-        if self.peek(len(expected)) != expected:
-            return False
-        self.at += len(expected)
-        return True
-
-    def number(self, size: int = 4) -> int:
-        return int.from_bytes(self.take(size).tobytes(), "little")
-
-    def words(self, count: int) -> Array:
-        return self.take(4 * count).view("<i4")
 
 
 def read_sections(reader: ByteReader, version: int, is_at_end: Callable[[ByteReader], bool]) -> list[Section]:

@@ -10,8 +10,9 @@ from itertools import pairwise
 import numpy as np
 
 from ...identity import Media
+from ..servers.file_bytes import Array, ByteReader, FilePiece, UnknownLayout, require, size_of
 from ..servers.tokens import IMAGE_TOKEN, Tokens
-from .sections import Array, ByteReader, FilePiece, Section, UnknownLayout, read_sections, require, size_of
+from .sections import Section, read_sections
 
 _MAGIC = b"qsgg"
 _VERSIONS = (2, 4)

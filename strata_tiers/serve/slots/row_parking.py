@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from ...engines.llama import mapping
 from ...engines.llama.slot_file import SlotFile, parse
+from ...engines.servers import mapping
 from ...engines.servers.engine import TokenEngine
 from ...engines.servers.scratch import ScratchFile
 from ...engines.servers.tokens import Tokens

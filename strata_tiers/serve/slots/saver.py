@@ -10,9 +10,9 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
-from ...engines.llama.sections import UnknownLayout
 from ...engines.servers.connection import Connection
 from ...engines.servers.engine import Engine
+from ...engines.servers.file_bytes import UnknownLayout
 from ..tasks import Background
 from .parking import Occasion, Parker, Saving
 from .scheduler import Scheduler

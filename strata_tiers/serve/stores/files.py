@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ...cache import Label
 from ...config import Config
-from ...engines.llama import mapping
+from ...engines.servers import mapping
 from ...results import Usage
 from ...values import BlobStore
 from ..clients.conversation import TEXT_BYTES_A_TOKEN, Conversation

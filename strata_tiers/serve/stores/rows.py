@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 
 from ...cache import Label, TieredCache
 from ...engines.llama.codec import Codec
-from ...engines.llama.roles import NamedArrays
-from ...engines.llama.sections import Array
 from ...engines.llama.slot_file import SlotFile
+from ...engines.servers.file_bytes import Array, NamedArrays
 from ...engines.servers.tokens import Tokens
 from ...results import Matched, Parked, Restored
 

@@ -13,7 +13,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from .sections import Array, FilePiece, size_of
+from .file_bytes import Array, FilePiece, size_of
 
 _MADV_POPULATE_WRITE = 23  # Since Linux 5.14.
 _STRIPE_BYTES = 16 << 20
