@@ -12,6 +12,13 @@ if [ ! -f "$root/build.ninja" ]; then
     "$python" -m pip download -q --no-deps --no-binary "$package" -d "$root" "$package==$release"
     tar -xf "$source.tar.gz" -C "$root"
 fi
-cmake -S "$source"/vendor/*llama.cpp -B "$root" -G Ninja -DCMAKE_BUILD_TYPE=Release \
+project=$(echo "$source"/vendor/*llama.cpp)
+# ik_llama.cpp's build runs this script to note its version, but its source package leaves the script out.
+versioning=$project/common/cmake/build-info-gen-cpp.cmake
+if grep -qs "$(basename "$versioning")" "$project/common/CMakeLists.txt" && [ ! -f "$versioning" ]; then
+    mkdir -p "$(dirname "$versioning")"
+    printf '%s\n' 'set(BUILD_NUMBER 0)' 'configure_file(common/build-info.cpp.in common/build-info.cpp)' >"$versioning"
+fi
+cmake -S "$project" -B "$root" -G Ninja -DCMAKE_BUILD_TYPE=Release \
     -DCMAKE_CXX_FLAGS_RELEASE="-O1 -DNDEBUG" "${@:6}"
 cmake --build "$root" --target "$program" -j "$(getconf _NPROCESSORS_ONLN)"

@@ -193,6 +193,14 @@ class TieredCache:
             path = path_to(self._base_of(parked, "parked").last_chunk)
             checkpoints.unkeep(tree, path, after, parked.tokens)
 
+    def _unkeep(self, tokens: Any, salt: Salt) -> None:
+        """Leave to thinning the state at the end of these tokens, if there is one."""
+        prompt = Prompt(tokens, None, salt)
+        with self._gate, self._manager.transaction() as tree:
+            match = self._context.find(prompt, prompt.length, False, tree.get)
+            if match.state and match.tokens == prompt.length:
+                checkpoints.unkeep_one(tree, match.state[-1])
+
     def _trace(self, prompt: Any, media: Iterable[Media], salt: Salt) -> None:
         """Record a request in the config's `trace`, for an adapter that counts its own requests."""
         self._context.trace(Prompt(prompt, media, salt))

@@ -29,7 +29,7 @@ _COMPARED_CHARACTERS = 80  # difflib is slow on long texts.
 
 def read_settings(path: Path, known: Sequence[str]) -> dict[str, Any]:
     """`known` are the names of all settings."""
-    document = _read_document(path)
+    document = read_document(path)
     if "args" in document:
         return _engine_settings(document, known)
     if _SECTION not in document:
@@ -42,7 +42,7 @@ def read_settings(path: Path, known: Sequence[str]) -> dict[str, Any]:
 
 def engine_folders(path: Path) -> dict[str, Path]:
     """The folders that an engine's file names, by the flag or the key that names each. Our own file names none."""
-    document = _read_document(path)
+    document = read_document(path)
     return _folders(document) if isinstance(document.get("args"), list) else {}
 
 
@@ -72,7 +72,7 @@ def refuse_inside(directory: str | os.PathLike[str], folders: Mapping[str, Path]
             raise ConfigError(f"{directory} lies in the folder of {name}, which the engine manages: choose another")
 
 
-def _read_document(path: Path) -> dict[str, Any]:
+def read_document(path: Path) -> dict[str, Any]:
     return _parse(_read_text(path), path.suffix.lower())
 
 

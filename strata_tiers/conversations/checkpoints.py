@@ -188,7 +188,11 @@ def unkeep(tree: Transaction, path: Sequence[Entry], after: int, end: int) -> No
     kept.sort(key=lambda state: state.position)
     for state in kept[1:]:
         if state.position > after:
-            tree.set_flags(state, state.flags & ~KEPT)
+            unkeep_one(tree, state)
+
+
+def unkeep_one(tree: Transaction, state: Entry) -> None:
+    tree.set_flags(state, state.flags & ~KEPT)
 
 
 def drop(tree: Transaction, state: Entry) -> bool:

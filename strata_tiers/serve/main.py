@@ -17,10 +17,10 @@ import platformdirs
 import uvicorn
 
 from ..backend import Backend
-from ..config import Config
-from ..engines.llama import flags
+from ..config import Config, files
 from ..engines.servers.connection import EngineError
 from ..engines.servers.kind import Command
+from ..engines.servers.launch import Front, Launch
 from ..engines.servers.scratch import Scratch
 from ..errors import ConfigError
 from ..results import Closed
@@ -30,7 +30,7 @@ from .listening import address_of, listener_on
 from .models import Models
 from .page.journal import Journal
 from .page.status import Status
-from .process import Supervisor, free_port, janitor_for
+from .process import Supervisor, free_port, janitor_for, launch_of
 from .settings import Settings
 from .tasks import reported
 
@@ -59,7 +59,7 @@ class _Server(uvicorn.Server):
         yield  # uvicorn would wait for every reply to end.
 
 
-def _new_server(proxy: Proxy, front: flags.Front) -> _Server:
+def _new_server(proxy: Proxy, front: Front) -> _Server:
     settings = uvicorn.Config(
         proxy, interface="asgi3", lifespan="off", log_config=None, log_level="error", access_log=False,
         server_header=False, date_header=False, proxy_headers=False, timeout_graceful_shutdown=1,
@@ -82,7 +82,26 @@ def _event_on_signals() -> asyncio.Event:
     return event
 
 
-async def _greet(upstream: Upstream, models: Models, supervisor: Supervisor | None, command: Command) -> None:
+def _scratch_for(launch: Launch, options: Options) -> Scratch:
+    slot_directory = options.slot_directory
+    if own := launch.own_slot_directory():
+        if options.config.directory:
+            files.refuse_inside(options.config.directory, {files.SLOTS: own})
+        try:
+            own.mkdir(0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise ConfigError(f"cannot make the engine's folder for slots, {own}: {error.strerror}") from error
+        slot_directory = own
+    spill_folder = platformdirs.user_cache_path("strata_tiers") / "scratch"
+    scratch = Scratch(slot_directory, spill_folder, options.free_ram_bytes, launch.room_without_links)
+    if os.name == "posix" and scratch.directory.stat().st_mode & 0o044:
+        log.warning("other users can read the prompts that pass through %s: chmod 700 it", scratch.directory)
+    if scratch.directory.parent == spill_folder:
+        log.warning("RAM or /dev/shm is short, so slot files pass through %s, which wears that disk", spill_folder)
+    return scratch
+
+
+async def _greet(upstream: Upstream, models: Models, supervisor: Supervisor | None, launch: Launch) -> None:
     """Identify the engine as soon as it is ready, so that the first request need not."""
     has_said_so = bool(supervisor)
     while True:
@@ -99,7 +118,8 @@ async def _greet(upstream: Upstream, models: Models, supervisor: Supervisor | No
     if supervisor:
         supervisor.has_worked = True
     with reported("requests are not cached"):
-        key = flags.api_key(command)
+        # A running engine's command is not ours to read, so its key can come only from the environment.
+        key = launch.api_key() or ("" if supervisor else os.environ.get("STRATA_API_KEY", ""))
         connection = upstream.connection({"Authorization": f"Bearer {key}"} if key else {})
         try:
             props = await models.admit(connection)
@@ -107,7 +127,7 @@ async def _greet(upstream: Upstream, models: Models, supervisor: Supervisor | No
             if not error.is_unauthorized:  # Otherwise the first request will bring a key.
                 raise
         else:
-            if not models.is_router:
+            if not models.is_router and not models.must_be_loaded(props):
                 await models.find(connection, props, "", asyncio.Event())
     log.info("ready")
 
@@ -129,22 +149,19 @@ async def _save_and_close(
 async def run(options: Options) -> dict[str, float]:
     """Until a signal. Returns the totals."""
     stopping, config, journal = _event_on_signals(), options.config, Journal()
-    command = Command(options.command, dict(os.environ), Path.cwd())
-    front = flags.front_of(command) if options.command else flags.Front()
+    launch = launch_of(Command(options.command, dict(os.environ), Path.cwd()))
+    front = launch.front() if options.command else Front()
     hosts = [options.host] if options.host else front.hosts or [_DEFAULT_HOST]
     port = next(each for each in (options.port, front.port, _DEFAULT_PORT) if each is not None)
     async with AsyncExitStack() as stack:
         listeners = [stack.enter_context(listener_on(host, port)) for host in hosts]
-        spill_folder = platformdirs.user_cache_path("strata_tiers") / "scratch"
-        scratch = Scratch(options.slot_directory, spill_folder, options.free_ram_bytes)
+        scratch = _scratch_for(launch, options)
         stack.callback(scratch.close)
-        if os.name == "posix" and scratch.directory.stat().st_mode & 0o044:
-            log.warning("other users can read the prompts that pass through %s: chmod 700 it", scratch.directory)
         to_janitor, supervisor, url = stack.enter_context(janitor_for(scratch.stems)), None, options.upstream
         if not url:
             engine_port = free_port()
             url = f"http://127.0.0.1:{engine_port}"
-            supervisor = Supervisor(flags.behind_proxy(command, engine_port, scratch.directory), to_janitor)
+            supervisor = Supervisor(launch.behind_proxy(engine_port, scratch.directory), to_janitor)
         backend = await asyncio.to_thread(Backend, config, counts_restores=False)
         stack.callback(backend.close)
         # The engine has yet to load its model, and the first request is likely to go on with the latest conversation.
@@ -161,7 +178,7 @@ async def run(options: Options) -> dict[str, float]:
             address = address_of(host, listener, has_tls=bool(front.certificate_file))
             log.info("listening on %s, with its status at /strata", address)
         engine: asyncio.Task[object] = asyncio.create_task(supervisor.run() if supervisor else asyncio.Event().wait())
-        greeting = asyncio.create_task(_greet(upstream, models, supervisor, command))
+        greeting = asyncio.create_task(_greet(upstream, models, supervisor, launch))
         await asyncio.wait([engine, serving, asyncio.create_task(stopping.wait())], return_when=asyncio.FIRST_COMPLETED)
 
         greeting.cancel()

@@ -14,11 +14,11 @@ from ..cache import TieredCache
 from ..config import Config
 from ..config.prompt_rules import BUILT_IN_RULES, DATE
 from ..engines.llama.codec import UnexpectedWindow
-from ..engines.llama.probing import FULL_WINDOW, WHOLE_FILES
+from ..engines.llama.probing import FULL_WINDOW
 from ..engines.servers.actions import EngineChanged
 from ..engines.servers.connection import Connection, EngineError
-from ..engines.servers.engine import Api, Engine, TokenEngine
-from ..engines.servers.file_bytes import UnknownLayout
+from ..engines.servers.engine import Api, Engine, SessionEngine, TokenEngine
+from ..engines.servers.file_bytes import WHOLE_FILES, UnknownLayout
 from .advice import Adviser
 from .clients.request import encoded
 from .clients.threads import Purpose
@@ -35,6 +35,7 @@ from .slots.reading_ahead import ReadAhead
 from .slots.row_parking import RowParker
 from .slots.saver import Saver
 from .slots.scheduler import Scheduler
+from .slots.sessions import SessionLoader, SessionParker
 from .slots.slot import Empty, Slot, Unknown, holds_only
 from .slots.steering import Steering
 from .slots.strays import Strays
@@ -43,6 +44,7 @@ from .slots.waiting import attend
 from .stores.files import FileStore
 from .stores.notes import Notes
 from .stores.rows import RowStore
+from .stores.sessions import SessionStore
 from .tasks import describe, reported
 
 log = logging.getLogger("strata_tiers")
@@ -72,6 +74,10 @@ class Model:
         self.saver = Saver(engine, self._scheduler, self._file_parker, when_to_save, self._give_up_rows)
         self._file_loader = FileLoader(engine, self.saver, file_store)
         self._loader: Loader = self._file_loader
+        if isinstance(engine, SessionEngine):
+            sessions = SessionStore(backend, config, self.description.identity, engine.actions.scratch)
+            self.saver.parker = SessionParker(engine, file_store, sessions)
+            self._loader = SessionLoader(engine, self.saver, file_store, sessions)
         self._strays = Strays(engine, self._scheduler, self.saver)
         # Only an engine that shows its tokens has these.
         self._prompts: Prompts | None = None
@@ -122,7 +128,8 @@ class Model:
 
     @property
     def keeps_rows(self) -> bool:
-        return self._rows is not None
+        parker = self.saver.parker
+        return parker.keeps_rows if isinstance(parker, SessionParker) else self._rows is not None
 
     def _gave_up_key(self) -> bytes:
         """The note is about one layout, so a release that understands the model better tries again."""
@@ -147,9 +154,13 @@ class Model:
         await self._notes.put(self._gave_up_key(), reason)
 
     async def is_current(self, connection: Connection) -> bool:
-        """Sleep empties the slots, and may load other weights, yet leaves /props as it was. Task numbers show it."""
+        """Whether the engine is still in this run, where /props does not show that it has ended."""
         actions = self.engine.actions
         if not (actions.has_ended or self._scheduler.has_requests or self._scheduler.taken):
+            if await self.engine.was_used_by_others(connection):
+                await self.save_all(with_busy=False)  # The slots may also be just as we left them.
+                actions.has_ended |= not self._scheduler.has_requests
+            # Sleep empties the slots, and may load other weights. Task numbers show it, since they begin again.
             activity = await self.engine.activity(connection)
             if activity:
                 latest = max(-1 if slot.task is None else slot.task for slot in activity)
@@ -227,6 +238,7 @@ class Model:
             await self._send(turn, slot, may_reuse=may_reuse)
         finally:
             await self._ending.settle(slot, turn, was_reusable=may_reuse)
+            self._loader.after_turn(turn)
             if self.read_ahead:
                 self.read_ahead.after_turn(slot, turn)
 
@@ -249,6 +261,7 @@ class Model:
             if is_resumable and client.gone.is_set() and not client.reply.is_complete:
                 with suppress(EngineError):
                     await self.engine.stop_stream(turn.connection, client.stream_id)
+            await self.engine.after_request(turn.connection, is_complete=client.reply.is_complete)
 
     # Before it is sent.
 
@@ -296,7 +309,9 @@ class Model:
             return turn.continues(earlier) and turn.salt == earlier.salt
 
         if not any(map(goes_on_from, slot.turns)):
-            await self.saver.save(slot, Occasion.LEAVING)
+            content = slot.content if slot.needs_saving else None
+            if not (content and await self.saver.parker.may_leave_unsaved(content, turn)):
+                await self.saver.save(slot, Occasion.LEAVING)
             return
         # After an error or a cancel we do not know the slot's tokens. Saving it gives a file that lists them.
         if not slot.content or (slot.needs_saving and await self.saver.parker.must_save_before(slot.content, turn)):

@@ -13,16 +13,15 @@ from http import HTTPStatus
 from ..backend import Backend
 from ..config import Config
 from ..config.prompt_rules import BUILT_IN_RULES
-from ..engines.llama.server import LlamaKind
 from ..engines.servers.actions import EngineChanged, SlotActions
 from ..engines.servers.connection import Connection, EngineError, Json
 from ..engines.servers.kind import Kind, Surroundings
 from ..engines.servers.scratch import Scratch
-from ..engines.strata.server import StrataKind
 from ..errors import ConfigError, StrataError
 from ..identity import Identity
 from .advice import Adviser
 from .clients.request import SHAPE_ERRORS, ClientRequest
+from .kinds import kind_of, props_while_down, why_unknown
 from .model import Model
 from .page.journal import Journal
 from .process import Supervisor, command_of_listener
@@ -34,12 +33,13 @@ from .tasks import describe, reported, unless
 
 log = logging.getLogger("strata_tiers")
 
-_KINDS: tuple[Kind, ...] = (StrataKind(), LlamaKind())  # Strata's /props imitates llama-server's, so it comes first.
 _RETRY_S = 30.0
 _LONGEST_START_S = 600.0
 _POLL_S = 0.02
 _ATTEMPTS = 3
 _MOST_REFUSALS = 8
+# What a server with no /props answers. The status is 200 if it gives its web page for any path.
+_NO_PROPS_STATUSES = (HTTPStatus.OK, HTTPStatus.BAD_REQUEST, HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED)
 
 
 class NotCached(StrataError):
@@ -56,10 +56,6 @@ class _Refusal:
 class _Loaded:
     model: Model
     connection: Connection  # That of the request which found it.
-
-
-def _kind_of(props: Json) -> Kind | None:
-    return next((kind for kind in _KINDS if kind.recognises(props)), None)
 
 
 def _is_router(props: Json) -> bool:
@@ -81,7 +77,9 @@ class Models:
         self._refusals: dict[str, _Refusal] = {}
         self._identifying = asyncio.Lock()
         self._passing = 0  # Requests in the engine that no scheduler knows of.
+        self._why_unknown = ""
         self.is_router = False
+        self.is_unknown = False  # Whether the server behind us is of no kind that we know.
 
     @property
     def all(self) -> list[Model]:
@@ -89,6 +87,8 @@ class Models:
 
     @property
     def refusals(self) -> list[str]:
+        if self.is_unknown and self._why_unknown:
+            return [self._why_unknown]
         return [refusal.reason for refusal in self._refusals.values()]
 
     # Before a request's body is read.
@@ -98,28 +98,47 @@ class Models:
 
         If it `waits`, it does so while an engine of our own starts.
         """
+        props = await self._props(connection, waits=waits)
+        if props is None:
+            return None
+        kind = kind_of(props)
+        self.is_router = _is_router(props)
+        self.is_unknown = not kind and not self.is_router
+        if kind:
+            await kind.check_key(connection)
+            if kind.must_be_loaded(props):  # The run that we knew has ended, and its slots with it.
+                for model in self.all:
+                    model.engine.actions.has_ended = True
+        return props
+
+    async def _props(self, connection: Connection, *, waits: bool) -> Json | None:
+        """They are empty for a server that has none. None means that it cannot give them now."""
         deadline = time.monotonic() + _LONGEST_START_S
         while True:
             try:
                 props = await connection.call("/props")
-                break
+                return props if isinstance(props, dict) else {}
             except EngineError as error:
+                if error.status in _NO_PROPS_STATUSES:
+                    return {}
+                if error.status == HTTPStatus.SERVICE_UNAVAILABLE and (props := await props_while_down(connection)):
+                    return props
                 if not (waits and self._supervisor and error.is_unavailable and time.monotonic() < deadline):
                     if error.is_unauthorized or error.status is None or (error.is_unavailable and not waits):
                         raise
                     return None
             await asyncio.sleep(_POLL_S)
-        if not isinstance(props, dict):
-            return None
-        if kind := _kind_of(props):
-            await kind.check_key(connection)
-        self.is_router = _is_router(props)
-        return props
+
+    @staticmethod
+    def must_be_loaded(props: Json | None) -> bool:
+        """Whether the engine is up without its model. Only a client's request makes us load that."""
+        kind = kind_of(props or {})
+        return kind is not None and kind.must_be_loaded(props or {})
 
     # Requests that use no slot.
 
     async def lacks_route(self, connection: Connection, props: Json | None, path: str) -> bool:
-        kind = _kind_of(props or {})
+        kind = kind_of(props or {})
         return kind is not None and await kind.lacks_route(connection, path)
 
     async def before_naming(self, connection: Connection) -> None:
@@ -208,9 +227,13 @@ class Models:
             if known := self._last_known(connection):
                 return known
             raise NotCached("the engine's /props does not answer")
-        kind = _kind_of(props)
+        kind = kind_of(props)
         if not kind:
-            raise NotCached("the engine is neither llama-server nor Strata")
+            self._why_unknown = self._why_unknown or await why_unknown(connection)
+            raise NotCached(self._why_unknown)
+        if kind.must_be_loaded(props):
+            await unless(gone, kind.load(connection))
+            props = await connection.call("/props")
         try:
             run = await kind.run_of(connection, props)
         except EngineError as error:

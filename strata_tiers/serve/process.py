@@ -16,9 +16,13 @@ from typing import IO
 import psutil
 from yarl import URL
 
+from ..engines.llama.flags import LlamaLaunch
 from ..engines.servers import janitor
 from ..engines.servers.kind import Command
+from ..engines.servers.launch import Launch
+from ..engines.strata.launch import StrataLaunch, is_stratas
 from ..errors import ConfigError
+from . import windows
 from .listening import LOOPBACK_NAMES
 
 log = logging.getLogger("strata_tiers")
@@ -28,29 +32,38 @@ _LONGEST_PAUSE_S = 30.0
 _STDERR = 2
 
 
+def launch_of(command: Command) -> Launch:
+    """Any command that is not Strata's is taken for a llama-server's, which may be under a wrapper's name."""
+    return StrataLaunch(command) if is_stratas(command) else LlamaLaunch(command)
+
+
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
 
 
 def command_of_listener(url: str) -> Command | None:
-    """None unless it is a llama-server that this user can look at, which one in a container is not."""
+    """None unless it is an engine that this user can look at, which one in a container is not."""
     address = URL(url)
     if address.host not in LOOPBACK_NAMES:
         return None
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if process.name().startswith("llama") and "swap" not in process.name():
+            command = Command(process.cmdline())
+            is_llama_server = process.name().startswith("llama") and "swap" not in process.name()
+            if is_llama_server or is_stratas(command):
                 sockets = process.net_connections("tcp")
                 if any(each.status == psutil.CONN_LISTEN and each.laddr.port == address.port for each in sockets):
-                    return Command(process.cmdline(), process.environ(), Path(process.cwd()))
+                    return Command(command.arguments, process.environ(), Path(process.cwd()))
     return None
 
 
 @contextmanager
 def janitor_for(stems: Sequence[Path]) -> Iterator[IO[str]]:
     command = [sys.executable, "-I", "-S", janitor.__file__, *map(str, stems)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, text=True, start_new_session=True) as process:
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, text=True, start_new_session=True, creationflags=windows.IGNORE_CTRL_C
+    ) as process:
         assert process.stdin
         yield process.stdin
 
@@ -63,6 +76,7 @@ class Supervisor:
 
     async def run(self) -> None:
         """Keeps the engine running until this is cancelled. Raises if it fails before it has ever answered."""
+        windows.end_children_with_us()  # The janitor is running already, and so outlives us.
         pause_s = 0.0
         while True:
             started, code = time.monotonic(), await self._run_once()
@@ -75,25 +89,40 @@ class Supervisor:
 
     async def _run_once(self) -> int:
         arguments, environment = self.command.arguments, self.command.environment
-        try:  # In a session of its own, Ctrl-C does not end it before its slots are saved.
+        try:
+            # The last two arguments keep Ctrl-C from ending it before its slots are saved.
             engine = await asyncio.create_subprocess_exec(
-                *arguments, env=environment, stdin=subprocess.DEVNULL, stdout=_STDERR, start_new_session=True
-            )
+                *arguments, env=environment, stdin=subprocess.DEVNULL, stdout=_STDERR,
+                start_new_session=True, creationflags=windows.IGNORE_CTRL_C,
+            )  # fmt: skip
         except OSError as error:
             raise ConfigError(f"cannot start {arguments[0]}: {error.strerror}") from error
         self._tell_janitor(str(engine.pid))
         try:
             return await engine.wait()
         finally:
-            with suppress(ProcessLookupError):
-                engine.terminate()
-                try:
-                    await asyncio.wait_for(engine.wait(), _GRACE_S)
-                except TimeoutError:
-                    engine.kill()
-                    await engine.wait()
+            await _end_with_its_children(engine)
             self._tell_janitor("")
 
     def _tell_janitor(self, line: str) -> None:
         with suppress(BrokenPipeError):  # Someone has killed it. The next start removes the scratch files.
             print(line, file=self._to_janitor, flush=True)
+
+
+async def _end_with_its_children(engine: asyncio.subprocess.Process) -> None:
+    """An engine that is asked to end takes its children along. One that has to be killed, as on Windows, cannot."""
+    if engine.returncode is not None:
+        return
+    children: list[psutil.Process] = []
+    with suppress(psutil.Error):
+        children = psutil.Process(engine.pid).children(recursive=True)
+    with suppress(ProcessLookupError):
+        engine.terminate()
+        try:
+            await asyncio.wait_for(engine.wait(), _GRACE_S)
+        except TimeoutError:
+            engine.kill()
+            await engine.wait()
+    for child in children:
+        with suppress(psutil.Error):
+            child.kill()

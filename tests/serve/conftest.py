@@ -1,11 +1,10 @@
 import functools
 import json
-import sys
 
 import pytest
 
 from ..support import gguf_models, servers
-from ..support.servers import ENGINE_FLAGS, EXACT_FLAGS, LLAMA_SERVER, LLAMA_SERVER_4, Proxy, Server, free_port
+from ..support.servers import ENGINE_FLAGS, EXACT_FLAGS, LLAMA_SERVER, LLAMA_SERVER_4, Proxy
 
 
 @pytest.fixture
@@ -129,11 +128,8 @@ def attach(proxy):
 
 @pytest.fixture
 def strata(started, tmp_path):
-    def strata(key="", is_on=True):
-        (slots := tmp_path / f"slots{len(started)}").mkdir()
-        arguments = [(port := free_port()), slots if is_on else "-", key, "1.0"]
-        started.append(Server([sys.executable, "-m", "tests.support.strata_standin", *arguments], port, tmp_path, key))
-        started[-1].slots = slots
+    def strata(key="", config=None, **stand_in):
+        started.append(servers.StrataStandIn(tmp_path, key, config, **stand_in))
         return started[-1].start()
 
     return strata

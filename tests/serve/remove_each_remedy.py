@@ -43,7 +43,7 @@ REMEDIES = [
     Remedy("id_slot ignored", 2, _MODEL, "await steering.steer(slot, turn)", "pass", 5),
     Remedy("shifted rows", 4, "serve/slots/ending.py", "if context and length >= context:", "if False:", 7),
     Remedy("a window that is not full", 4, _CODEC, "if self._needs_checkpoint(tokens):", "if False:", 1),
-    Remedy("its own prompt cache", 4, "engines/llama/flags.py", '["--cache-ram", "0", "--slots"]', '["--slots"]', 3),
+    Remedy("its own prompt cache", 4, "engines/llama/flags.py", '["--cache-ram", "0"]', "[]", 3),
     Remedy(
         "a full shared context", 4, "serve/slots/saver.py", "if not description.shares_context or", "if True or",
         "before_a_shared_context_fills",

@@ -6,7 +6,6 @@ from ..support import servers
 from ..support.network import HANG
 from .chats import SYSTEM, assert_same, opening, went_on
 from .test_rows import with_pictures
-from .test_strata import restarted
 
 
 @pytest.fixture
@@ -40,22 +39,34 @@ def test_images_go_too(version_4, machine, serve, models):
 
 
 def test_whole_files_go_too_and_only_the_newest_stays(bucket, machine, strata, attach):
-    proxies, plain, messages = [attach(strata(), **machine(name)) for name in ("one", "two")], strata(), opening()
+    proxies, plain, messages = (
+        [attach(strata(file_version=2), **machine(name)) for name in ("one", "two")],
+        strata(),
+        opening(),
+    )
     for turn in range(4):
         answer = (proxy := proxies[turn % 2]).chat(messages)
-        assert answer.text == plain.chat(messages).text and (turn == 0 or answer.read < 220)
+        assert answer.text == plain.chat(messages).text and (turn == 0 or answer.read < 280)
         messages = went_on(messages, answer, 200)
         proxy.saved()
     assert [proxy.stop() for proxy in proxies] == [0, 0] and len(bucket.sizes("values")) == 1
+
+
+def test_stratas_rows_go_too(machine, strata, attach):
+    proxies, plain, messages = [attach(strata(), **machine(name)) for name in ("one", "two")], strata(), opening()
+    for turn in range(4):
+        answer = (proxy := proxies[turn % 2]).chat(messages)
+        assert answer.text == plain.chat(messages).text and (turn == 0 or answer.read < 480)
+        messages = went_on(messages, answer, 400)
+        proxy.saved()
+    assert "from remote" in proxies[1].lines(2)[1] and "whole files" not in proxies[0].output()
 
 
 def test_a_file_that_one_engine_refuses_stays_for_the_others(bucket, machine, strata, attach):
     first = attach(strata(), **machine("one"))
     answer = first.chat(opening())
     first.stop()
-    (updated := strata()).command[-1] = "1.1"
-    restarted(updated)
-    refusing = attach(updated, **machine("two"))
+    refusing = attach(strata(page_tokens=8), **machine("two"))
     assert refusing.chat(went_on(opening(), answer, 200)).reused == 0 and "config fingerprint" in refusing.lines(1)[0]
     refusing.stop()
     assert attach(strata(), **machine("three")).chat(went_on(opening(), answer, 300)).reused

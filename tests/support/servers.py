@@ -127,6 +127,7 @@ class Answer:
         self.text, self.reused, self.read = choice["message"]["content"], timings["cache_n"], timings["prompt_n"]
         self.logprobs = likeliest_tokens((choice.get("logprobs") or {}).get("content", ()))
         self.message, self.prompt = {"role": "assistant", "content": self.text}, self.reused + self.read
+        self.thinking = choice["message"].get("reasoning_content", "")
 
 
 def engine(arguments, folder, program=None, **more):
@@ -198,3 +199,38 @@ def is_running(process):
     with suppress(psutil.NoSuchProcess):
         return process.status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def strata_command(config):
+    return [sys.executable, "-m", "tests.support.strata_standin", "--engine", "strata", "--config", config]
+
+
+def crash_engine_proper(server):
+    """Kills the child of the Strata stand-in that `server` is, or has started."""
+    children = psutil.Process(server.process.pid).children(recursive=True)
+    (child,) = [child for child in children if "The engine proper" in " ".join(child.cmdline())]
+    child.kill()
+    eventually(lambda: not server.call("/health")["loaded"])
+
+
+class StrataStandIn(Server):
+    """On its own, with a folder for its slots. `config` has Strata's own keys, and `stand_in` the stand-in's."""
+
+    def __init__(self, folder, key="", config=None, **stand_in):
+        port, self.slots = free_port(), Path(tempfile.mkdtemp(dir=folder))
+        self.config_path = self.slots.with_suffix(".json")
+        self.config = {"args": [], "api_key": key, "slot_save_path": str(self.slots), "stand_in": stand_in}
+        self.config |= config or {}
+        super().__init__([*strata_command(self.config_path), "--port", port], port, folder, key)
+
+    def start(self):
+        self.config_path.write_text(json.dumps(self.config))
+        return super().start()
+
+    def restarted(self, **stand_in):
+        self.kill()
+        self.config["stand_in"] |= stand_in
+        return self.start()
+
+    def tokens_read(self):
+        return self.call("/metrics")["read_tokens"]

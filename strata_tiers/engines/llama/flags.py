@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import csv
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import os
+from dataclasses import replace
 from pathlib import Path
 
-from ...errors import ConfigError
 from ..servers.kind import Command
+from ..servers.launch import Front, Launch, port_number
 
 _SPELLINGS = {
     "--batch-size": ("-b",),
@@ -22,7 +22,6 @@ _VARIABLES = {"--api-key": "LLAMA_API_KEY", "--batch-size": "LLAMA_ARG_BATCH", "
 _TAKEN_OVER = ("--host", "--port", "--ssl-key-file", "--ssl-cert-file", "--slot-save-path")
 _NO_SLOTS_VARIABLE = "LLAMA_ARG_NO_ENDPOINT_SLOTS"
 _FALSE_WORDS = ("0", "false", "off", "disabled")
-_LAST_PORT = 65535
 
 
 def _names(flag: str) -> tuple[str, ...]:
@@ -51,15 +50,6 @@ def value(command: Command, flag: str, default: str = "") -> str:
     """Of a repeated flag, the engine takes the last."""
     given = values(command, flag)
     return given[-1] if given else default
-
-
-def api_key(command: Command) -> str:
-    """One of the keys that the engine accepts, or an empty one."""
-    keys = next(csv.reader([value(command, "--api-key")]))
-    if key_file := value(command, "--api-key-file"):
-        lines = (command.directory / key_file).read_text("utf-8").splitlines()
-        keys += [line for line in lines if not line.startswith("#")]
-    return next((key for key in keys if key), "")
 
 
 def projector_files(command: Command, model: Path) -> list[Path]:
@@ -92,18 +82,6 @@ def warnings(command: Command) -> list[str]:
     return found
 
 
-@dataclass(frozen=True)
-class Front:
-    """How a command says that clients reach the engine. They now reach `serve` in the same way."""
-
-    hosts: Sequence[str] = ()
-    port: int | None = None
-    key_file: str | None = None  # For TLS, as is the certificate.
-    certificate_file: str | None = None
-    api_prefix: str = ""
-    shows_slots: bool = True  # Whether clients may GET /slots.
-
-
 def _shows_slots(command: Command) -> bool:
     switches = [word for word in map(_as_flag, command.arguments) if word in ("--slots", "--no-slots")]
     if switches:
@@ -112,31 +90,39 @@ def _shows_slots(command: Command) -> bool:
     return not is_turned_off and _NO_SLOTS_VARIABLE not in command.environment
 
 
-def front_of(command: Command) -> Front:
-    port = value(command, "--port")
-    if values(command, "--port") and not (port.isascii() and port.isdigit() and int(port) <= _LAST_PORT):
-        raise ConfigError(f"the engine's --port must be a number up to {_LAST_PORT}, not {port!r}")
-    return Front(
-        hosts=[host.strip() for host in value(command, "--host").split(",") if host.strip()],
-        port=int(port) if port else None,
-        key_file=value(command, "--ssl-key-file") or None,
-        certificate_file=value(command, "--ssl-cert-file") or None,
-        api_prefix=value(command, "--api-prefix"),
-        shows_slots=_shows_slots(command),
-    )
+class LlamaLaunch(Launch):
+    """It suits ik_llama.cpp's server too, which has the same name and cannot be told apart before it runs."""
 
+    def front(self) -> Front:
+        command = self.command
+        return Front(
+            hosts=[host.strip() for host in value(command, "--host").split(",") if host.strip()],
+            port=port_number(value(command, "--port")) if values(command, "--port") else None,
+            key_file=value(command, "--ssl-key-file") or None,
+            certificate_file=value(command, "--ssl-cert-file") or None,
+            api_prefix=value(command, "--api-prefix"),
+            shows_slots=_shows_slots(command),
+        )
 
-def behind_proxy(command: Command, port: int, slot_directory: Path) -> Command:
-    """The same engine on a private port, with its slots open to `serve`, and with no prompt cache of its own."""
-    arguments = []
-    words = iter(command.arguments)
-    for word in words:
-        if _as_flag(word) in _TAKEN_OVER:
-            next(words, None)  # The flag's value goes too.
-        elif _as_flag(word) != "--no-slots":
-            arguments.append(word)
-    arguments += ["--host", "127.0.0.1", "--port", str(port), "--slot-save-path", f"{slot_directory}/"]
-    arguments += ["--cache-ram", "0", "--slots"]
-    dropped = {*map(_variable, _TAKEN_OVER), _NO_SLOTS_VARIABLE}
-    environment = {name: text for name, text in command.environment.items() if name not in dropped}
-    return replace(command, arguments=arguments, environment=environment)
+    def api_key(self) -> str:
+        keys = next(csv.reader([value(self.command, "--api-key")]))
+        if key_file := value(self.command, "--api-key-file"):
+            lines = (self.command.directory / key_file).read_text("utf-8").splitlines()
+            keys += [line for line in lines if not line.startswith("#")]
+        return next((key for key in keys if key), "")
+
+    def behind_proxy(self, port: int, slot_directory: Path) -> Command:
+        """It also has its slots open to `serve`, and no prompt cache of its own."""
+        arguments = []
+        words = iter(self.command.arguments)
+        for word in words:
+            if _as_flag(word) in _TAKEN_OVER:
+                next(words, None)  # The flag's value goes too.
+            elif _as_flag(word) != "--no-slots":
+                arguments.append(word)
+        arguments += ["--host", "127.0.0.1", "--port", str(port), "--slot-save-path", f"{slot_directory}{os.sep}"]
+        arguments += ["--cache-ram", "0"]
+        dropped = {*map(_variable, _TAKEN_OVER), _NO_SLOTS_VARIABLE}
+        environment = {name: text for name, text in self.command.environment.items() if name not in dropped}
+        environment[_variable("--slots")] = "1"  # ik_llama.cpp has this variable, but would refuse the flag.
+        return replace(self.command, arguments=arguments, environment=environment)

@@ -18,7 +18,7 @@ from ..servers import mapping
 from ..servers.actions import SlotActions, refusal_of_unknown_action
 from ..servers.connection import Connection, EngineError, Json
 from ..servers.engine import Description, RowFormat
-from ..servers.file_bytes import Array, UnknownLayout
+from ..servers.file_bytes import WHOLE_FILES, Array, UnknownLayout
 from ..servers.kind import Command, Surroundings
 from . import calls, flags, gguf
 from .codec import Codec, has_gaps
@@ -34,7 +34,6 @@ TOKENS = 32
 # This setting keeps such entries from hitting.
 _CLEAN_CHECKPOINTS = {"checkpoints": "cleared before a restore"}
 
-WHOLE_FILES = "whole files are kept, because a slot file was not understood: {}"
 FULL_WINDOW = "remove --swa-full or --ctx-checkpoints 0: this build would answer wrongly after a restore"
 _ONE_AT_A_TIME = (
     "requests run one at a time, because this build can abort when slots share a sliding window: update it, or give "

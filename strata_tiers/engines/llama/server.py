@@ -198,6 +198,8 @@ class Version4(LlamaServer):
 
 
 class LlamaKind(Kind):
+    name = "llama-server"
+
     def recognises(self, props: Json) -> bool:
         return "default_generation_settings" in props
 

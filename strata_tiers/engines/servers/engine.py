@@ -141,6 +141,41 @@ class Engine(abc.ABC):
     def has_resumable_streams(self) -> bool:
         return False
 
+    async def after_request(self, connection: Connection, *, is_complete: bool) -> None:  # noqa: B027
+        """A client's request has ended. Unless it `is_complete`, the engine may not have noticed that yet."""
+
+    async def was_used_by_others(self, connection: Connection) -> bool:
+        """Whether something that did not come through us may have emptied its slots since our last call."""
+        return False
+
+
+@dataclass(frozen=True)
+class OwnParking:
+    """An engine's own store of the conversations that it has switched away from, in its RAM."""
+
+    conversations: int  # How many it has there now. They are the latest.
+
+
+class SessionEngine(Engine):
+    """An engine that shows no tokens, and whose files are Strata's session files.
+
+    It takes a checkpoint at the end of each request's messages. It can go on from one of the last few of those, or from
+    the end of its last reply. A file has that end, and only the last checkpoint.
+    """
+
+    @property
+    @abc.abstractmethod
+    def drops_thinking(self) -> bool:
+        """Whether its template leaves out the thinking of the replies before the person's last words."""
+
+    @abc.abstractmethod
+    async def own_parking(self, connection: Connection) -> OwnParking | None:
+        """None if it has that turned off."""
+
+    @abc.abstractmethod
+    async def park_in_own_ram(self, connection: Connection) -> None:
+        """Have it park the conversation in its slot, which a restore would drop. The slot then holds nothing of use."""
+
 
 class TokenEngine(Engine):
     """An engine that shows its tokens, and can be made to read any."""

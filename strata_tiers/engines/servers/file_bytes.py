@@ -11,6 +11,8 @@ Array = NDArray[Any]
 NamedArrays = dict[str, Array]  # By the names of a layout's parts.
 FilePiece = bytes | int  # Bytes of a new file, or the size of a gap in it.
 
+WHOLE_FILES = "whole files are kept, because a slot file was not understood: {}"
+
 
 class UnknownLayout(ValueError):
     """The file cannot be taken apart into rows and a state."""

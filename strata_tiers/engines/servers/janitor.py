@@ -19,21 +19,34 @@ _GRACE_S = 3.0  # Between SIGTERM and SIGKILL.
 _CHECKS = 30  # How often in that time the engine is looked for.
 
 
-def remove_all(stem: Path) -> None:
-    """Removes every file and folder whose path begins with `stem`."""
-    for path in stem.parent.glob(glob.escape(stem.name) + "*"):
-        with suppress(OSError):
+def remove_all(stem: Path) -> bool:
+    """Removes every file and folder whose path begins with `stem`. Returns whether all are gone."""
+    pattern = glob.escape(stem.name) + "*"
+    are_all_gone = True
+    # Strata writes a file under its name with a dot in front, and leaves that behind if it crashes.
+    for path in [*stem.parent.glob(pattern), *stem.parent.glob(f".{pattern}")]:
+        try:
             if path.is_dir():
                 shutil.rmtree(path)
             else:
-                path.unlink()
+                path.unlink(missing_ok=True)
+        except OSError:
+            are_all_gone = False
+    return are_all_gone
+
+
+def _remove_patiently(stem: Path) -> None:
+    """Windows keeps a file until the last process that has it open has ended."""
+    for _ in range(_CHECKS):
+        if remove_all(stem):
+            return
+        time.sleep(_GRACE_S / _CHECKS)
 
 
 def _end(pid: int) -> None:
     """Ends the engine's whole process group, because a router has children."""
     with suppress(OSError):
-        if sys.platform == "win32":
-            os.kill(pid, signal.SIGTERM)
+        if sys.platform == "win32":  # There the system has done it: see `end_children_with_us` in serve/windows.py.
             return
         os.killpg(pid, signal.SIGTERM)
         for _ in range(_CHECKS):
@@ -51,4 +64,4 @@ if __name__ == "__main__":
     if engine_pid:
         _end(int(engine_pid))
     for argument in sys.argv[1:]:
-        remove_all(Path(argument))
+        _remove_patiently(Path(argument))

@@ -30,6 +30,8 @@ class Surroundings:
 class Kind(abc.ABC):
     """One program, such as llama-server. `props` is always its answer to GET /props."""
 
+    name: str
+
     @abc.abstractmethod
     def recognises(self, props: Json) -> bool: ...
 
@@ -48,5 +50,18 @@ class Kind(abc.ABC):
         """Also empties the slots, if it can. A ConfigError says why this run of the engine cannot be cached at all."""
 
     async def lacks_route(self, connection: Connection, path: str) -> bool:
-        """Whether a POST to a path that we do not know is sure to get a 404."""
+        """Whether a POST to a path that we do not know is sure to leave the slots alone."""
         return False
+
+    # The methods below are for an engine that stays up without its model, and loads that when a request comes.
+
+    async def props_while_down(self, connection: Connection) -> Json | None:
+        """If /props answers 503, and this is such an engine, what to take for its props."""
+        return None
+
+    def must_be_loaded(self, props: Json) -> bool:
+        """Whether it can do nothing with its slots before a `load`."""
+        return False
+
+    async def load(self, connection: Connection) -> None:  # noqa: B027
+        """Returns once the model is loaded."""

@@ -18,6 +18,8 @@ from .file_bytes import Array, FilePiece, size_of
 _MADV_POPULATE_WRITE = 23  # Since Linux 5.14.
 _STRIPE_BYTES = 16 << 20
 _MOST_THREADS = 8
+# Windows has no folder in RAM. This asks it to keep a file there, and to write it out only if memory is short.
+_SHORT_LIVED = getattr(os, "O_SHORT_LIVED", 0)
 
 
 def mapped(path: Path) -> Array:
@@ -28,13 +30,19 @@ def mapped(path: Path) -> Array:
         return np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
 
 
+def are_equal(one: Array, other: Array) -> bool:
+    """numpy's own comparison would make a temporary array as large as the files."""
+    stripes = [slice(start, start + _STRIPE_BYTES) for start in range(0, len(one), _STRIPE_BYTES)]
+    return len(one) == len(other) and all(np.array_equal(one[stripe], other[stripe]) for stripe in stripes)
+
+
 def create(path: Path, pieces: Sequence[FilePiece]) -> Array:
     """A new file of these pieces, mapped so that the caller can fill its gaps.
 
     Its space is reserved first, because a write through a mapping to a full disk would end the process.
     """
     size = size_of(pieces)
-    with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+    with open(path, "wb", opener=lambda name, flags: os.open(name, flags | _SHORT_LIVED, 0o600)) as file:
         if sys.platform == "linux":
             file.truncate(size)
             data = mapped(path)

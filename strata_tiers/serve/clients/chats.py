@@ -129,11 +129,18 @@ def _responses_parts(content: str | list[Json]) -> list[Json]:
 
 
 def _add_responses_item(messages: list[Json], item: Json) -> None:
-    """An assistant's reasoning, text and calls are separate items, and one message."""
+    """An assistant's reasoning, text and calls are separate items, and one message.
+
+    llama-server refuses custom tools, additional tools and encrypted reasoning. Strata takes them, and for it any form
+    will do that tells conversations apart.
+    """
     kind = item.get("type")
-    if kind == "function_call_output":
+    if kind in ("function_call_output", "custom_tool_call_output"):
         content = item["output"] if isinstance(item["output"], str) else _responses_parts(item["output"])
         messages.append({"role": "tool", "tool_call_id": item["call_id"], "content": content})
+        return
+    if kind == "additional_tools":
+        messages.append({"role": "system", "content": json.dumps(item["tools"])})
         return
     if item.get("role") not in (None, "assistant"):
         messages.append({"role": item["role"], "content": _responses_parts(item["content"])})
@@ -143,9 +150,13 @@ def _add_responses_item(messages: list[Json], item: Json) -> None:
     reply = messages[-1]
     if kind == "function_call":
         reply.setdefault("tool_calls", []).append(tool_call(item["call_id"], item["name"], item["arguments"]))
+    elif kind == "custom_tool_call":  # Its input is free text, such as a patch.
+        arguments = json.dumps({"input": item["input"]})
+        reply.setdefault("tool_calls", []).append(tool_call(item["call_id"], item["name"], arguments))
     elif kind == "reasoning":
         reply.setdefault("content", [])
-        reply["reasoning_content"] = item["content"][0]["text"]
+        thoughts = item.get("content")
+        reply["reasoning_content"] = thoughts[0]["text"] if thoughts else item.get("encrypted_content") or ""
     else:
         reply.setdefault("content", []).extend(_responses_parts(item["content"]))
 

@@ -86,7 +86,11 @@ class Conversation:
     @property
     def is_in_tool_loop(self) -> bool:
         """Whether the model has yet to answer a tool's result. An agent may add a user's message to that."""
-        since_last_reply = takewhile(lambda role: role != "assistant", reversed(self.roles))
+        return self.was_in_tool_loop(len(self.roles))
+
+    def was_in_tool_loop(self, messages: int) -> bool:
+        """The same of the earlier request that had only so many of these messages."""
+        since_last_reply = takewhile(lambda role: role != "assistant", reversed(self.roles[:messages]))
         return "tool" in since_last_reply
 
     @property

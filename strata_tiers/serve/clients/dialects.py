@@ -44,7 +44,7 @@ class Dialect:
 
     def system_texts(self, body: Json) -> list[str]:
         """Those of the system prompt, in order."""
-        contents = [body.get(self.system_key) or [], *(item["content"] for item in self.leading_items(body))]
+        contents = [body.get(self.system_key) or [], *(item.get("content", []) for item in self.leading_items(body))]
         return [part["text"] for content in contents for part in self.parts(content) if part.get("text")]
 
     def with_system_prompt_edited(self, body: Json, edit: Callable[[str], str]) -> Json:
@@ -52,7 +52,10 @@ class Dialect:
         if body.get(self.system_key):
             body = body | {self.system_key: _edited(body[self.system_key], edit)}
         if leading := self.leading_items(body):
-            edited = [item | {"content": _edited(item["content"], edit)} for item in leading]
+            # Codex lists some of its tools in a developer's item that has no content.
+            edited = [
+                item | {"content": _edited(item["content"], edit)} if "content" in item else item for item in leading
+            ]
             body = body | {self.messages_key: edited + self.items(body)[len(leading) :]}
         return body
 

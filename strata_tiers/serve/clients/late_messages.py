@@ -37,7 +37,9 @@ def likeliest_form(previous_role: str) -> Form:
 
 def _text_of(dialect: Dialect, item: Json) -> str | None:
     """None unless it is a system message of nothing but text."""
-    if dialect.role(item) != SYSTEM or not all("text" in part for part in dialect.parts(item["content"])):
+    if dialect.role(item) != SYSTEM or "content" not in item:
+        return None
+    if not all("text" in part for part in dialect.parts(item["content"])):
         return None
     return "\n".join(texts_of(item))
 
@@ -80,6 +82,8 @@ def reshaped(dialect: Dialect, body: Json, forms: Mapping[str, Form]) -> Json:
         # The form is JOINED: to the system prompt's own field, to the message before, or to the user's message after.
         elif previous_role == SYSTEM and not items:
             body = body | {dialect.system_key: _with_more(dialect, body[dialect.system_key], text)}
+        elif previous_role == SYSTEM and "content" not in items[-1]:  # Codex's list of tools, which no text can join.
+            items.append(item)
         elif previous_role == SYSTEM:
             items[-1] = items[-1] | {"content": _with_more(dialect, items[-1]["content"], text)}
         elif dialect.role(items[-1]) == USER:

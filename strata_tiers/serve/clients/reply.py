@@ -9,7 +9,7 @@ from http import HTTPStatus
 
 # Within a JSON string a quote has a backslash before it, and a line feed is escaped. So no text matches these.
 _COUNT = re.compile(
-    rb'"(cache_n|prompt_n|predicted_n|prompt_ms|cached_tokens|cache_read_input_tokens'
+    rb'"(cache_n|prompt_n|predicted_n|prompt_ms|cached_tokens|cache_(?:read|creation)_input_tokens'
     rb'|(?:prompt|input|output|completion)_tokens)": ?(\d+)[.,}\s]'
 )
 _END = re.compile(rb'\ndata: \[DONE\]|\nevent: (?:message_stop|response\.(?:completed|incomplete))|"stop":true')
@@ -17,7 +17,7 @@ _CUT_SHORT = re.compile(
     rb'"(?:finish_reason|stop_reason|stop_type|reason)": ?"(?:length|max_(?:output_)?tokens|limit)"'
 )
 _CALLS_TOOL = re.compile(rb'"finish_reason": ?"tool_calls"|"type": ?"(?:tool_use|function_call|custom_tool_call)"')
-_DELTA = re.compile(rb'"(?:content|reasoning_content|arguments|text|thinking|partial_json|delta)":"[^"]')
+_DELTA = re.compile(rb'"(?:content|reasoning_content|arguments|text|thinking|partial_json|delta)": ?"[^"]')
 _REUSED = ("cache_n", "cache_read_input_tokens", "cached_tokens")
 # A match can lie across two chunks, so this much of each is searched again with the next.
 _OVERLAP_BYTES = 64
@@ -96,7 +96,9 @@ class Reply:
         if self._first_of(*_REUSED) is None:
             return None
         if "prompt_n" in self._counts or "cache_read_input_tokens" in self._counts:  # These leave out what was reused.
-            return self.reused_tokens + (self._first_of("prompt_n", "input_tokens") or 0)
+            # Strata reports most of what it has read for Claude Code as having been written to a cache.
+            read = self._first_of("prompt_n", "input_tokens") or 0
+            return self.reused_tokens + read + self._counts.get("cache_creation_input_tokens", 0)
         return self._first_of("prompt_tokens", "input_tokens")
 
     @property

@@ -106,7 +106,7 @@ class Proxy:
                     raise
                 await exchange.answer(error.status or HTTPStatus.UNAUTHORIZED, error.content)
                 return
-        if route.effect is Effect.SLOT_ACTION:
+        if route.effect is Effect.SLOT_ACTION and not self._models.is_unknown:
             raise _Refused(HTTPStatus.FORBIDDEN, "strata-tiers saves and restores the slots itself")
         if is_hidden:
             raise _Refused(HTTPStatus.NOT_IMPLEMENTED, _NO_SLOTS, "not_supported_error")

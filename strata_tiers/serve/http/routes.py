@@ -46,9 +46,9 @@ _COUNTING = {
 }
 _SLOTLESS = {
     "/tokenize", "/detokenize", "/apply-template", "/props", "/lora-adapters", "/tools", "/cors-proxy",
-    "/v1/streams/lookup", "/v1/chat/completions/control",
+    "/v1/streams/lookup", "/v1/chat/completions/control", "/load", "/v1/load", "/v1/vram", "/settings", "/config",
 }  # fmt: skip
-_UNLOADING = {"/models", "/models/load", "/models/unload", "/unload"}
+_UNLOADING = {"/models", "/models/load", "/models/unload", "/unload", "/v1/unload"}
 _READING_METHODS = ("GET", "HEAD", "OPTIONS")
 _ESCAPE = re.compile(rb"%u([0-9a-fA-F]{4})|%([0-9a-fA-F]{2})")
 

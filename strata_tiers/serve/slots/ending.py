@@ -6,7 +6,7 @@ import asyncio
 from http import HTTPStatus
 
 from ...engines.servers.connection import EngineError
-from ...engines.servers.engine import Engine, TokenEngine
+from ...engines.servers.engine import Engine, SessionEngine, TokenEngine
 from ..tasks import reported
 from . import plans, timing
 from .prompts import Prompts
@@ -71,6 +71,8 @@ class Ending:
         """
         engine, prompts, reader, reply = self._engine, self._prompts, self._reader, turn.client.reply
         was_speaking = reply.status == HTTPStatus.OK and reply.is_stream and reply.deltas and turn.client.gone.is_set()
+        if was_speaking and turn.is_cached and isinstance(engine, SessionEngine):  # It never shifts its context.
+            return Content(turn, 0, stored_tokens=timing.stored_after(slot.last_content, turn, None))
         if not (was_speaking and turn.is_cached and prompts and reader and isinstance(engine, TokenEngine)):
             return None
         try:

@@ -12,7 +12,7 @@ from ...engines.servers.engine import Engine, TokenEngine
 from ...engines.servers.scratch import ScratchFile
 from ...engines.servers.tokens import Tokens
 from ...results import Matched, Usage
-from ..stores.files import FileStore
+from ..stores.files import FileStore, StoredFile
 from ..stores.rows import RowStore
 from ..tasks import unless
 from . import plans
@@ -41,6 +41,9 @@ class Loader(abc.ABC):
     @abc.abstractmethod
     async def load(self, slot: Slot, turn: Turn) -> None:
         """The caller has the slot to itself, and has saved what it holds of another conversation."""
+
+    def after_turn(self, turn: Turn) -> None:  # noqa: B027
+        """Call it when any request has ended in a slot."""
 
     async def _restore(self, slot: Slot, turn: Turn, file: ScratchFile, content: Content, usage: Usage) -> None:
         slot.forget()
@@ -82,22 +85,27 @@ class FileLoader(Loader):
         stored = await asyncio.to_thread(self._store.find, turn.conversation, turn.salt, held_messages)
         if not stored:
             return False
+        return await self._restore_file(slot, turn, stored)
+
+    async def _restore_file(self, slot: Slot, turn: Turn, stored: StoredFile) -> bool:
+        """Returns False if the file was damaged, or has been evicted since it was found."""
         started, file = time.monotonic(), self._engine.actions.scratch.new(stored.size_bytes)
         try:
-            usage = await asyncio.to_thread(self._store.load, stored, file.path)
+            usage = await asyncio.to_thread(stored.write_to, file.path)
             if usage is None:
                 turn.outcome.notes.append("its file was damaged or evicted")
                 turn.outcome.reason = "damaged"
                 return False
-            await self._restore(slot, turn, file, Content(turn, 0), usage)
+            await self._restore(slot, turn, file, Content(turn, stored.tokens), usage)
         except EngineError as error:
             # The engine will never take this file, as after an update. A shared context may only be too full for it.
             if error.status == HTTPStatus.BAD_REQUEST and not self._engine.description.shares_context:
-                await asyncio.to_thread(self._store.reject, stored)
+                await asyncio.to_thread(stored.reject)
             raise
         finally:
             _remove_later(file)
-        turn.outcome.restored, turn.outcome.restore_s = 1, time.monotonic() - started  # How many is not known.
+        # How many of the file's tokens the prompt has is not known.
+        turn.outcome.restored, turn.outcome.restore_s = 1, time.monotonic() - started
         return True
 
 
@@ -162,12 +170,10 @@ class RowLoader(Loader):
     async def _restore_rows(self, slot: Slot, turn: Turn, prompt: Tokens, match: Matched) -> None:
         started, outcome = time.monotonic(), turn.outcome
         file = self._engine.actions.scratch.new(self._store.codec.file_bytes(match.tokens, 0))
-
-        def take_mapping(mapping: object) -> None:
-            file.mapping = mapping
-
         try:
-            restored = await asyncio.to_thread(self._store.rebuild, prompt, turn.salt, match, file.path, take_mapping)
+            restored = await asyncio.to_thread(
+                self._store.rebuild, prompt, turn.salt, match, file.path, file.unmap_later
+            )
             if not restored or restored.tokens < match.tokens:
                 outcome.notes.append("a stored block was damaged, or could not be read")
                 outcome.reason = "damaged"

@@ -1,4 +1,4 @@
-"""How a slot gets into the cache. row_parking.py does it as rows and states, and this file as a whole file.
+"""How a slot gets into the cache. This file does it as a whole file, and row_parking.py and sessions.py as rows.
 
 It takes two steps. The save needs the slot, and stops the engine. The park then reads the saved file in the background.
 """
@@ -11,6 +11,7 @@ import enum
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from ...engines.servers.engine import Engine
 from ...engines.servers.scratch import ScratchFile
@@ -50,6 +51,10 @@ class Parker(abc.ABC):
         """Whether the conversation's next turn destroys something that only a save before it would keep."""
         return False
 
+    async def may_leave_unsaved(self, content: Content, turn: Turn) -> bool:
+        """Whether another conversation's turn may take the slot without a save."""
+        return False
+
 
 class FileParker(Parker):
     def __init__(self, engine: Engine, store: FileStore) -> None:
@@ -74,6 +79,8 @@ class FileParker(Parker):
             return None
         saving.files.append(file)
         slot.mark_saved(content)
-        return partial(
-            asyncio.to_thread, self._store.store, conversation, turn.salt, file.path, content.length, turn.label
-        )
+        return partial(asyncio.to_thread, self._park, content, file.path)
+
+    def _park(self, content: Content, path: Path) -> None:
+        turn = content.turn
+        self._store.store(turn.conversation, turn.salt, path, content.length, turn.label)

@@ -54,16 +54,20 @@ class Saver:
     async def _save_and_park(self, saving: Saving, is_saved: asyncio.Event) -> None:
         async with self._room_for_files:
             try:
-                park = await self.parker.save(saving)
-                is_saved.set()
-                if park:
-                    await park()
+                await self._take_both_steps(saving, is_saved)
             except UnknownLayout as error:
                 await self._on_unknown_layout(error)
             finally:
                 is_saved.set()
                 for file in saving.files:
                     await asyncio.to_thread(file.remove)  # Freeing a gigabyte takes a while.
+
+    async def _take_both_steps(self, saving: Saving, is_saved: asyncio.Event) -> None:
+        """The park holds mappings of the files, and Windows cannot remove those before this has returned."""
+        park = await self.parker.save(saving)
+        is_saved.set()
+        if park:
+            await park()
 
     def is_overdue(self, slot: Slot) -> bool:
         content = slot.content
@@ -112,9 +116,16 @@ class Saver:
     # All slots.
 
     def slots_to_save(self) -> list[Slot]:
-        """The newest first. Those that are unknown come last, because the engine may still be busy in them."""
+        """Those with the most unsaved tokens come first, since whoever stops us may not wait for all.
+
+        Of equals, the newest is first. Unknown ones come last, because the engine may still be busy in them.
+        """
+
+        def unsaved_tokens(slot: Slot) -> int:
+            return slot.content.size - slot.content.stored_tokens if slot.content else -1
+
         slots = [slot for slot in reversed(self._scheduler.free) if slot.needs_saving]
-        return sorted(slots, key=lambda slot: isinstance(slot.state, Unknown))
+        return sorted(slots, key=lambda slot: -unsaved_tokens(slot))
 
     async def save_overdue_slots(self) -> None:
         for slot in self._scheduler.free:
