@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from contextlib import suppress
 
+from ..engines.ik.server import IkKind
 from ..engines.llama.server import LlamaKind
 from ..engines.servers.connection import Connection, EngineError, Json
 from ..engines.servers.kind import Kind
 from ..engines.strata.server import StrataKind
 
 # The others' /props imitate llama-server's, so they come first.
-_KINDS: tuple[Kind, ...] = (StrataKind(), LlamaKind())
+_KINDS: tuple[Kind, ...] = (StrataKind(), IkKind(), LlamaKind())
 
 _UNKNOWN = "the engine is none of llama-server, ik_llama.cpp and Strata, so its requests pass untouched"
 _BEHIND_LLAMA_SWAP = (

@@ -261,7 +261,8 @@ class Model:
             if is_resumable and client.gone.is_set() and not client.reply.is_complete:
                 with suppress(EngineError):
                     await self.engine.stop_stream(turn.connection, client.stream_id)
-            await self.engine.after_request(turn.connection, is_complete=client.reply.is_complete)
+            has_begun, is_complete = client.reply.status is not None, client.reply.is_complete
+            await self.engine.after_request(turn.connection, has_begun=has_begun, is_complete=is_complete)
 
     # Before it is sent.
 

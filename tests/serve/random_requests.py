@@ -9,6 +9,7 @@ the engine's own metrics, because a reply counts as reused what `serve` has had 
 import argparse
 import http.client
 import json
+import math
 import random
 import re
 import sys
@@ -16,12 +17,12 @@ import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..support import gguf_models, servers
-from ..support.servers import ENGINE_FLAGS, EXACT_FLAGS, TOP_LOGPROBS, likeliest_tokens, logprob_gap
+from ..support.servers import EXACT_FLAGS, IK_SERVER, TOP_LOGPROBS, likeliest_tokens, logprob_gap
 from ..support.waiting import eventually
 from .chats import INFILL_FLAGS, ROUNDING, TOOLS
 
@@ -73,6 +74,17 @@ SCENARIOS = [
     Scenario("window", slots=2, idle_s=None),
     Scenario("hybrid", slots=2, shares_context=True, keys=2, restarts=True, idle_s=None, names_sessions=True),
 ]
+# ik_llama.cpp is cached with one slot. Its own cache changes answers, so there the bare engine reads every prompt cold.
+IK_SCENARIOS = [
+    Scenario("dense"),
+    Scenario("hybrid"),
+    Scenario("dense", keys=2, restarts=True, idle_s=0.02, shifts_context=True),
+    Scenario("hybrid", keys=2, restarts=True, idle_s=0),
+    Scenario("dense", idle_s=0, drops_thinking=False, restarts=True),
+    Scenario("hybrid", idle_s=0.02, drops_thinking=False, restarts=True),
+    Scenario("dense", idle_s=None, names_sessions=True),
+    Scenario("hybrid", idle_s=None, names_sessions=True),
+]
 
 
 @dataclass
@@ -120,6 +132,11 @@ class Mismatch(AssertionError):
     pass
 
 
+def _logprobs_of_iks(likeliest):
+    """Its /completion gives texts and probabilities, and 0 for a token that its samplers have cut off."""
+    return {each["tok_str"]: math.log(each["prob"]) for each in likeliest if each["prob"]}
+
+
 def _result(path, status, content):
     if status != 200:
         return Result(status)
@@ -131,7 +148,14 @@ def _result(path, status, content):
     if path == "/v1/chat/completions":
         choice = body["choices"][0]
         return Result(status, choice["message"]["content"], likeliest_tokens(choice["logprobs"]["content"]))
-    return Result(status, body["content"], likeliest_tokens(body["completion_probabilities"]))
+    positions = body["completion_probabilities"]
+    if positions and "probs" in positions[0]:
+        return Result(status, body["content"], [_logprobs_of_iks(position["probs"]) for position in positions])
+    return Result(status, body["content"], likeliest_tokens(positions))
+
+
+def _is_busy(slot):
+    return slot["is_processing"] if "is_processing" in slot else slot["state"] != 0
 
 
 def _headers(key, chat):
@@ -153,6 +177,7 @@ def _rendered(chat):
 class Run:
     def __init__(self, scenario, seed, bare, proxy):
         self.scenario, self.rng, self.bare, self.proxy = scenario, random.Random(seed), bare, proxy
+        self.is_ik = bare.command[0] == IK_SERVER
         self.keys = [f"key{number}" for number in range(scenario.keys)]
         self.systems = [self.text(length) for length in (40, 250, 600 if scenario.idle_s is not None else 1900)]
         self.seen_systems = set()  # With the key that has sent each.
@@ -245,6 +270,9 @@ class Run:
             return Call(path, common | own, chat.key, chat, body)
         if path == "/v1/responses" and messages[-1]["role"] == "user":
             items = [{"type": "message", **message} for message in messages]
+            for item in items:
+                if self.is_ik and item["role"] == "assistant":  # It takes a reply only in this form.
+                    item["content"] = [{"type": "output_text", "text": item["content"]}]
             return Call(path, common | {"input": items, "max_output_tokens": tokens}, chat.key, chat, body)
         return Call("/v1/chat/completions", body, chat.key, chat)
 
@@ -252,6 +280,8 @@ class Run:
 
     def ask_bare(self, call):
         """Version 2 aborts on some prompts that a hybrid's slot already holds. A cold read is then the oracle."""
+        if self.is_ik:
+            return self.cold_read(call)
         with suppress(OSError, http.client.HTTPException):
             return _ask(self.bare, call)
         return None
@@ -353,6 +383,8 @@ class Run:
         image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]}
         too_long = {"role": "user", "content": self.text(11_000)}
         bodies = [{}, {"messages": 7}, {"messages": [*chat.messages, image]}, {"messages": [*chat.messages, too_long]}]
+        if self.is_ik:
+            bodies.pop()  # It would cut such a prompt to fit, and answer.
         self.send([Call("/v1/chat/completions", self.rng.choice(bodies), chat.key)])
         self.send([call])
 
@@ -360,7 +392,7 @@ class Run:
         """One that `serve` does not park. Most can be bound to a slot, but not one for several replies."""
         chat = self.next_chat()
         call = self.call_for(replace(chat, is_raw=True), 4)
-        if self.scenario.hides_cache_reuse or self.rng.random() < 0.4:
+        if self.scenario.hides_cache_reuse or self.is_ik or self.rng.random() < 0.4:
             self.send([replace(call, body=call.body | {"cache_prompt": False})])
         elif self.scenario.slots > 1 and self.rng.random() < 0.5:
             body = {"messages": chat.messages, "n": 2, "max_tokens": 2, "logprobs": True, "top_logprobs": TOP_LOGPROBS}
@@ -380,17 +412,32 @@ class Run:
             try:
                 with server.request(path, body, _headers(chat.key, chat)) as response:
                     response.readline()
-                eventually(lambda server=server: not any(slot["is_processing"] for slot in server.call("/slots")))
+                eventually(lambda server=server: not any(map(_is_busy, server.call("/slots"))))
             except (OSError, http.client.HTTPException):
                 assert server is self.bare
                 self.revive_bare()
+
+    def hang_up_early(self):
+        """The client does not wait for a word of the reply."""
+        chat = self.next_chat()
+        call = self.call_for(replace(chat), 2000)
+        self.seen_systems.add((chat.key, chat.messages[0]["content"]))
+        headers = {"Content-Type": "application/json"} | _headers(chat.key, chat)
+        with closing(http.client.HTTPConnection("127.0.0.1", self.proxy.port)) as connection:
+            connection.request("POST", call.path, json.dumps(call.body), headers)
+            time.sleep(self.rng.choice([0.01, 0.05, 0.3]))
+        self.send([self.call_for(chat)], counts=False)
 
     def overflow(self):
         """A reply that fills the context, so that the engine shifts its rows. Then a prompt of what is left there."""
         key, head, line = self.rng.choice(self.keys), self.text(50), self.text(40)
         body = {"temperature": 0, "n_probs": TOP_LOGPROBS, "n_keep": len(head), "n_discard": 400}
         prompt = head + line * ((self.context - len(head) - 4) // len(line))
-        self.send([Call("/completion", body | {"prompt": prompt, "n_predict": 60}, key)], counts=False)
+        filling = Call("/completion", body | {"prompt": prompt, "n_predict": 60}, key)
+        if self.is_ik:  # It shifts wrongly in a cold read, so there is nothing to compare this one with.
+            assert _ask(self.proxy, filling).status == 200
+        else:
+            self.send([filling], counts=False)
         # The bare engine would reuse its shifted rows too, so this is compared with a cold read.
         call = Call("/completion", body | {"prompt": prompt[:1000], "n_predict": 4}, key)
         self.compare(call, _ask(self.proxy, call), self.cold_read(call))
@@ -456,6 +503,8 @@ class Run:
             steps |= {self.restart: 1.5, self.kill_of_the_engine: 1}
         if self.scenario.keys > 1:
             steps[self.same_chat_under_two_keys] = 3
+        if self.is_ik:
+            steps[self.hang_up_early] = 2
         if self.scenario.shifts_context:
             steps[self.overflow] = 3
         while self.totals.requests < requests:
@@ -473,26 +522,32 @@ class Run:
 @contextmanager
 def started(program, scenario, folder):
     """The bare engine, with its own prompt cache in RAM, and the same engine behind `serve`."""
-    model = gguf_models.language_model(folder / "model.gguf", scenario.kind, layers=2)
+    is_ik = program == IK_SERVER
+    state_head = gguf_models.IK_STATE_HEAD if is_ik else 32
+    model = gguf_models.language_model(folder / "model.gguf", scenario.kind, layers=2, state_head=state_head)
     slot_context = 2560 if scenario.shifts_context else 4096
     # A shared context has room for the longest chats that can run at once, and not for all that are idle.
     context = 10240 if scenario.shares_context else slot_context * scenario.slots
-    keys = ",".join(f"key{number}" for number in range(scenario.keys))
-    flags = ["-m", model, "-c", context, "-np", scenario.slots, *EXACT_FLAGS, "--metrics", "--api-key", keys]
-    flags += [*INFILL_FLAGS, "-kvu" if scenario.shares_context else "-no-kvu"]
+    keys = [f"key{number}" for number in range(scenario.keys)]
+    flags = ["-m", model, "-c", context, "-np", scenario.slots, "--metrics"]
+    if is_ik:  # It shifts its context unless it is told not to.
+        flags += [word for key in keys for word in ("--api-key", key)]
+    else:
+        flags += [*EXACT_FLAGS, "--api-key", ",".join(keys), *INFILL_FLAGS]
+        flags.append("-kvu" if scenario.shares_context else "-no-kvu")
     if not scenario.drops_thinking:
         (folder / "template").write_text(gguf_models.TEMPLATE_THAT_KEEPS_THINKING)
         flags += ["--chat-template-file", folder / "template"]
     if scenario.has_adapter:
         flags += ["--lora", gguf_models.adapter(folder / "adapter.gguf")]
-    if scenario.shifts_context:
+    if scenario.shifts_context and not is_ik:
         flags.append("--context-shift")
     wrapper = ["env", "LLAMA_ARG_CACHE_REUSE=8"] if scenario.hides_cache_reuse else []
     options = ["--cache-dir", folder / "kv", "--ram", "64MiB", "--disk", "1GiB"]
     if scenario.idle_s is not None:
         options += ["--idle", scenario.idle_s]
     (folder / "config.json").write_text(json.dumps({"block": "64KiB"}))
-    options += ["--config", folder / "config.json", "--", *wrapper, program, *ENGINE_FLAGS, *flags]
+    options += ["--config", folder / "config.json", "--", *wrapper, *servers.command_of(program), *flags]
     bare, proxy = servers.engine(flags, folder, program, key="key0"), servers.Proxy(options, folder, key="key0")
     with ExitStack() as stack:
         for server in (proxy, bare):
@@ -521,16 +576,17 @@ def main():
     programs = options.programs or [each for each in (servers.LLAMA_SERVER, servers.LLAMA_SERVER_4) if each]
     if not programs:
         sys.exit("This needs llama-server on PATH.")
-    numbers, has_missed = options.scenario or range(len(SCENARIOS)), False
+    has_missed = False
     for program in programs:
         print(program)
-        requests, events = 0, Counter()
+        scenarios = IK_SCENARIOS if program == IK_SERVER else SCENARIOS
+        numbers, requests, events = options.scenario or range(len(scenarios)), 0, Counter()
         for number in numbers:
-            scenario, share = SCENARIOS[number], -(-options.requests // len(numbers))
+            scenario, share = scenarios[number], -(-options.requests // len(numbers))
             with tempfile.TemporaryDirectory() as folder:
                 totals = run(program, scenario, options.seed + number, share, Path(folder))
             line = f"{number:3} {scenario}: {totals.requests} alike, within {totals.largest_gap:.4f}"
-            if scenario.is_like_for_like:
+            if scenario.is_like_for_like and program != IK_SERVER:
                 line += f"; read {totals.read:,} / {totals.read_by_bare:,} = {totals.read_ratio:.3f}"
                 has_missed |= totals.read_ratio > MOST_READ_RATIO
             print(line, flush=True)

@@ -137,7 +137,8 @@ def test_an_outline_cannot_be_read_without_its_conversation(store, backend, dire
 
 @pytest.mark.parametrize("steps", [0, 3], ids=["a chat", "an agent"])
 def test_a_long_conversation_keeps_few_states_and_only_their_outlines(store, backend, directory, tmp_path, run, steps):
-    engine, messages, prompt = Engine(Settings(), 0), [], text(2000)
+    # At these sizes a chunk has about as many tokens as the reference model's has.
+    engine, messages, prompt = Engine(Settings(cell_bytes=(80, 80, 2, 2)), 0), [], text(2000)
 
     def park(rendered, keep):
         path = saved_after(engine, rendered + "<assistant><think>", tmp_path / f"saved{len(messages)}")

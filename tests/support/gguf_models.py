@@ -7,6 +7,8 @@ WIDTH, HEAD, HIDDEN, LAYERS, WINDOW = 128, 64, 192, 4, 96
 CONTROL = ["<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>"]
 WORDS = ["##", "<think>", "</think>", "<tool_call>", "</tool_call>"]
 ARCHITECTURES = {"dense": "llama", "window": "gemma3", "hybrid": "qwen35", "qwen4exp": "qwen4exp", "recurrent": "mamba"}
+# With a smaller head, ik_llama.cpp computes a recurrent state that depends on how a prompt is cut into batches.
+IK_STATE_HEAD = 64
 
 # As Qwen's does, it shows the model's thinking only since the user last spoke.
 TEMPLATE = r"""
@@ -68,7 +70,7 @@ def _filled(shapes, seed):
     return tensors
 
 
-def _mixer(kind, layer):
+def _mixer(kind, layer, state_head):
     if kind == "recurrent":
         inner = 2 * WIDTH
         shapes = {"in": (2 * inner, WIDTH), "conv1d": (inner, 4), "conv1d.bias": (inner,), "x": (4 + 2 * 32, inner)}
@@ -76,11 +78,12 @@ def _mixer(kind, layer):
         return {f"ssm_{name}": shape for name, shape in shapes.items()}
     is_hybrid = kind in ("hybrid", "qwen4exp")
     if is_hybrid and layer % 2 == 0:
-        shapes = {"conv1d": (256, 4), "beta": (4, WIDTH), "alpha": (4, WIDTH), "norm": 32, "out": (WIDTH, 128)}
-        shapes |= {"dt.bias": (4,), "a": 4}
+        inner = 4 * state_head
+        shapes = {"conv1d": (2 * inner, 4), "beta": (4, WIDTH), "alpha": (4, WIDTH), "norm": state_head}
+        shapes |= {"out": (WIDTH, inner), "dt.bias": (4,), "a": 4}
         return {f"ssm_{name}": shape for name, shape in shapes.items()} | {
-            "attn_qkv": (256, WIDTH),
-            "attn_gate": (128, WIDTH),
+            "attn_qkv": (2 * inner, WIDTH),
+            "attn_gate": (inner, WIDTH),
         }
     shapes = {"attn_q": (WIDTH * (1 + is_hybrid), WIDTH), "attn_k": (HEAD, WIDTH), "attn_v": (HEAD, WIDTH)}
     shapes |= {"attn_output": (WIDTH, WIDTH)} | ({} if kind == "dense" else {"attn_q_norm": HEAD, "attn_k_norm": HEAD})
@@ -95,9 +98,9 @@ def _hyper_connection(name, inject=True):
     return {f"{name}_{part}": shape for part, shape in shapes.items() if inject or part != "inject"}
 
 
-def _layer(kind, layer):
+def _layer(kind, layer, state_head=32):
     feed_forward = {"ffn_gate": (HIDDEN, WIDTH), "ffn_up": (HIDDEN, WIDTH), "ffn_down": (WIDTH, HIDDEN)}
-    shapes = _mixer(kind, layer)
+    shapes = _mixer(kind, layer, state_head)
     if kind != "qwen4exp":
         norms = {"dense": ["ffn_norm"], "hybrid": ["post_attention_norm"], "recurrent": []}
         names = ["attn_norm", *norms.get(kind, ["ffn_norm", "post_attention_norm", "post_ffw_norm"])]
@@ -119,7 +122,7 @@ def _mtp_head():
     return _layer("qwen4exp", 1) | {f"nextn.{name}": shape for name, shape in own.items()}
 
 
-def _settings(kind, layers):
+def _settings(kind, layers, state_head):
     settings = {"context_length": 65536, "embedding_length": WIDTH, "block_count": layers, "rope.freq_base": 1e4}
     settings |= {"attention.layer_norm_rms_epsilon": 1e-5, "ssm.conv_kernel": 4, "ssm.state_size": 32}
     settings |= {"ssm.time_step_rank": 4, "feed_forward_length": HIDDEN, "ssm.inner_size": 2 * WIDTH}
@@ -131,7 +134,7 @@ def _settings(kind, layers):
         settings |= {"attention.sliding_window": WINDOW, "attention.sliding_window_pattern": 2}
     if kind in ("hybrid", "qwen4exp"):
         settings |= {"rope.dimension_sections": [12, 10, 10, 0], "full_attention_interval": 2}
-        settings |= {"ssm.inner_size": 128, "ssm.group_count": 2}
+        settings |= {"ssm.inner_size": 4 * state_head, "ssm.state_size": state_head, "ssm.group_count": 2}
     if kind == "qwen4exp":
         settings |= {"expert_count": 2, "expert_used_count": 2, "expert_feed_forward_length": HIDDEN}
         settings |= {"hyper_connection.count": 2, "hyper_connection.low_rank": 32, "attention.indexer.top_k": 256}
@@ -146,7 +149,7 @@ def _settings(kind, layers):
     return settings
 
 
-def weights(kind, tokens, seed=0, layers=LAYERS):
+def weights(kind, tokens, seed=0, layers=LAYERS, state_head=32):
     """The settings and the tensors of a model. The kind "mtp" is a qwen4exp with a head that drafts."""
     has_mtp, kind = kind == "mtp", kind.replace("mtp", "qwen4exp")
     shapes = {"token_embd": (tokens, WIDTH), "output": (tokens, WIDTH)}
@@ -154,8 +157,9 @@ def weights(kind, tokens, seed=0, layers=LAYERS):
         shapes |= _hyper_connection("output_hc", inject=False) | {"per_layer_token_embd": (204, WIDTH // 2)}
     else:
         shapes["output_norm"] = WIDTH
-    shapes |= {f"blk.{layer}.{name}": shape for layer in range(layers) for name, shape in _layer(kind, layer).items()}
-    settings = _settings(kind, layers)
+    for layer in range(layers):
+        shapes |= {f"blk.{layer}.{name}": shape for name, shape in _layer(kind, layer, state_head).items()}
+    settings = _settings(kind, layers, state_head)
     if has_mtp:
         shapes |= {f"blk.{layers}.{name}": shape for name, shape in _mtp_head().items()}
         settings |= {"block_count": layers + 1, "nextn_predict_layers": 1}
@@ -167,12 +171,13 @@ def weights(kind, tokens, seed=0, layers=LAYERS):
     return settings, tensors
 
 
-def language_model(path, kind, seed=0, layers=LAYERS):
-    pieces = [*byte_pieces(), *CONTROL, *WORDS]
-    settings, tensors = weights(kind, len(pieces), seed, layers)
+def language_model(path, kind, seed=0, layers=LAYERS, state_head=32, merged=()):
+    """`merged` are pairs of letters that are one token in a prompt. The model still says them one by one."""
+    pieces = [*byte_pieces(), *CONTROL, *WORDS, *merged]
+    settings, tensors = weights(kind, len(pieces), seed, layers, state_head)
     tensors["output.weight"] *= 4 * np.array([len(piece) == 1 and "a" <= piece <= "z" for piece in pieces])[:, None]
-    kinds = [1] * 256 + [3] * len(CONTROL) + [1] + [4] * (len(WORDS) - 1)
-    words = vocabulary(pieces, kinds, ["# #"], "gpt-2", 257, TEMPLATE)
+    kinds = [1] * 256 + [3] * len(CONTROL) + [1] + [4] * (len(WORDS) - 1) + [1] * len(merged)
+    words = vocabulary(pieces, kinds, ["# #", *map(" ".join, merged)], "gpt-2", 257, TEMPLATE)
     return write(path, ARCHITECTURES[kind.replace("mtp", "qwen4exp")], settings, tensors, words)
 
 

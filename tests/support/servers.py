@@ -21,9 +21,12 @@ from strata_tiers.serve.process import free_port
 from .waiting import eventually
 
 LLAMA_SERVER = os.environ.get("STRATA_TEST_LLAMA_SERVER") or shutil.which("llama-server")
-# `make llama-4` builds it, outside the checkout so that every clone shares it.
-_BUILT_4 = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "strata_tiers/llama-4/bin/llama-server")
-LLAMA_SERVER_4 = os.environ.get("STRATA_TEST_LLAMA_SERVER_4") or shutil.which(_BUILT_4)
+# `make llama-4` and `make ik` build these, outside the checkout so that every clone shares them.
+_BUILT = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "strata_tiers")
+LLAMA_SERVER_4 = os.environ.get("STRATA_TEST_LLAMA_SERVER_4") or shutil.which(_BUILT / "llama-4/bin/llama-server")
+IK_SERVER = os.environ.get("STRATA_TEST_IK_SERVER") or shutil.which(str(_BUILT / "ik/bin/llama-server"))
+# ik_llama.cpp loses a thread with each answer to a slot action that it loses, which for tiny files is often.
+IK_FLAGS = ["--jinja", "-t", "1", "-tb", "1", "-fa", "off", "--threads-http", "200"]
 ENGINE_FLAGS = ["--offline", "--no-ui", "--fit", "off", "-t", "1", "-tb", "1"]
 # With these, logprobs hardly depend on how a prompt was cut into batches.
 EXACT_FLAGS = ["-fa", "off", "-ctk", "f32", "-ctv", "f32"]
@@ -124,17 +127,22 @@ def logprob_gap(ours, theirs):
 class Answer:
     def __init__(self, body):
         choice, timings = body["choices"][0], body["timings"]
-        self.text, self.reused, self.read = choice["message"]["content"], timings["cache_n"], timings["prompt_n"]
+        self.text, self.read = choice["message"]["content"], timings["prompt_n"]
+        self.reused = timings["cache_n"] if "cache_n" in timings else body["usage"]["prompt_tokens"] - self.read
         self.logprobs = likeliest_tokens((choice.get("logprobs") or {}).get("content", ()))
         self.message, self.prompt = {"role": "assistant", "content": self.text}, self.reused + self.read
         self.thinking = choice["message"].get("reasoning_content", "")
+
+
+def command_of(program):
+    return [program, *(IK_FLAGS if program == IK_SERVER else ENGINE_FLAGS)]
 
 
 def engine(arguments, folder, program=None, **more):
     """On its own, with a folder for its slots."""
     port, slots = free_port(), tempfile.mkdtemp(dir=folder)
     ours = ["--host", "127.0.0.1", "--port", port, "--slot-save-path", f"{slots}/"]
-    server = Server([program or LLAMA_SERVER, *ENGINE_FLAGS, *ours, *arguments], port, folder, **more)
+    server = Server([*command_of(program or LLAMA_SERVER), *ours, *arguments], port, folder, **more)
     server.slots = Path(slots)
     return server
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from ...layout import Layout, Part
 from ..servers import mapping
 from ..servers.file_bytes import Array, NamedArrays, UnknownLayout, size_of
+from ..servers.row_codec import Fill, RowCodec, SlotSnapshot
 from ..servers.tokens import Tokens
 from .gguf import Window
 from .roles import Role, roles_of
@@ -28,16 +29,8 @@ class UnexpectedWindow(UnknownLayout):
     """A section that had a row for every token has lost its first ones."""
 
 
-@dataclass(frozen=True)
-class SlotSnapshot:
-    """A slot after some of its tokens, as the arrays of the layout."""
-
-    tokens: Tokens
-    kv: NamedArrays = field(default_factory=dict)
-    state: NamedArrays = field(default_factory=dict)
-
-    def add(self, role: Role, arrays: NamedArrays) -> None:
-        (self.state if role.is_state else self.kv).update(arrays)
+def _add(snapshot: SlotSnapshot, role: Role, arrays: NamedArrays) -> None:
+    (snapshot.state if role.is_state else snapshot.kv).update(arrays)
 
 
 def has_gaps(sections: Sequence[Section]) -> bool:
@@ -86,8 +79,8 @@ def _padded(array: Array, rows: int) -> Array:
     return array if len(array) == rows else np.pad(array, [(0, rows - len(array)), (0, 0)])
 
 
-class Codec:
-    """Knows the files of one run of an engine. The target is its main model, as opposed to its draft model."""
+class Codec(RowCodec[SlotFile]):
+    """The target is the engine's main model, as opposed to its draft model."""
 
     def __init__(self, probe: SlotFile, window: Window | None) -> None:
         """`probe` shows the engine's shapes. `window` is given if one of its sections is a sliding window."""
@@ -144,16 +137,12 @@ class Codec:
             per_state[_DRAFTER] = Part((self._drafter_bytes,), "uint8")
         return Layout(per_token, per_state)
 
-    def file_bytes(self, tokens: int, checkpoints: int) -> int:
-        """About how large a file is."""
-        row_bytes = sum(part.row_bytes // part.every + 4 for part in self.layout.per_token.values())
-        state_bytes = sum(part.row_bytes for part in self.layout.per_state.values())
-        return tokens * row_bytes + (1 + checkpoints) * state_bytes
-
     # From a file.
 
+    def read(self, path: Path) -> SlotFile:
+        return parse(mapping.mapped(path))
+
     def snapshot(self, file: SlotFile, limit: int) -> SlotSnapshot | None:
-        """The longest snapshot that the file has of at most `limit` tokens."""
         if [section.shape for section in file.sections] != [role.like.shape for role in self._target]:
             raise UnknownLayout("its sections differ from those of the first file")
         limit = min(limit, len(file.tokens))
@@ -165,11 +154,8 @@ class Codec:
         return None
 
     def reaches(self, file: SlotFile, tokens: int) -> bool:
-        """Whether the file's own sections can be cut at this token. Those of a model that has no state always can.
-
-        So can a sliding window, as far back as it has cells: version 2 saves some hundreds more than it needs.
-        """
-        if not self.has_state or tokens == len(file.tokens):
+        """A sliding window can be cut as far back as it has cells: version 2 saves some hundreds more than it needs."""
+        if super().reaches(file, tokens):
             return True
         if not self.has_only_windows or file.tokens.media:
             return False
@@ -221,10 +207,7 @@ class Codec:
 
     # To a file.
 
-    def rebuild(
-        self, path: Path, tokens: Tokens, with_draft: bool, fill: Callable[[NamedArrays, NamedArrays], None]
-    ) -> Array:
-        """Write the file of some tokens. `fill` is given its rows and its state to fill, mostly as views of it."""
+    def rebuild(self, path: Path, tokens: Tokens, with_draft: bool, fill: Fill) -> Array:
         like = self._like
         length = len(tokens)
         pieces = list(like.blank(tokens, [role.rows(length) for role in self._target]))
@@ -248,7 +231,7 @@ class Codec:
             return not self._like.checkpoints[0].sections
         return self.has_only_windows and all(role.rows(len(tokens)) < role.state_rows for role in self._states)
 
-    def _fill(self, file: SlotFile, fill: Callable[[NamedArrays, NamedArrays], None]) -> None:
+    def _fill(self, file: SlotFile, fill: Fill) -> None:
         """Has `fill` write into a blank file, and then copies the state to wherever else the file needs it."""
         snapshot = SlotSnapshot(file.tokens)
         short_windows: NamedArrays = {}
@@ -261,7 +244,7 @@ class Codec:
             if role.window and len(section.positions) < role.state_rows:
                 short_windows |= role.named(section.arrays)  # A whole state would not fit, so it is copied later.
             else:
-                snapshot.add(role, role.named(section.arrays))
+                _add(snapshot, role, role.named(section.arrays))
         self._completed(snapshot)
         fill(snapshot.kv, snapshot.state)
         copies = list(short_windows.items())
@@ -279,13 +262,7 @@ class Codec:
         snapshot = self.snapshot(probe, len(probe.tokens))
         if not snapshot or len(snapshot.tokens) < len(probe.tokens):
             raise UnknownLayout("its cells are not one for each token")
-        source = snapshot.kv | snapshot.state
-
-        def copy(kv: NamedArrays, state: NamedArrays) -> None:
-            for name, array in (kv | state).items():
-                array[:] = source[name]
-
-        rebuilt = self.rebuild(path, snapshot.tokens, False, copy)
+        rebuilt = self.rebuild(path, snapshot.tokens, False, snapshot.copy_into)
         size = size_of(list(probe.blank(probe.tokens, [role.rows(len(probe.tokens)) for role in self._target])))
         if not np.array_equal(rebuilt[:size], original[:size]):
             raise UnknownLayout("it was not rebuilt byte for byte")
@@ -325,5 +302,5 @@ def _cut(
                 return None
             last_positions.add(int(positions[-1]))
         rows = role.state_rows if role.is_state else count
-        snapshot.add(role, role.named([_padded(array[chosen], rows) for array in section.arrays]))
+        _add(snapshot, role, role.named([_padded(array[chosen], rows) for array in section.arrays]))
     return snapshot if len(last_positions) <= 1 else None

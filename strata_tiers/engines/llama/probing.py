@@ -40,7 +40,7 @@ _ONE_AT_A_TIME = (
     "it -np and -no-kvu"
 )
 # Even this short prompt's file has a state and a checkpoint, of about 150 MB each for a large hybrid model.
-_EXPECTED_BYTES = 512 << 20
+EXPECTED_BYTES = 512 << 20
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ async def probe(connection: Connection, props: Json, actions: SlotActions, surro
     batch_tokens = flags.batch_tokens(command) if command else None
     projector = flags.projector_files(command, model) if command else []
     others = [directory / adapter["path"] for adapter in adapters] + projector
-    weights = await asyncio.to_thread(_weights, model, others, surroundings.has_identity_text)
+    weights = await asyncio.to_thread(weights_of, model, others, surroundings.has_identity_text)
     overrides = flags.values(command, "--override-kv") if command else []
     shares_context = slots > 1 and examined.has_one_stream
     # A version 2 checkpoint of a sliding window has all the spare cells that its slot had, up to the whole of a shared
@@ -193,7 +193,7 @@ async def _try_a_file(
     """Has the engine read and save the fixed prompt. A restore then shows that the engine can read our files."""
     tokens = (await calls.tokenize(connection, TEXT)).cut(0, TOKENS)
     await calls.read(connection, 0, tokens, [{"id": adapter["id"], "scale": 1.0} for adapter in adapters])
-    file = await actions.save(connection, 0, _EXPECTED_BYTES)
+    file = await actions.save(connection, 0, EXPECTED_BYTES)
     if not file:
         raise EngineError("the engine saved nothing of a prompt that it had just read")
     rebuilt = actions.scratch.new(2 * file.path.stat().st_size)
@@ -224,15 +224,15 @@ def examine(path: Path, rebuilt: Path, model: Path, command: Command | None) -> 
             has_several_caches=leading_attention(file.sections) > 1,
         )
         # The first release kept whole files for such a model, under the digest of this file's bytes.
-        older_digest = _bytes_digest(data) if has_gaps(file.sections) else None
+        older_digest = bytes_digest(data) if has_gaps(file.sections) else None
         codec = Codec(file, _window(file, model, command))
         codec.check(file, data, rebuilt)
         return replace(examined, codec=codec, file_digest=older_digest or codec.digest)
     except UnknownLayout as error:
-        return replace(examined, why_whole=str(error), file_digest=_bytes_digest(data))
+        return replace(examined, why_whole=str(error), file_digest=bytes_digest(data))
 
 
-def _bytes_digest(data: Array) -> str:
+def bytes_digest(data: Array) -> str:
     return hashlib.sha256(data.data).hexdigest()
 
 
@@ -253,7 +253,7 @@ def _window(file: SlotFile, model: Path, command: Command | None) -> Window | No
     return window
 
 
-def _weights(model: Path, others: list[Path], has_identity_text: bool) -> Identity:
+def weights_of(model: Path, others: list[Path], has_identity_text: bool) -> Identity:
     """`others` are the adapters and the projector."""
     if all(path.exists() for path in (model, *others)):
         digests = [Identity.from_files([path]).model for path in others]

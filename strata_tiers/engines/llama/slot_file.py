@@ -53,6 +53,10 @@ class SlotFile:
     draft: Draft | None
     has_unknown_draft: bool = False  # A draft changes no answer, so one that is not understood is left out.
 
+    @property
+    def checkpoint_tokens(self) -> list[int]:
+        return [checkpoint.tokens for checkpoint in self.checkpoints]
+
     def without_data(self) -> SlotFile:
         """Its shapes alone, which do not keep the file in memory. One checkpoint shows the shapes of all."""
         draft = self.draft

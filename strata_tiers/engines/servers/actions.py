@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from http import HTTPStatus
 
@@ -25,6 +25,8 @@ class SlotActions:
     A later run would accept a file of another model, and then give wrong answers.
     """
 
+    companions: Sequence[str] = ()  # The suffixes of the further files that the engine keeps beside a slot's.
+
     def __init__(self, run: str, run_of: RunOf, scratch: Scratch) -> None:
         self.run = run
         self._run_of = run_of
@@ -45,46 +47,56 @@ class SlotActions:
         if self.has_ended:
             raise EngineChanged
 
+    def new_file(self, expected_bytes: int, *, spill: bool = False) -> ScratchFile:
+        return self.scratch.new(expected_bytes, spill=spill, companions=self.companions)
+
+    async def _act(self, connection: Connection, action: str, slot: int, filename: str = "none") -> Json:
+        return await act(connection, action, slot, filename)
+
+    def _counted_bytes(self, file: ScratchFile) -> int:
+        """What the engine should report as written."""
+        return file.path.stat().st_size
+
     async def erase(self, connection: Connection, slot: int) -> None:
         self.refuse_if_ended()
-        await act(connection, "erase", slot)
+        await self._act(connection, "erase", slot)
 
     async def restore(self, connection: Connection, slot: int, file: ScratchFile) -> int:
         """Returns the number of tokens in the file."""
         await self.check_run(connection)
         self.restores += 1
-        result = await act(connection, "restore", slot, file.name)
+        result = await self._act(connection, "restore", slot, file.name)
         try:
             await self.check_run(connection)
         except EngineChanged:  # The file may have reached the next run, which must not answer from it.
             with suppress(EngineError):
-                await act(connection, "erase", slot)
+                await self._act(connection, "erase", slot)
             raise
         return int(result["n_restored"])
 
     async def save(self, connection: Connection, slot: int, expected_bytes: int) -> ScratchFile | None:
         """Returns None if the slot is empty. The caller removes the file."""
         await self.check_run(connection)
-        file = self.scratch.new(expected_bytes)
+        file = self.new_file(expected_bytes)
         try:
             return await self._save_to(file, connection, slot)
         except EngineError as error:
             if error.status not in (HTTPStatus.OK, HTTPStatus.INTERNAL_SERVER_ERROR) or not file.could_spill:
                 raise
         # The file may have been larger than expected, and than the room in RAM.
-        return await self._save_to(self.scratch.new(expected_bytes, spill=True), connection, slot)
+        return await self._save_to(self.new_file(expected_bytes, spill=True), connection, slot)
 
     async def _save_to(self, file: ScratchFile, connection: Connection, slot: int) -> ScratchFile | None:
         is_kept = False
         self.saves += 1
         try:
-            result = await act(connection, "save", slot, file.name)
+            result = await self._act(connection, "save", slot, file.name)
             if not result.get("n_saved"):
                 return None
             if not file.path.exists():
                 raise EngineError(f"its file is not in {self.scratch.directory}: give its own folder as --slot-dir")
             # On a full disk, some builds report success for part of a file.
-            if not 0 < result.get("n_written", 0) == file.path.stat().st_size:
+            if not 0 < result.get("n_written", 0) == self._counted_bytes(file):
                 message = f"the engine wrote only part of its file: is {file.path.parent} full?"
                 raise EngineError(message, HTTPStatus.OK)
             with suppress(PermissionError):  # The engine runs as another user.

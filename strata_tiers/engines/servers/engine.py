@@ -13,16 +13,14 @@ import abc
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...identity import Identity
 from .actions import SlotActions
 from .connection import Connection, EngineError, Json
+from .row_codec import AnyCodec
 from .scratch import ScratchFile
 from .tokens import Tokens
-
-if TYPE_CHECKING:
-    from ..llama.codec import Codec
 
 # The scale of each LoRA adapter for one request, as in [{"id": 0, "scale": 0.5}]. Empty if the engine has none.
 Adapters = Sequence[Json]
@@ -52,7 +50,7 @@ class RowFormat:
     """How an engine's files are taken apart into rows and states, and the identity under which those are kept."""
 
     identity: Identity
-    codec: Codec
+    codec: AnyCodec
 
 
 @dataclass(frozen=True)
@@ -72,6 +70,7 @@ class Description:
     token_bytes: int = 0  # What a token adds to a whole file, at most.
     # Whether it would take a restored sliding window back past its start, should the model turn out to have one.
     rewinds_past_window: bool = False
+    checkpoint_margin: int = 0  # How many tokens a prompt must share past a checkpoint for the engine to use that.
     sleep_after_s: float | None = None  # When it unloads an idle model, if its flags say so.
     warnings: list[str] = field(default_factory=list)
 
@@ -141,8 +140,11 @@ class Engine(abc.ABC):
     def has_resumable_streams(self) -> bool:
         return False
 
-    async def after_request(self, connection: Connection, *, is_complete: bool) -> None:  # noqa: B027
-        """A client's request has ended. Unless it `is_complete`, the engine may not have noticed that yet."""
+    async def after_request(self, connection: Connection, *, has_begun: bool, is_complete: bool) -> None:  # noqa: B027
+        """A client's request has ended. Unless it `is_complete`, the engine may not have noticed that yet.
+
+        `has_begun` says whether the engine had sent the headers of an answer.
+        """
 
     async def was_used_by_others(self, connection: Connection) -> bool:
         """Whether something that did not come through us may have emptied its slots since our last call."""
@@ -211,6 +213,11 @@ class TokenEngine(Engine):
     @property
     def must_prepare_rewind(self) -> bool:
         """Whether a request whose whole prompt the slot may hold needs a `prepare_rewind` first."""
+        return False
+
+    @property
+    def must_prepare_every_request(self) -> bool:
+        """Whether every other request needs one too. That then leaves just the prompt's last token to be read."""
         return False
 
     async def prepare_rewind(self, connection: Connection, slot: int, prompt: Tokens, adapters: Adapters) -> int:

@@ -75,7 +75,7 @@ class Strata(SessionEngine):
         await self._note_own_use(connection)
         return file
 
-    async def after_request(self, connection: Connection, *, is_complete: bool) -> None:
+    async def after_request(self, connection: Connection, *, has_begun: bool, is_complete: bool) -> None:
         # Strata counts a cancelled request only when it has noticed, which would then look like somebody else's use.
         self._own_use = None
         if is_complete:

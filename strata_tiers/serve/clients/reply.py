@@ -38,10 +38,15 @@ class Reply:
         self.is_stream = False
         self.deltas = 0  # About how many of a stream's events had the model's words. Most have one token.
         self._counts: dict[str, int] = {}
+        self._assumed_prompt_tokens: int | None = None
         self._overlap = b""
         self._content: bytearray | None = bytearray()
         self._sent_at: float | None = None
         self._first_chunk_at: float | None = None
+
+    def assume_all_but_one_reused(self, prompt_tokens: int) -> None:
+        """For an engine that does not say what it has reused, and that we have had read all but the last token."""
+        self._assumed_prompt_tokens = prompt_tokens
 
     def note_sent(self) -> None:
         self._sent_at = time.monotonic()
@@ -88,13 +93,18 @@ class Reply:
 
     @property
     def reused_tokens(self) -> int:
+        if self._assumed_prompt_tokens and self._first_of(*_REUSED) is None:
+            return max(0, (self.prompt_tokens or 0) - self._counts.get("prompt_n", 1))
         return self._first_of(*_REUSED) or 0
 
     @property
     def prompt_tokens(self) -> int | None:
-        """None unless the engine has said how many of them were reused."""
+        """None unless we know how many of them were reused."""
         if self._first_of(*_REUSED) is None:
-            return None
+            if not self._assumed_prompt_tokens or self.status != HTTPStatus.OK:
+                return None
+            # An engine that cuts a prompt to fit its context reports the shorter one.
+            return max(self._assumed_prompt_tokens, self._first_of("prompt_tokens", "input_tokens") or 0)
         if "prompt_n" in self._counts or "cache_read_input_tokens" in self._counts:  # These leave out what was reused.
             # Strata reports most of what it has read for Claude Code as having been written to a cache.
             read = self._first_of("prompt_n", "input_tokens") or 0

@@ -89,7 +89,7 @@ class FileLoader(Loader):
 
     async def _restore_file(self, slot: Slot, turn: Turn, stored: StoredFile) -> bool:
         """Returns False if the file was damaged, or has been evicted since it was found."""
-        started, file = time.monotonic(), self._engine.actions.scratch.new(stored.size_bytes)
+        started, file = time.monotonic(), self._engine.actions.new_file(stored.size_bytes)
         try:
             usage = await asyncio.to_thread(stored.write_to, file.path)
             if usage is None:
@@ -169,7 +169,7 @@ class RowLoader(Loader):
 
     async def _restore_rows(self, slot: Slot, turn: Turn, prompt: Tokens, match: Matched) -> None:
         started, outcome = time.monotonic(), turn.outcome
-        file = self._engine.actions.scratch.new(self._store.codec.file_bytes(match.tokens, 0))
+        file = self._engine.actions.new_file(self._store.codec.file_bytes(match.tokens, 0))
         try:
             restored = await asyncio.to_thread(
                 self._store.rebuild, prompt, turn.salt, match, file.path, file.unmap_later

@@ -142,7 +142,7 @@ class Overlap:
     may_have_all: bool = False  # Whether the slot's state, or one of its checkpoints, may be at the prompt's very end.
 
 
-def overlap(content: Content, held: Tokens, prompt: Tokens, memory: Memory) -> Overlap:
+def overlap(content: Content, held: Tokens, prompt: Tokens, memory: Memory, checkpoint_margin: int = 0) -> Overlap:
     """`held` is the content's tokens if they are known, and otherwise those of its prompt, without the reply."""
     common = held.common(prompt)
     goes_past_held = common == len(held) < len(prompt)
@@ -156,7 +156,8 @@ def overlap(content: Content, held: Tokens, prompt: Tokens, memory: Memory) -> O
     is_in_window = memory is Memory.WINDOW and common >= max(content.restored_at, content.length - _SPARE_CELLS)
     if memory is Memory.ROWS or goes_past_held or is_in_window:
         return Overlap(common, may_have_all)
-    return Overlap(max((at for at in content.checkpoints if at <= common), default=0), may_have_all)
+    usable = [at for at in content.checkpoints if at + checkpoint_margin <= common]
+    return Overlap(max(usable, default=0), may_have_all)
 
 
 def restore_pays(stored_tokens: int, held_tokens: int) -> bool:

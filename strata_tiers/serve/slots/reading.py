@@ -25,7 +25,7 @@ class Reader:
             # After an error, such as that of a read of ours, the slot may hold anything of its suspects' prompts.
             return plans.Overlap(may_have_all=isinstance(slot.state, Unknown) and bool(slot.turns))
         held = content.tokens if content.tokens is not None else (await self._prompts.of(content.turn)).tokens
-        return plans.overlap(content, held, tokens, self._engine.memory)
+        return plans.overlap(content, held, tokens, self._engine.memory, self._engine.description.checkpoint_margin)
 
     async def read(self, slot: Slot, turn: Turn, tokens: Tokens) -> None:
         """Leave exactly these tokens in the slot."""
@@ -38,11 +38,18 @@ class Reader:
 
     async def prepare_rewind(self, slot: Slot, turn: Turn) -> None:
         """Call it last before the request is sent."""
-        if turn.prompt and self._engine.must_prepare_rewind:
+        if self._engine.must_prepare_every_request:
+            tokens = (await self._prompts.of(turn)).tokens
+            turn.client.reply.assume_all_but_one_reused(len(tokens))
+            await self._prepare(slot, turn, tokens)
+        elif turn.prompt and self._engine.must_prepare_rewind:
             tokens = turn.prompt.tokens
             if (await self.overlap(slot, tokens)).may_have_all:
-                reading = self._engine.prepare_rewind(turn.connection, slot.number, tokens, turn.adapters)
-                await self._run(slot, turn, reading, len(tokens), None)
+                await self._prepare(slot, turn, tokens)
+
+    async def _prepare(self, slot: Slot, turn: Turn, tokens: Tokens) -> None:
+        reading = self._engine.prepare_rewind(turn.connection, slot.number, tokens, turn.adapters)
+        await self._run(slot, turn, reading, len(tokens), None)
 
     async def _run(self, slot: Slot, turn: Turn, reading: Awaitable[int], length: int, tokens: Tokens | None) -> None:
         slot.begin(turn)

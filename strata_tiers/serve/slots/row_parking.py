@@ -7,10 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from ...engines.llama.slot_file import SlotFile, parse
-from ...engines.servers import mapping
 from ...engines.servers.engine import TokenEngine
-from ...engines.servers.scratch import ScratchFile
+from ...engines.servers.row_codec import ParsedFile
 from ...engines.servers.tokens import Tokens
 from ..stores.rows import RowStore, Stop
 from . import plans
@@ -26,7 +24,7 @@ _CHECKPOINTS_BEYOND_KNOWN = 2  # The engine also takes some where a user's messa
 class _Rewound:
     """One more save, of the slot taken back to a stop."""
 
-    file: SlotFile
+    file: ParsedFile
     stop: Stop
 
 
@@ -56,14 +54,14 @@ class RowParker(Parker):
             slot.mark_empty()
             return None
         saving.files.append(file)
-        parsed = await asyncio.to_thread(_read, file)
+        parsed = await asyncio.to_thread(self._store.codec.read, file.path)
         content = slot.content or await self._content_by_tokens(slot.turns, parsed.tokens)
         if not content:
             slot.forget()
             return None
         content = replace(content, tokens=parsed.tokens, length=len(parsed.tokens))
         if self._engine.saves_checkpoints:
-            content = replace(content, checkpoints=[checkpoint.tokens for checkpoint in parsed.checkpoints])
+            content = replace(content, checkpoints=parsed.checkpoint_tokens)
         slot.mark_saved(content)
         if saving.occasion in (Occasion.STOP, Occasion.KEPT_STOP):
             stop = Stop(len(parsed.tokens), keep=saving.occasion is Occasion.KEPT_STOP)
@@ -111,7 +109,7 @@ class RowParker(Parker):
         prefix = (await self._prompts.of(turn)).tokens.cut(0, tokens)
         return (await asyncio.to_thread(self._store.match, prefix, turn.salt, with_last_token=True)).tokens
 
-    async def _stops_to_rewind_to(self, content: Content, whole: SlotFile, trusted: int) -> list[Stop]:
+    async def _stops_to_rewind_to(self, content: Content, whole: ParsedFile, trusted: int) -> list[Stop]:
         """Those that the cache lacks. The latest is first, because going back drops the engine's later checkpoints."""
         turn, stops = content.turn, list[Stop]()
         prompt_tokens = len((await self._prompts.of(turn)).tokens)
@@ -137,7 +135,7 @@ class RowParker(Parker):
             return True
         return await self._is_reply_wanted(content, await self._prompts.next_turn_stops(content.turn), trusted)
 
-    async def _save_earlier(self, saving: Saving, content: Content, whole: SlotFile) -> list[_Rewound]:
+    async def _save_earlier(self, saving: Saving, content: Content, whole: ParsedFile) -> list[_Rewound]:
         """The file has no checkpoints. So take the engine back to where later prompts resume, and save again."""
         slot, turn, rewound = saving.slot, content.turn, []
         trusted, prompt = await self._trusted_tokens(content, whole.tokens), (await self._prompts.of(turn)).tokens
@@ -160,11 +158,11 @@ class RowParker(Parker):
             slot.mark_saved(plans.after_reading(content, after, len(tokens), []))
             if file:
                 saving.files.append(file)
-                parsed = await asyncio.to_thread(_read, file)
+                parsed = await asyncio.to_thread(self._store.codec.read, file.path)
                 rewound.append(_Rewound(parsed, replace(stop, tokens=parsed.tokens.common(prompt))))
         return rewound
 
-    async def _park_turn(self, content: Content, file: SlotFile, rewound: Sequence[_Rewound]) -> None:
+    async def _park_turn(self, content: Content, file: ParsedFile, rewound: Sequence[_Rewound]) -> None:
         turn, trusted = content.turn, await self._trusted_tokens(content, file.tokens)
         if not self._has_state:
             await self._park(turn, file, [Stop(trusted)])
@@ -195,11 +193,7 @@ class RowParker(Parker):
             stop for stop in stops if plans.is_worth_a_state(stop.tokens, await self._stored_before(turn, stop.tokens))
         ]
 
-    async def _park(self, turn: Turn, file: SlotFile, stops: Sequence[Stop]) -> None:
+    async def _park(self, turn: Turn, file: ParsedFile, stops: Sequence[Stop]) -> None:
         is_any_kept = any(stop.keep for stop in stops)
         opening_tokens = max(await self._prompts.opening_ends(turn), default=0) if is_any_kept else 0
         await asyncio.to_thread(self._store.park, file, turn.salt, stops, turn.label, opening_tokens)
-
-
-def _read(file: ScratchFile) -> SlotFile:
-    return parse(mapping.mapped(file.path))

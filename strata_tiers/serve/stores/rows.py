@@ -10,9 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...cache import Label, TieredCache
-from ...engines.llama.codec import Codec
-from ...engines.llama.slot_file import SlotFile
 from ...engines.servers.file_bytes import Array, NamedArrays
+from ...engines.servers.row_codec import AnyCodec, ParsedFile
 from ...engines.servers.tokens import Tokens
 from ...results import Matched, Parked, Restored
 
@@ -41,7 +40,7 @@ def _with_one_more(tokens: Tokens) -> NDArray[np.uint32]:
 
 
 class RowStore:
-    def __init__(self, cache: TieredCache, codec: Codec) -> None:
+    def __init__(self, cache: TieredCache, codec: AnyCodec) -> None:
         self._cache, self.codec = cache, codec
 
     def match(self, prompt: Tokens, salt: bytes, *, with_last_token: bool = False) -> Matched:
@@ -52,7 +51,7 @@ class RowStore:
         self._cache._trace(_ids(prompt), prompt.media, salt)
 
     def park(
-        self, file: SlotFile, salt: bytes, stops: Iterable[Stop], label: Label | None = None, opening_tokens: int = 0
+        self, file: ParsedFile, salt: bytes, stops: Iterable[Stop], label: Label | None = None, opening_tokens: int = 0
     ) -> None:
         base: Parked | None = None
         for stop in sorted(stops):
