@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import dataclasses
+import importlib.metadata
 import importlib.util
 import os
 import sys
@@ -11,7 +13,7 @@ from pathlib import Path
 import click
 
 from ..blocks.opening import check_config
-from ..config import Config
+from ..config import Config, files
 from ..config.sizes import format_size
 from ..config.urls import checked_url, is_url
 from ..remote.directory_note import bucket_of
@@ -21,7 +23,8 @@ from ..tiers.catalog import read_header
 from ..tiers.directory import CATALOG
 from ..transfer.native import load_core
 from .bucket_check import check_bucket
-from .common import PATH, Report, print_table, reporting
+from .common import PATH, Report, print_table, reporting, server_url
+from .serve import existing_slot_folder, serve_extra_needed
 
 _SET_IN_CONFIG = "set in the config"
 
@@ -110,13 +113,39 @@ def _settings(config: Config) -> Report:
     return settings
 
 
+def _engine_trial(upstream: str | None, slot_dir: Path | None, config_path: Path | None) -> Report:
+    """Its report is for sending to us, so it leaves out the config, which has the user's paths."""
+    if config_path and not slot_dir:
+        slot_dir = files.engine_folders(config_path.expanduser()).get(files.SLOTS)
+    if not upstream or not slot_dir:
+        raise click.UsageError("Give both --upstream and --slot-dir.")
+    url, folder = server_url(upstream, "--upstream"), existing_slot_folder(slot_dir)
+    with serve_extra_needed("doctor --upstream"):
+        from ..serve.trial import try_engine
+    findings = asyncio.run(try_engine(url, folder))
+    versions = f"strata-tiers {importlib.metadata.version('strata-tiers')} on {sys.platform}"
+    print(versions)
+    print_table([(each.step, "works" if each.works else "fails", each.detail) for each in findings])
+    return {
+        "versions": versions,
+        "engine": [dataclasses.asdict(each) for each in findings],
+        "exit_code": int(not all(each.works for each in findings)),
+    }
+
+
 @click.command(short_help="Show the tiers and I/O path that this machine gets.")
 @click.argument("directory", metavar="[DIRECTORY|URL]", required=False)
 @click.option("--cache-dir", type=PATH, help="The cache directory, if not given as the argument. It need not exist.")
 @click.option("--config", "config_path", type=PATH, help="A config file, ours or an engine's.")
+@click.option("--upstream", metavar="URL", help="Try a save and a restore on this running engine. It loses its slots.")
+@click.option("--slot-dir", type=PATH, help="With --upstream: the folder in which that engine saves its slots.")
 @reporting
-def doctor(directory: str | None, cache_dir: Path | None, config_path: Path | None) -> Report:
-    """Show the tiers, the I/O mode and the native path that this machine gets, and why. Test access to a bucket."""
+def doctor(
+    directory: str | None, cache_dir: Path | None, config_path: Path | None, upstream: str | None, slot_dir: Path | None
+) -> Report:
+    """Show the tiers, the I/O mode and the native path that this machine gets, and why. Test a bucket or an engine."""
+    if upstream or slot_dir:
+        return _engine_trial(upstream, slot_dir, config_path)
     config = Config.load(config_path) if config_path else Config()
     if directory and is_url(directory):
         config = dataclasses.replace(config, remote=directory, directory=cache_dir or config.directory)

@@ -6,7 +6,8 @@ import asyncio
 import logging
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -54,10 +55,23 @@ def _slot_folder(
     slot_dir = slot_dir or folders.get(files.SLOTS)
     if command or not upstream or not slot_dir:
         raise click.UsageError("Give the engine's command after --, or else both --upstream and --slot-dir.")
+    return existing_slot_folder(slot_dir)
+
+
+def existing_slot_folder(slot_dir: Path) -> Path:
     slot_dir = slot_dir.expanduser().absolute()
     if not slot_dir.is_dir():
         raise ConfigError(f"--slot-dir {slot_dir} is not a folder: give the one in which the engine saves its slots")
     return slot_dir
+
+
+@contextmanager
+def serve_extra_needed(command: str) -> Iterator[None]:
+    """Put it around an import from the package `serve`."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ConfigError(f'{command} needs {error.name}: install the extra, with pip install ".[serve]"') from error
 
 
 def _log_to_stdout() -> None:
@@ -95,7 +109,7 @@ def _log_to_stdout() -> None:
     help="Hold an agent's stamps and dates still, and have the template accept its late system messages.",
 )
 @click.option("--no-read-ahead", is_flag=True, help="Leave the engine idle while the person types.")
-@click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="[-- llama-server FLAGS...]")
+@click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="[-- ENGINE FLAGS...]")
 @reporting
 def serve(
     cache_dir: Path | None,
@@ -112,17 +126,15 @@ def serve(
     no_read_ahead: bool,
     command: Sequence[str],
 ) -> Report:
-    """Stand in front of llama-server or Strata, and keep its conversations across switches and restarts."""
+    """Stand in front of llama-server, ik_llama.cpp or Strata, and keep its conversations across restarts."""
     config = Config.load(config_path) if config_path else Config()
     folders = files.engine_folders(config_path.expanduser()) if config_path else {}
     slot_dir = _slot_folder(command, upstream, slot_dir, folders)
     if slot_dir:
         folders["--slot-dir"] = slot_dir
     config = _for_serving(config, folders, directory=cache_dir, disk=disk, ram=ram, remote=remote)
-    try:
+    with serve_extra_needed("serve"):
         from ..serve import main
-    except ModuleNotFoundError as error:
-        raise ConfigError(f'serve needs {error.name}: install the extra, with pip install ".[serve]"') from error
     _log_to_stdout()
     settings = Settings(idle, reads_ahead=not no_read_ahead, steadies_prompts=steady_prompts)
     upstream_url = server_url(upstream, "--upstream") if upstream else None

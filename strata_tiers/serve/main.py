@@ -30,7 +30,7 @@ from .listening import address_of, listener_on
 from .models import Models
 from .page.journal import Journal
 from .page.status import Status
-from .process import Supervisor, free_port, janitor_for, launch_of
+from .process import Supervisor, free_port, janitor_for, key_from_environment, launch_of
 from .settings import Settings
 from .tasks import reported
 
@@ -118,8 +118,7 @@ async def _greet(upstream: Upstream, models: Models, supervisor: Supervisor | No
     if supervisor:
         supervisor.has_worked = True
     with reported("requests are not cached"):
-        # A running engine's command is not ours to read, so its key can come only from the environment.
-        key = launch.api_key() or ("" if supervisor else os.environ.get("STRATA_API_KEY", ""))
+        key = launch.api_key() if supervisor else key_from_environment()
         connection = upstream.connection({"Authorization": f"Bearer {key}"} if key else {})
         try:
             props = await models.admit(connection)

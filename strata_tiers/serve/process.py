@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import os
 import socket
 import subprocess
 import sys
@@ -35,6 +36,12 @@ _STDERR = 2
 def launch_of(command: Command) -> Launch:
     """Any command that is not Strata's is taken for a llama-server's, which may be under a wrapper's name."""
     return StrataLaunch(command) if is_stratas(command) else LlamaLaunch(command)
+
+
+def key_from_environment() -> str:
+    """For an engine that is already running, whose command is not ours to read."""
+    llamas = LlamaLaunch(Command([], dict(os.environ), Path.cwd())).api_key()
+    return llamas or os.environ.get("STRATA_API_KEY", "")
 
 
 def free_port() -> int:

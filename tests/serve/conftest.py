@@ -1,17 +1,22 @@
 import functools
 import json
+import string
 
 import pytest
 
 from ..support import gguf_models, servers
-from ..support.servers import ENGINE_FLAGS, EXACT_FLAGS, LLAMA_SERVER, LLAMA_SERVER_4, Proxy
+from ..support.servers import EXACT_FLAGS, IK_SERVER, LLAMA_SERVER, LLAMA_SERVER_4, Proxy
+
+MERGED_PAIRS = [first + second for first in string.ascii_lowercase for second in "aeioustnrg"]
 
 
 @pytest.fixture
 def program(request):
-    """The llama-server that a test runs: the one on PATH, unless it asks for `version_4` or `each_version`."""
+    """The llama-server that a test runs: the one on PATH, unless it asks for `version_4`, `each_version` or `ik`."""
     if "each_version" in request.fixturenames:
         return request.getfixturevalue("each_version")
+    if "ik" in request.fixturenames:
+        return request.getfixturevalue("ik")
     if "version_4" in request.fixturenames:
         return request.getfixturevalue("version_4")
     if not LLAMA_SERVER:
@@ -29,6 +34,10 @@ def models(tmp_path_factory):
         path = folder / f"{kind}{seed or ''}.gguf"
         if kind in ("adapter", "projector"):
             return gguf_models.adapter(path) if kind == "adapter" else gguf_models.projector(path, seed)
+        if kind == "ik hybrid":
+            return gguf_models.language_model(path, "hybrid", seed, state_head=gguf_models.IK_STATE_HEAD)
+        if kind == "merging":
+            return gguf_models.language_model(path, "dense", seed, merged=MERGED_PAIRS)
         return gguf_models.language_model(path, kind, seed)
 
     return model
@@ -67,6 +76,11 @@ def version_4(version_of):
     return program_of_version(4, version_of)
 
 
+@pytest.fixture
+def ik():
+    return IK_SERVER or pytest.skip("needs the server of `make ik`")
+
+
 @pytest.fixture(params=[2, 4], ids=["version 2", "version 4"])
 def each_version(request, version_of):
     return program_of_version(request.param, version_of)
@@ -81,15 +95,18 @@ def started():
             server.stop()
 
 
-def engine_arguments(model, flags):
-    return ["-m", model, "-c", 8192, "-np", 1, *EXACT_FLAGS, *(flags.split() if isinstance(flags, str) else flags)]
+def engine_arguments(model, flags, program=None):
+    exact = [] if program and program == IK_SERVER else EXACT_FLAGS  # ik_llama.cpp is exact as it is.
+    return ["-m", model, "-c", 8192, "-np", 1, *exact, *(flags.split() if isinstance(flags, str) else flags)]
 
 
 @pytest.fixture
 def engine(program, models, started, tmp_path):
     def engine(kind="dense", flags="", seed=0, **more):
         started.append(
-            servers.engine(["-cram", 0, *engine_arguments(models(kind, seed), flags)], tmp_path, program, **more)
+            servers.engine(
+                ["-cram", 0, *engine_arguments(models(kind, seed), flags, program)], tmp_path, program, **more
+            )
         )
         return started[-1].start()
 
@@ -116,7 +133,9 @@ def proxy(started, tmp_path, directory):
 @pytest.fixture
 def serve(program, proxy, models):
     def serve(kind="dense", flags="", seed=0, **more):
-        return proxy(["--", program, *ENGINE_FLAGS, *engine_arguments(models(kind, seed), flags)], **more)
+        return proxy(
+            ["--", *servers.command_of(program), *engine_arguments(models(kind, seed), flags, program)], **more
+        )
 
     return serve
 

@@ -6,10 +6,11 @@ from contextlib import suppress
 import aiohttp
 import pytest
 
+from strata_tiers.engines.ik.server import IkKind, IkServer
 from strata_tiers.engines.llama.server import LlamaKind, Version2, Version4
 from strata_tiers.engines.servers.actions import EngineChanged, SlotActions
 from strata_tiers.engines.servers.connection import Connection
-from strata_tiers.engines.servers.engine import Api
+from strata_tiers.engines.servers.engine import Api, TokenEngine
 from strata_tiers.engines.servers.kind import Surroundings
 from strata_tiers.engines.servers.scratch import Scratch
 from strata_tiers.engines.strata.server import Strata, StrataKind
@@ -19,7 +20,7 @@ from ..support.servers import TOP_LOGPROBS, Answer, text
 from .chats import assert_same, user
 from .conftest import engine_arguments, program_of_version
 
-CLASSES = {"version 2": Version2, "version 4": Version4, "Strata": Strata}
+CLASSES = {"version 2": Version2, "version 4": Version4, "ik": IkServer, "Strata": Strata}
 
 
 class Subject:
@@ -41,6 +42,17 @@ class Subject:
         return await self.kind.identify(self.connection, props, actions, Surroundings(None, has_identity_text=False))
 
     def chat(self, *messages):
+        """The answer counts as read what the class has had the engine read first."""
+        engine, read_by_us = self.engine, 0
+        if isinstance(engine, TokenEngine) and engine.must_prepare_every_request:
+            (prompt,) = self.run(engine.tokenize_chat(self.connection, {"messages": messages}))
+            read_by_us = len(prompt) - self.run(engine.prepare_rewind(self.connection, self.slot, prompt, []))
+        answer = self.chat_past_the_class(*messages)
+        self.run(engine.after_request(self.connection, has_begun=True, is_complete=True))
+        answer.reused = max(0, answer.reused - read_by_us)
+        return answer
+
+    def chat_past_the_class(self, *messages):
         body = {"messages": messages, "temperature": 0, "max_tokens": 4, "logprobs": True, "top_logprobs": TOP_LOGPROBS}
         pinned = self.engine.pin(Api.CHAT, body, self.slot, may_reuse=True, adapters=[])
         return Answer(self.server.call("/v1/chat/completions", pinned))
@@ -55,7 +67,7 @@ class Subject:
         answer = self.chat(*messages)
         self.server.kill()
         self.server.start()
-        expected = self.chat(*messages)
+        expected = self.chat_past_the_class(*messages)
         assert expected.reused == 0 and answer.text == expected.text
         if expected.logprobs:
             assert_same(answer, expected)
@@ -70,6 +82,11 @@ def subject(request, version_of, models, strata, started, tmp_path):
     def subject(model):
         if request.param == "Strata":
             server, kind = strata(), StrataKind()
+        elif request.param == "ik":  # It cannot run the tiny model with a sliding window.
+            program, model = request.getfixturevalue("ik"), "ik hybrid" if model == "hybrid" else "dense"
+            arguments = ["-cram", 0, *engine_arguments(models(model), "", program)]
+            started.append(server := servers.engine(arguments, tmp_path, program).start())
+            kind = IkKind()
         else:
             program = program_of_version(int(request.param[-1]), version_of)
             arguments = ["-cram", 0, *engine_arguments(models(model), "-np 2 --cache-reuse 8")]
@@ -142,12 +159,12 @@ def test_a_turn_of_an_ended_run_leaves_the_next_runs_slot_alone(subject):
     file = it.save()
     it.server.kill()
     it.server.start()
-    theirs = it.chat(user(400, 2))
+    theirs = it.chat_past_the_class(user(400, 2))
     with pytest.raises(EngineChanged):
         it.restore(file)
     with suppress(EngineChanged):
         it.run(it.engine.erase(it.connection, it.slot))
-    assert it.chat(user(400, 2), theirs.message, user(20)).reused >= 400
+    assert it.chat_past_the_class(user(400, 2), theirs.message, user(20)).reused >= 400
 
 
 def test_a_file_that_reaches_the_next_run_is_erased(subject, monkeypatch):
@@ -165,4 +182,4 @@ def test_a_file_that_reaches_the_next_run_is_erased(subject, monkeypatch):
     monkeypatch.setattr(it.engine.actions, "check_run", restart_after_the_check)
     with pytest.raises(EngineChanged):
         it.restore(file)
-    assert it.chat(user(400, 1)).reused == 0
+    assert it.chat_past_the_class(user(400, 1)).reused == 0

@@ -47,11 +47,13 @@ class Server:
         quiet = {"OMP_NUM_THREADS": "1", "GGML_NO_BACKTRACE": "1"}  # An engine that aborts would start a debugger.
         self.environment = os.environ | private | quiet | (environment or {})
         self.environment.pop("PYTHONDONTWRITEBYTECODE", None)  # Compiling the package would double each start.
-        self.process = None
+        self.process, self.popen_options = None, {}
 
     def start(self):
         with open(self.folder / "out", "wb") as out, open(self.folder / "err", "wb") as err:
-            self.process = subprocess.Popen(self.command, stdout=out, stderr=err, env=self.environment)
+            self.process = subprocess.Popen(
+                self.command, stdout=out, stderr=err, env=self.environment, **self.popen_options
+            )
         eventually(lambda: self.process.poll() is not None or self.is_ready())
         assert self.process.poll() is None, self.output() + self.output("err")[-3000:]
         return self
