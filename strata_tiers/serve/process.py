@@ -55,7 +55,7 @@ def command_of_listener(url: str) -> Command | None:
     if address.host not in LOOPBACK_NAMES:
         return None
     for process in psutil.process_iter():
-        with suppress(psutil.Error):
+        with suppress(psutil.Error, OSError):  # Windows has processes whose names nobody may ask for.
             command = Command(process.cmdline())
             is_llama_server = process.name().startswith("llama") and "swap" not in process.name()
             if is_llama_server or is_stratas(command):

@@ -91,7 +91,9 @@ def started():
     yield (running := [])
     for server in reversed(running):
         print(server.output()[-4000:])
-        if server.process.poll() is None:
+        if server.command[0] == IK_SERVER:  # Once it has lost a thread, it no longer ends when it is asked to.
+            server.kill()
+        elif server.process.poll() is None:
             server.stop()
 
 

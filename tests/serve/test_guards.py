@@ -83,7 +83,8 @@ def test_a_websocket_passes(echoed):
     assert asyncio.run(talk()) == ("realtime", "1 'a'", "1 b'b'")
 
 
-def test_slot_actions_large_bodies_and_foreign_host_names_are_refused(echoed):
+def test_slot_actions_large_bodies_and_foreign_host_names_are_refused(echoed, strata, attach):
+    cached = attach(strata())
     for target in (
         "/slots/0?action=save",
         "/%73lots/0?action=erase",
@@ -92,7 +93,7 @@ def test_slot_actions_large_bodies_and_foreign_host_names_are_refused(echoed):
         "/slots%2F0",
         "/%u0073lots/0",
     ):
-        assert raw(echoed, "POST", target, b"{}").status == 403
+        assert raw(cached, "POST", target, b"{}").status == 403
     response = raw(echoed, "POST", "/v1/messages", b"{", {"Content-Length": str(limits.MAX_BODY_BYTES + 1)})
     assert response.status == 413 and b"100 MiB" in response.read()
     for host, status in [("rebound.example", 403), ("localhost:1", 200), ("[::1]:1", 200)]:

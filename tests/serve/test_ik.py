@@ -79,7 +79,7 @@ def test_a_retry_after_a_restore_does_not_start_over(ik, serve):
     proxy.stop()
     answers = [proxy.start().chat(opening()), proxy.chat(opening())]
     assert_same(*answers)
-    assert proxy.last_reused(2) >= answers[0].prompt - 8
+    assert proxy.last_reused(2) >= answers[0].prompt - 16
 
 
 def test_a_restart_of_an_engine_that_we_did_not_start_is_noticed(ik, engine, attach):

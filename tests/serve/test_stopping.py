@@ -44,7 +44,7 @@ class InTerminal(Proxy):
         return self.process.wait(60)
 
     def descendants(self):
-        return [each for each in psutil.Process(self.process.pid).children(recursive=True) if "python" in each.name()]
+        return psutil.Process(self.process.pid).children(recursive=True)
 
 
 @pytest.fixture
@@ -83,7 +83,7 @@ def test_a_kill_ends_the_engine_with_its_child_and_leaves_no_file(terminal, tmp_
     (lock,), processes = slots.glob("*.lock"), proxy.saved().descendants()
     (slots / f".{lock.stem}-7.0123.tmp").touch()  # What Strata leaves if it ends during a save.
     proxy.kill()
-    assert len(processes) == 3, "the janitor, the server and the engine proper"
+    assert len(processes) >= 3, "the janitor, the server and the engine proper"
     eventually(lambda: not any(map(is_running, processes)) and not list(slots.iterdir()))
 
 

@@ -63,6 +63,7 @@ class Strata(SessionEngine):
         await self._note_own_use(connection)
 
     async def save(self, connection: Connection, slot: int, expected_bytes: int) -> ScratchFile | None:
+        await self.actions.check_run(connection)
         own_use, self._own_use = self._own_use, None
         if own_use and (await _use_of(connection)).requests != own_use.requests:
             return None  # It has answered somebody else, so what it holds is not ours to store.
