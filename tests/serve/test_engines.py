@@ -1,7 +1,9 @@
 """The contract of engines/servers/engine.py, for each class. `serve` is not running: the tests call the verbs."""
 
 import asyncio
-from contextlib import suppress
+import http.client
+import json
+from contextlib import closing, suppress
 
 import aiohttp
 import pytest
@@ -17,6 +19,7 @@ from strata_tiers.engines.strata.server import Strata, StrataKind
 
 from ..support import servers
 from ..support.servers import TOP_LOGPROBS, Answer, text
+from ..support.waiting import eventually
 from .chats import assert_same, user
 from .conftest import engine_arguments, program_of_version
 
@@ -183,3 +186,16 @@ def test_a_file_that_reaches_the_next_run_is_erased(subject, monkeypatch):
     with pytest.raises(EngineChanged):
         it.restore(file)
     assert it.chat_past_the_class(user(400, 1)).reused == 0
+
+
+@pytest.mark.parametrize("subject", ["ik"], indirect=True)
+def test_ik_saves_nothing_of_a_prompt_whose_client_hung_up_while_it_was_read(subject):
+    it = subject("dense")
+    it.chat(user(400, 1))
+    body = json.dumps({"messages": [user(400, 1), user(7000, 2)], "max_tokens": 500})
+    with closing(http.client.HTTPConnection("127.0.0.1", it.server.port)) as client:
+        client.request("POST", "/v1/chat/completions", body, {"Content-Type": "application/json"})
+        eventually(lambda: it.server.call("/slots/list")[0]["token_count"] > 1000)
+    it.run(it.engine.after_request(it.connection, has_begun=False, is_complete=False))
+    file = it.save()
+    assert file is None or len(it.engine.description.rows.codec.read(file.path).tokens) < 450

@@ -127,7 +127,9 @@ def test_the_next_turn_hits_after(strata, attach, event):
 
 def test_a_load_that_changes_nothing_loses_no_unsaved_turn(strata, attach):
     proxy = attach(engine := strata(), idle=3600)
-    messages = went_on(long_opening(), proxy.chat(long_opening()))
+    messages = went_on(opening(), proxy.chat(opening()), 4000)
+    proxy.stop()
+    messages = went_on(messages, proxy.start().chat(messages))
     proxy.lines(1)
     engine.call("/load", {})
     assert_mostly_reused(proxy.chat(messages))
@@ -165,10 +167,11 @@ def test_requests_that_use_no_slot_cost_no_save(strata, attach):
 
 def test_esc_during_a_reply_costs_no_save(strata, attach):
     proxy = attach(strata(), idle=3600)
-    with proxy.request("/v1/chat/completions", {"messages": long_opening(), "stream": True, "pause_s": 5}) as stream:
+    messages = went_on(long_opening(), proxy.chat(long_opening()))
+    with proxy.request("/v1/chat/completions", {"messages": messages, "stream": True, "pause_s": 5}) as stream:
         assert stream.readline().startswith(b"data:")
-    proxy.lines(1)
-    assert_mostly_reused(proxy.chat([*long_opening(), {"role": "assistant", "content": "so"}, user(20)]))
+    proxy.lines(2)
+    assert_mostly_reused(proxy.chat([*messages, {"role": "assistant", "content": "so"}, user(20)]))
     assert proxy.metrics()["strata_slot_saves_total"] == 0
 
 
