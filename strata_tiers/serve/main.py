@@ -93,7 +93,7 @@ def _scratch_for(launch: Launch, options: Options) -> Scratch:
             raise ConfigError(f"cannot make the engine's folder for slots, {own}: {error.strerror}") from error
         slot_directory = own
     spill_folder = platformdirs.user_cache_path("strata_tiers") / "scratch"
-    scratch = Scratch(slot_directory, spill_folder, options.free_ram_bytes, launch.room_without_links)
+    scratch = Scratch(slot_directory, spill_folder, options.free_ram_bytes, launch.room_in_one_folder)
     if os.name == "posix" and scratch.directory.stat().st_mode & 0o044:
         log.warning("other users can read the prompts that pass through %s: chmod 700 it", scratch.directory)
     if scratch.directory.parent == spill_folder:

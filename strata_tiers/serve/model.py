@@ -153,12 +153,13 @@ class Model:
         log.warning("%s: %s", self.description.name, reason)
         await self._notes.put(self._gave_up_key(), reason)
 
-    async def is_current(self, connection: Connection) -> bool:
-        """Whether the engine is still in this run, where /props does not show that it has ended."""
+    async def check_for_new_run(self, connection: Connection) -> bool:
+        """Ends this run if the engine shows a sign of another that /props does not. Returns whether it goes on."""
         actions = self.engine.actions
         if not (actions.has_ended or self._scheduler.has_requests or self._scheduler.taken):
             if await self.engine.was_used_by_others(connection):
                 await self.save_all(with_busy=False)  # The slots may also be just as we left them.
+                # A request that has begun during that save is using this run. A later one will look again.
                 actions.has_ended |= not self._scheduler.has_requests
             # Sleep empties the slots, and may load other weights. Task numbers show it, since they begin again.
             activity = await self.engine.activity(connection)
@@ -220,7 +221,8 @@ class Model:
         try:
             await self.engine.actions.check_run(turn.connection)
         except EngineError as error:
-            if error.status is None:  # It has died, and the request must wait for its next run.
+            # It has died, and the request must wait for its next run. Strata's server then answers 503.
+            if error.status is None or (error.is_unavailable and isinstance(self.engine, SessionEngine)):
                 raise EngineChanged from error
 
     async def _serve_stray(self, turn: Turn) -> None:

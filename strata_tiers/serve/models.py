@@ -137,9 +137,9 @@ class Models:
 
     # Requests that use no slot.
 
-    async def lacks_route(self, connection: Connection, props: Json | None, path: str) -> bool:
+    async def leaves_slots_alone(self, connection: Connection, props: Json | None, path: str) -> bool:
         kind = kind_of(props or {})
-        return kind is not None and await kind.lacks_route(connection, path)
+        return kind is not None and await kind.leaves_slots_alone(connection, path)
 
     async def before_naming(self, connection: Connection) -> None:
         """A router loads the model that any request names, and may unload another to make room for it."""
@@ -243,7 +243,7 @@ class Models:
         if loaded := self._loaded.get(run):
             loaded.model.engine.actions.has_ended |= bool(props.get("is_sleeping"))
             try:
-                is_current = await loaded.model.is_current(connection)
+                is_current = await loaded.model.check_for_new_run(connection)
             except EngineError:
                 is_current = not loaded.model.engine.actions.has_ended
             if is_current:
@@ -286,8 +286,10 @@ class Models:
 
     async def _identify(self, kind: Kind, connection: Connection, props: Json, run: str) -> Model:
         refusal = self._refusals.get(run)
-        if refusal and (time.monotonic() < refusal.until or self._passing):
-            raise NotCached(refusal.reason)
+        if refusal:
+            is_too_soon = time.monotonic() < refusal.until and not await kind.may_be_new_run(connection)
+            if is_too_soon or self._passing:
+                raise NotCached(refusal.reason)
         await self._forget_ended_runs()
         try:
             command = self._supervisor.command if self._supervisor else None

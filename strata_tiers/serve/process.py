@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -118,7 +119,10 @@ class Supervisor:
 
 async def _end_with_its_children(engine: asyncio.subprocess.Process) -> None:
     """An engine that is asked to end takes its children along. One that has to be killed, as on Windows, cannot."""
-    if engine.returncode is not None:
+    if engine.returncode is not None:  # It has died, and its children may still hold the GPU.
+        if sys.platform != "win32":
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(engine.pid, signal.SIGKILL)
         return
     children: list[psutil.Process] = []
     with suppress(psutil.Error):

@@ -101,6 +101,15 @@ def test_what_cannot_be_cached_is_answered_and_the_log_says_what_to_change(ik, s
     assert proxy.chat(opening()).text and reason in proxy.lines(1)[0]
 
 
+def test_an_engine_that_is_started_again_as_the_log_says_is_cached(ik, engine, attach):
+    proxy = attach(upstream := engine("ik hybrid", "--ctx-checkpoints 0"))
+    assert proxy.chat(opening()).text and "not cached" in proxy.lines(1)[0]
+    upstream.kill()
+    del upstream.command[-2:]
+    upstream.start()
+    assert proxy.chat(opening()).text and "not cached" not in proxy.lines(2)[1]
+
+
 def test_a_system_prompt_that_a_client_sets_for_the_whole_server_stops_the_caching(ik, serve):
     proxy = serve()
     proxy.call("/completion", {"prompt": text(100), "n_predict": 1, "system_prompt": "Be brief."})

@@ -106,8 +106,9 @@ def test_a_file_that_could_not_be_removed_goes_later(tmp_path):
     scratch = Scratch(tmp_path, tmp_path, lambda: 0)
     file = scratch.new(10)
     data = mapping.create(file.path, [10])
+    (unfinished := tmp_path / f".{file.name}.0123.tmp").touch()
     file.remove()
-    assert file.path.exists() == IS_WINDOWS
+    assert file.path.exists() == IS_WINDOWS and not unfinished.exists()
     del data
     scratch.new(10)
     assert not file.path.exists()
@@ -117,7 +118,7 @@ def test_a_file_that_could_not_be_removed_goes_later(tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has /dev/shm")
 @pytest.mark.parametrize(("needed", "is_in_ram"), [(1000, True), (1 << 50, False)])
 def test_an_engine_that_refuses_links_gets_one_folder_for_all_its_files(tmp_path, needed, is_in_ram):
-    scratch = Scratch(None, tmp_path / "spill", lambda: 1 << 40, room_without_links=needed)
+    scratch = Scratch(None, tmp_path / "spill", lambda: 1 << 40, room_in_one_folder=needed)
     file = scratch.new(1 << 50)
     assert file.path == file.link and file.path.is_relative_to(Path("/dev/shm") if is_in_ram else tmp_path)
     scratch.close()

@@ -1,12 +1,21 @@
 """Strata through its whole life, and under each agent. The stand-in on its own is the oracle."""
 
+import http.client
 import json
 import random
+import time
+from contextlib import closing
 
 import pytest
 
+from strata_tiers.tiers.directory import slab_files
+from strata_tiers.tiers.slabs import split
+from strata_tiers.upkeep.directory import DirectoryPlace
+from strata_tiers.upkeep.inventory import is_state
+
+from ..support.disks import flip
 from ..support.servers import crash_engine_proper, strata_command, text
-from ..support.waiting import eventually
+from ..support.waiting import eventually, in_background
 from ..test_format import unpack
 from .chats import SYSTEM, TOOLS, opening, tool_step, user, went_on
 
@@ -135,13 +144,80 @@ def test_a_load_that_changes_nothing_loses_no_unsaved_turn(strata, attach):
     assert_mostly_reused(proxy.chat(messages))
 
 
-def test_somebody_elses_chat_is_not_stored_as_ours(strata, attach, run, directory):
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_somebody_elses_chat_is_not_stored_as_ours(strata, attach, run, directory, is_cancelled):
     proxy = attach(engine := strata(), idle=3600)
-    proxy.chat(opening())
+    with proxy.request(
+        "/v1/chat/completions", {"messages": opening(), "stream": True, "pause_s": is_cancelled}
+    ) as stream:
+        assert stream.readline() if is_cancelled else stream.read()
     proxy.lines(1)
     engine.chat(opening(1))
     proxy.stop()
     assert run("ls", directory)["conversations"] == []
+
+
+def test_an_error_inside_a_stream_does_not_store_the_slot_under_its_key(strata, attach, run, directory):
+    proxy = attach(strata(), idle=3600)
+    proxy.chat(opening())
+    failing = {"messages": opening(1), "stream": True, "fail": True}
+    assert b"error" in proxy.request("/v1/chat/completions", failing, {"Authorization": "Bearer other"}).read()
+    proxy.stop()
+    assert [each["title"] for each in run("ls", directory)["conversations"]] == [opening()[1]["content"][:80]]
+
+
+@pytest.mark.parametrize("ending", ["a cancel", "an error after a restore"])
+def test_a_turn_that_ends_badly_leaves_the_one_before_it_stored(strata, attach, ending):
+    proxy = attach(engine := strata())
+    first = proxy.chat(long_opening())
+    body = {"messages": went_on(long_opening(), first)}
+    proxy.saved()
+    if ending == "a cancel":
+        with closing(http.client.HTTPConnection("127.0.0.1", proxy.port)) as client:
+            client.request("POST", "/v1/chat/completions", json.dumps(body | {"pause_s": 5}))
+            eventually(lambda: engine.call("/v1/status")["activity"]["requests"] == 2)
+    else:
+        engine.restarted()
+        assert proxy.request("/v1/chat/completions", body | {"fail": True}).status == 500
+    proxy.lines(2)
+    proxy.stop()
+    engine.restarted()
+    assert_mostly_reused(proxy.start().chat([*long_opening(), first.message, user(30, "edited")]))
+
+
+def test_a_request_that_waits_through_a_crash_is_restored(strata, attach):
+    proxy = attach(engine := strata())
+    messages = went_on(long_opening(), proxy.chat(long_opening()))
+    proxy.saved()
+    with proxy.request("/v1/chat/completions", {"messages": opening(1), "stream": True, "pause_s": 1}) as stream:
+        waiting = in_background(lambda: proxy.chat(messages))
+        time.sleep(0.5)
+        crash_engine_proper(engine)
+        stream.read()
+    assert_mostly_reused(waiting.result())
+
+
+def test_a_system_prompt_that_strata_reuses_by_itself_is_not_taken_for_stored(strata, attach):
+    proxy, system = attach(strata(), idle=None), {"role": "system", "content": text(20_000)}
+    for seed in range(2):
+        answer = proxy.chat(messages := [system, user(100, seed)])
+        assert bool(answer.reused) == bool(seed)
+    proxy.chat(went_on(messages, answer))
+    assert proxy.metrics()["strata_slot_saves_total"] == 2, "each was overdue at once"
+
+
+def test_an_earlier_file_stands_in_for_a_damaged_one(strata, attach, directory):
+    proxy, messages = attach(engine := strata()), long_opening()
+    for _ in range(2):
+        messages = went_on(messages, proxy.chat(messages))
+        proxy.saved()
+    proxy.stop()
+    states = [entry for entry in DirectoryPlace(directory).snapshot().tree.entries.values() if is_state(entry)]
+    slab, index = split(max(states, key=lambda state: state.position).record.slots[0])
+    flip(slab_files(directory)[slab], index * (64 << 10) + 10)
+    engine.restarted()
+    assert_mostly_reused(proxy.start().chat(messages))
+    assert "damaged" in proxy.lines(1)[0]
 
 
 def test_only_a_request_loads_a_lazy_engine(strata, attach):

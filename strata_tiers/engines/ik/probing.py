@@ -112,7 +112,7 @@ async def describe(
 async def _try_a_file(connection: Connection, actions: IkActions, reader: IkReader) -> _Examined:
     """Has the engine read and save the fixed prompt. A restore then shows that the engine can read our files."""
     await reader.empty(connection)
-    await reader.leave(connection, (await calls.tokenize(connection, TEXT)).cut(0, TOKENS), next_token=None)
+    await reader.read_exactly(connection, (await calls.tokenize(connection, TEXT)).cut(0, TOKENS), next_token=None)
     file = await actions.save(connection, 0, EXPECTED_BYTES)
     if not file:
         raise EngineError("the engine saved nothing of a prompt that it had just read")

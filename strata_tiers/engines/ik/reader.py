@@ -66,10 +66,10 @@ class IkReader:
 
     async def drop_unsound_rest(self, connection: Connection) -> None:
         """Call it before a save."""
-        if not self._is_rest_sound and await self.leave(connection, self._known, next_token=None) is None:
+        if not self._is_rest_sound and await self.read_exactly(connection, self._known, next_token=None) is None:
             await self.empty(connection)
 
-    async def leave(self, connection: Connection, tokens: Tokens, next_token: int | None) -> int | None:
+    async def read_exactly(self, connection: Connection, tokens: Tokens, next_token: int | None) -> int | None:
         """Leaves exactly these tokens in the slot, with a phantom other than `next_token`. Returns how many it read.
 
         It returns None, and does nothing, if the slot shows that the engine makes other tokens of a request than we do.
@@ -112,13 +112,16 @@ class IkReader:
             # The last token may be a part of a character, which would not show as it does in the slot.
             if not _without_spaces(listed_text).startswith(_without_spaces(shared_text)[:-1]):
                 return None
-            if self._is_rest_sound and shared == len(self._known) < listed_tokens <= len(tokens):
+            goes_past_known = shared == len(self._known)
+            has_room_for_reply = shared < listed_tokens <= len(tokens)
+            if self._is_rest_sound and goes_past_known and has_room_for_reply:
                 reply = await _text_of(connection, tokens.cut(shared, listed_tokens))
                 if listed_text.endswith(reply) and _without_spaces(listed_text) == _without_spaces(shared_text + reply):
                     return listed_tokens - 1  # The last is the phantom.
         except EngineError as error:
+            # It answers 500 if a text ends inside a character. The reply is then read again.
             if error.is_unavailable:
-                raise  # Otherwise it cannot put the slot's text into JSON, because that ends inside a character.
+                raise
         return shared
 
     async def _send(self, connection: Connection, tokens: Tokens, phantom: int, *, reuses: bool = True) -> int:

@@ -69,7 +69,7 @@ class IkServer(LlamaServer):
         self, connection: Connection, slot: int, tokens: Tokens, adapters: Adapters, *, rewinds: bool
     ) -> int:
         self.actions.refuse_if_ended()
-        read_tokens = await self._reader.leave(connection, tokens, next_token=None)
+        read_tokens = await self._reader.read_exactly(connection, tokens, next_token=None)
         if read_tokens is None:
             raise EngineError("the engine makes other tokens of this kind of request than we do")
         return max(0, len(tokens) - read_tokens)
@@ -83,12 +83,13 @@ class IkServer(LlamaServer):
         return True
 
     async def prepare_rewind(self, connection: Connection, slot: int, prompt: Tokens, adapters: Adapters) -> int:
+        """Here that means to read all of the prompt but its last token, before every request."""
         self.actions.refuse_if_ended()
         context = self.description.context
         if not len(prompt) or (context and len(prompt) >= context):  # The engine will cut the prompt, or refuse it.
             return len(prompt)
         all_but_last = prompt.cut(0, len(prompt) - 1)
-        read_tokens = await self._reader.leave(connection, all_but_last, next_token=int(prompt.ids[-1]))
+        read_tokens = await self._reader.read_exactly(connection, all_but_last, next_token=int(prompt.ids[-1]))
         return max(0, len(prompt) - (read_tokens or 0))
 
 
@@ -109,6 +110,12 @@ class IkKind(LlamaKind):
         """A restart leaves all this as it was, so `IkActions.check_run` looks further."""
         shown = [props.get(name) for name in ("model_path", "model_alias", "n_ctx", "total_slots", "system_prompt")]
         return json.dumps([*shown, await probing.additions_of(connection)])
+
+    async def may_be_new_run(self, connection: Connection) -> bool:
+        try:
+            return (await activity_of(connection)).task == -1  # Its slot has had no request.
+        except EngineError:
+            return False
 
     async def identify(
         self, connection: Connection, props: Json, actions: SlotActions, surroundings: Surroundings

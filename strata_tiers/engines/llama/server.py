@@ -216,7 +216,7 @@ class LlamaKind(Kind):
         findings = await probe(connection, props, actions, surroundings)
         return Version4(findings, actions) if findings.version >= 4 else Version2(findings, actions)
 
-    async def lacks_route(self, connection: Connection, path: str) -> bool:
+    async def leaves_slots_alone(self, connection: Connection, path: str) -> bool:
         """A route that exists refuses an empty body before it does anything."""
         try:
             await connection.fetch("POST", path)

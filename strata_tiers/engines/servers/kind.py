@@ -49,8 +49,12 @@ class Kind(abc.ABC):
     ) -> Engine:
         """Also empties the slots, if it can. A ConfigError says why this run of the engine cannot be cached at all."""
 
-    async def lacks_route(self, connection: Connection, path: str) -> bool:
+    async def leaves_slots_alone(self, connection: Connection, path: str) -> bool:
         """Whether a POST to a path that we do not know is sure to leave the slots alone."""
+        return False
+
+    async def may_be_new_run(self, connection: Connection) -> bool:
+        """For a kind whose `run_of` misses a restart: whether a run that was refused is worth another try."""
         return False
 
     # The methods below are for an engine that stays up without its model, and loads that when a request comes.

@@ -53,6 +53,9 @@ class Launch(abc.ABC):
         return None
 
     @property
-    def room_without_links(self) -> int | None:
-        """For an engine that refuses a symbolic link as a slot file, how many bytes its folder must have free."""
+    def room_in_one_folder(self) -> int | None:
+        """None if slot files may spill to a second folder. An engine that refuses symbolic links needs them all in one.
+
+        For such an engine, this is how many bytes that folder must have free.
+        """
         return None

@@ -35,7 +35,7 @@ class SlotSnapshot:
     state: NamedArrays = field(default_factory=dict)
 
     def copy_into(self, kv: NamedArrays, state: NamedArrays) -> None:
-        """It is a `Fill`."""
+        """Copies its arrays into those of a new file. It can be given to `rebuild` as the `fill`."""
         source = self.kv | self.state
         for name, array in (kv | state).items():
             array[:] = source[name]

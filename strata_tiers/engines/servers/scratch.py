@@ -67,6 +67,7 @@ class ScratchFile:
         """The caller drops its own mappings of the file first."""
         self._mapping = None
         paths = [with_suffix(path, suffix) for path in {self.path, self.link} for suffix in ("", *self.companions)]
+        paths += self.link.parent.glob(f".{self.name}.*")  # What Strata leaves if it dies while it writes this file.
         self.leftovers += [path for path in paths if not _unlinked(path)]
         self.is_removed = True
 
@@ -77,11 +78,11 @@ class Scratch:
         slot_directory: Path | None,
         spill_folder: Path,
         free_ram_bytes: Callable[[], int],
-        room_without_links: int | None = None,
+        room_in_one_folder: int | None = None,
     ) -> None:
         """Without the engine's own `slot_directory`, there is a private one in RAM. What does not fit there spills.
 
-        A spilled file is reached through a symbolic link. For an engine that refuses those, `room_without_links` says
+        A spilled file is reached through a symbolic link. For an engine that refuses those, `room_in_one_folder` says
         how much it needs. Its folder is then in RAM only if all of that is free, and otherwise on the disk.
         """
         self._name = _PREFIX + secrets.token_hex(8)
@@ -100,11 +101,11 @@ class Scratch:
             self.directory = self._private(Path(tempfile.gettempdir()))
             return
         spill_folder.mkdir(0o700, parents=True, exist_ok=True)
-        if room_without_links is None:
+        if room_in_one_folder is None:
             self.directory = self._private(_RAM_FOLDER)
             self._spill = self._private(spill_folder)
         else:
-            has_room = min(shutil.disk_usage(_RAM_FOLDER).free, free_ram_bytes()) >= room_without_links
+            has_room = min(shutil.disk_usage(_RAM_FOLDER).free, free_ram_bytes()) >= room_in_one_folder
             self.directory = self._private(_RAM_FOLDER if has_room else spill_folder)
 
     def _claim(self, folder: Path) -> Path:

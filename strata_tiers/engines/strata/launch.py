@@ -53,7 +53,7 @@ class StrataLaunch(Launch):
     def __init__(self, command: Command) -> None:
         super().__init__(command)
         self._words = _words(command)
-        path = command.directory / (_flag(self._words, "--config") or "")
+        self._config_path = path = command.directory / (_flag(self._words, "--config") or "")
         try:
             self._config = files.read_document(path)
         except ConfigError as error:
@@ -73,11 +73,12 @@ class StrataLaunch(Launch):
         return str(given or self._config.get("api_key") or "")
 
     def own_slot_directory(self) -> Path | None:
-        folder = self.setting("--slot-save-path", files.SLOTS)
-        return self.command.directory / str(folder) if folder else None
+        given = _flag(self._words, "--slot-save-path")
+        folder = Path(given).expanduser() if given else files.engine_folders(self._config_path).get(files.SLOTS)
+        return self.command.directory / folder if folder else None
 
     @property
-    def room_without_links(self) -> int:
+    def room_in_one_folder(self) -> int:
         return _ROOM_BYTES
 
     def behind_proxy(self, port: int, slot_directory: Path) -> Command:

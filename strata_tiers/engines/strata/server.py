@@ -28,13 +28,13 @@ _SHORTEST_CHAT: Json = {"messages": [{"role": "user", "content": "."}], "max_tok
 class _Use:
     """How far Strata has been used. A request changes both, and a load or a slot action only the time."""
 
-    requests: int | None
-    latest_at: int | None
+    requests: int
+    latest_at: int | None  # In our own note of it, None means that the time is not known.
 
 
 async def _use_of(connection: Connection) -> _Use:
     activity = (await connection.call("/v1/status")).get("activity") or {}
-    return _Use(activity.get("requests"), activity.get("last_request_at"))
+    return _Use(activity.get("requests") or 0, activity.get("last_request_at"))
 
 
 class Strata(SessionEngine):
@@ -58,37 +58,40 @@ class Strata(SessionEngine):
         return False
 
     async def restore(self, connection: Connection, slot: int, file: ScratchFile, adapters: Adapters) -> None:
-        self._own_use = None
-        await self.actions.restore(connection, slot, file)
-        await self._note_own_use(connection)
+        try:
+            await self.actions.restore(connection, slot, file)
+        finally:
+            await self._note_own_use(connection)
 
     async def save(self, connection: Connection, slot: int, expected_bytes: int) -> ScratchFile | None:
         await self.actions.check_run(connection)
-        own_use, self._own_use = self._own_use, None
-        if own_use and (await _use_of(connection)).requests != own_use.requests:
+        if self._own_use and (await _use_of(connection)).requests > self._own_use.requests:
             return None  # It has answered somebody else, so what it holds is not ours to store.
         try:
-            file = await self.actions.save(connection, slot, expected_bytes)
+            return await self.actions.save(connection, slot, expected_bytes)
         except EngineError as error:
             if _EMPTY_SLOT in error.content:
                 return None
             raise
-        await self._note_own_use(connection)
-        return file
-
-    async def after_request(self, connection: Connection, *, has_begun: bool, is_complete: bool) -> None:
-        # Strata counts a cancelled request only when it has noticed, which would then look like somebody else's use.
-        self._own_use = None
-        if is_complete:
+        finally:
             await self._note_own_use(connection)
 
+    async def after_request(self, connection: Connection, *, has_begun: bool, is_complete: bool) -> None:
+        await self._note_own_use(connection)
+        if self._own_use and not is_complete:  # Strata will note the time again when it notices the cancel.
+            self._own_use = _Use(self._own_use.requests, latest_at=None)
+
     async def _note_own_use(self, connection: Connection) -> None:
+        self._own_use = None
         with suppress(EngineError):
             self._own_use = await _use_of(connection)
 
     async def was_used_by_others(self, connection: Connection) -> bool:
         """No route tells one run of the engine proper from the next. But loading it again counts as a use."""
-        return self._own_use is not None and await _use_of(connection) != self._own_use
+        if not self._own_use:
+            return False
+        own, now = self._own_use, await _use_of(connection)
+        return now.requests > own.requests or own.latest_at not in (None, now.latest_at)
 
     async def own_parking(self, connection: Connection) -> OwnParking | None:
         try:
@@ -102,8 +105,10 @@ class Strata(SessionEngine):
     async def park_in_own_ram(self, connection: Connection) -> None:
         """Strata parks a conversation only when a request for another one arrives, so this sends the shortest."""
         self.actions.refuse_if_ended()
-        self._own_use = None
-        await connection.call("/v1/chat/completions", _SHORTEST_CHAT)
+        try:
+            await connection.call("/v1/chat/completions", _SHORTEST_CHAT)
+        finally:
+            await self._note_own_use(connection)
 
 
 class StrataKind(Kind):
@@ -152,7 +157,7 @@ class StrataKind(Kind):
         description = Description(name, identity, sleep_after_s=launch.unloads_after_s(command) if command else None)
         return Strata(description, actions, drops_thinking=await _drops_thinking(connection))
 
-    async def lacks_route(self, connection: Connection, path: str) -> bool:
+    async def leaves_slots_alone(self, connection: Connection, path: str) -> bool:
         """It cannot be asked, because it acts on an empty body too. Only its three chat routes use the slot."""
         return True
 

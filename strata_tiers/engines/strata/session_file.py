@@ -208,7 +208,7 @@ def _checkpoint_spans(reader: ByteReader, live: Sequence[Span]) -> list[Span]:
 def _layer_spans(reader: ByteReader, layer: int, tokens: int) -> list[Span]:
     _format, cells, _heads, _head_dim, page_tokens, indexer_rows, _indexer_dim = (reader.number(8) for _ in range(7))
     require(page_tokens > 0, "its pages have no size")
-    # The page with the last token is no row even if it is full, because the draft layer fills that cell a step later.
+    # The last token's page is not kept as a row even if it is full: the draft layer fills that cell a step later.
     whole_pages = (tokens - 1) // page_tokens
     require(cells == (whole_pages + 1) * page_tokens, f"layer {layer} has {cells} cells for {tokens} tokens")
     spans = []

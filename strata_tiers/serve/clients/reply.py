@@ -92,6 +92,11 @@ class Reply:
         return self.status == HTTPStatus.OK and self.is_complete
 
     @property
+    def has_read_prompt(self) -> bool:
+        """Whether the engine is known to have run the request. A stream can have status 200, and only an error."""
+        return bool(self.deltas or self.total_tokens or (self.is_answered and not self.is_stream))
+
+    @property
     def reused_tokens(self) -> int:
         if self._assumed_prompt_tokens and self._first_of(*_REUSED) is None:
             return max(0, (self.prompt_tokens or 0) - self._counts.get("prompt_n", 1))

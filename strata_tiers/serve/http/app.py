@@ -121,7 +121,9 @@ class Proxy:
 
     async def _may_use_a_slot(self, caller: Caller, route: Route, content: bytes, props: Json | None) -> bool:
         if route.effect is Effect.UNKNOWN and content:  # Most are a client's telemetry.
-            return not await self._models.lacks_route(self._upstream.connection(caller.key_headers), props, route.path)
+            return not await self._models.leaves_slots_alone(
+                self._upstream.connection(caller.key_headers), props, route.path
+            )
         return route.effect is Effect.USES_SLOT
 
     async def _take_turn(self, exchange: Exchange, route: Route, content: bytes, props: Json | None) -> None:

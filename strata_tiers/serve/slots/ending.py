@@ -31,13 +31,13 @@ class Ending:
         self._prompts, self._reader, self._steering = prompts, reader, steering
 
     async def settle(self, slot: Slot, turn: Turn, *, was_reusable: bool) -> None:
-        reply = turn.client.reply
+        reply, context = turn.client.reply, self._engine.description.context
         if not reply.is_sent or reply.is_refused:
             slot.end_refused()
         elif not turn.is_cached and (was_reusable or reply.is_answered):
             # Only this key's tokens are there now: the slot had no others, or the request has overwritten them.
             slot.mark_foreign(turn.owner, turn.request.api)
-        elif reply.is_answered and (reply.total_tokens or not self._engine.description.context):
+        elif reply.is_answered and reply.has_read_prompt and (reply.total_tokens or not context):
             await self._settle_answer(slot, turn)
         elif content := await self._content_after_cancel(slot, turn):
             slot.end_with(content)

@@ -77,7 +77,7 @@ class FileLoader(Loader):
             await unless(turn.client.gone, asyncio.wait(parks))
         if not await self.restore(slot, turn) and not is_next and turn.outcome.reason != "damaged":
             turn.outcome.notes.append("no stored conversation has these messages")
-            turn.outcome.reason = "miss"
+            turn.outcome.reason, turn.outcome.in_cache = "miss", 0
 
     async def restore(self, slot: Slot, turn: Turn) -> bool:
         """Returns False if no file has more of the conversation than the slot."""

@@ -2,6 +2,8 @@
 
 A restore replaces all of that for the conversation with one checkpoint, and takes a second or two. So it is made only
 if the cache has more of a prompt. Nothing here calls the engine, and a wrong guess costs only time.
+
+*Parked* here always means in Strata's own RAM, and never in our cache.
 """
 
 from __future__ import annotations
@@ -34,17 +36,18 @@ def usable_requests(conversation: Conversation, *, drops_thinking: bool) -> list
     ]
 
 
-class Request:
-    """A request's usable earlier requests, by their keys."""
+class EarlierRequests:
+    """The `usable_requests` of one request, with the keys by which checkpoints are known."""
 
     def __init__(self, conversation: Conversation, salt: bytes, usable: Sequence[int]) -> None:
+        self.messages = usable  # How many each of them had.
         self._messages_by_key = {key_of(conversation, salt, messages): messages for messages in usable}
 
     def usable_of(self, checkpoints: Checkpoints) -> Checkpoints:
         return [key for key in checkpoints if key in self._messages_by_key]
 
     def messages_in(self, checkpoints: Checkpoints) -> int:
-        """How many of its messages Strata need not read, given these checkpoints."""
+        """How many of the request's messages Strata need not read, given these checkpoints."""
         return max((self._messages_by_key.get(key, 0) for key in checkpoints), default=0)
 
 
@@ -57,17 +60,17 @@ class OwnMemory:
     def has_conversation_in_slot(self) -> bool:
         return bool(self._in_slot)
 
-    def messages_in_slot(self, request: Request) -> int:
-        return request.messages_in(self._in_slot)
+    def messages_in_slot(self, earlier: EarlierRequests) -> int:
+        return earlier.messages_in(self._in_slot)
 
-    def messages_parked(self, request: Request) -> int:
-        return max(map(request.messages_in, self._parked), default=0)
+    def messages_parked(self, earlier: EarlierRequests) -> int:
+        return max(map(earlier.messages_in, self._parked), default=0)
 
     def keep_parked(self, conversations: int) -> None:
         """Strata says that it has so many. It gives up the oldest first."""
         self._parked = self._parked[-conversations:] if conversations else []
 
-    def park(self) -> None:
+    def note_switch(self) -> None:
         """Strata has left the slot's conversation for another. It parks that one, unless parking is off."""
         if self._in_slot:
             self._parked = [*self._parked[-_MOST_PARKED:], self._in_slot]
@@ -76,17 +79,17 @@ class OwnMemory:
     def note_restore(self, key: bytes) -> None:
         self._in_slot = [key]
 
-    def note_answer(self, request: Request, key: bytes) -> None:
+    def note_answer(self, earlier: EarlierRequests, key: bytes) -> None:
         """Strata has read the prompt of the request with this key."""
-        if self.messages_parked(request) > self.messages_in_slot(request):
-            resumed = max(self._parked, key=request.messages_in)
+        if self.messages_parked(earlier) > self.messages_in_slot(earlier):
+            resumed = max(self._parked, key=earlier.messages_in)
             self._parked.remove(resumed)
-            self.park()
+            self.note_switch()
             self._in_slot = resumed
-        elif not self.messages_in_slot(request):
-            self.park()
-        earlier = [each for each in request.usable_of(self._in_slot) if each != key]
-        self._in_slot = [*earlier, key][-_REMEMBERED_REQUESTS:]
+        elif not self.messages_in_slot(earlier):
+            self.note_switch()
+        older = [each for each in earlier.usable_of(self._in_slot) if each != key]
+        self._in_slot = [*older, key][-_REMEMBERED_REQUESTS:]
 
     def forget(self) -> None:
         self._in_slot = []

@@ -67,6 +67,8 @@ class FileParker(Parker):
         if not slot.content and (len(slot.turns) < 2 or not slot.turns[-1].continues(turn)):
             slot.forget()
             return None
+        if not slot.content:
+            turn = await self._turn_in_doubt(turn, slot.turns[-1])
         content, conversation = slot.content or Content(turn, 0), turn.conversation
         has_images = bool(conversation.chat and chats.media_of(conversation.chat))
         is_too_short = not conversation.digests or 0 < content.length < self._store.min_tokens
@@ -80,6 +82,10 @@ class FileParker(Parker):
         saving.files.append(file)
         slot.mark_saved(content)
         return partial(asyncio.to_thread, self._park, content, file.path)
+
+    async def _turn_in_doubt(self, first: Turn, last: Turn) -> Turn:
+        """The turn under whose messages to store a slot in which the last has ended in an error or a cancel."""
+        return first
 
     def _park(self, content: Content, path: Path) -> None:
         turn = content.turn

@@ -14,7 +14,7 @@ from ..stores.turn_index import key_of
 from ..tasks import unless
 from . import plans
 from .loading import FileLoader
-from .own_memory import OwnMemory, Request, usable_requests
+from .own_memory import EarlierRequests, OwnMemory, usable_requests
 from .parking import FileParker
 from .saver import Saver
 from .slot import Content, Slot
@@ -22,13 +22,16 @@ from .turn import Turn
 
 log = logging.getLogger("strata_tiers")
 
+_MOST_FILES_TRIED = 3
+
 
 class SessionParker(FileParker):
     def __init__(self, engine: SessionEngine, whole_files: FileStore, sessions: SessionStore) -> None:
         super().__init__(engine, whole_files)
         self._session_engine = engine
         self._sessions = sessions
-        self.keeps_rows = True  # It is False once a file could not be divided.
+        self._has_warned = False
+        self.keeps_rows = True  # Whether the latest file could be divided.
 
     async def must_save_before(self, content: Content, turn: Turn) -> bool:
         """True if this turn begins a tool loop whose thinking the template later drops.
@@ -45,6 +48,11 @@ class SessionParker(FileParker):
             return False
         return await self._session_engine.own_parking(turn.connection) is not None
 
+    async def _turn_in_doubt(self, first: Turn, last: Turn) -> Turn:
+        """The file may have some of the last turn's prompt, so it must not take the place of the first's own file."""
+        is_first_stored = await asyncio.to_thread(self._sessions.has, first.conversation, first.salt)
+        return last if is_first_stored else first
+
     def _park(self, content: Content, path: Path) -> None:
         turn, conversation = content.turn, content.turn.conversation
         may_begin_loop = conversation.has_tools and not conversation.is_in_tool_loop
@@ -52,16 +60,17 @@ class SessionParker(FileParker):
         try:
             is_stored = self._sessions.store(conversation, turn.salt, path, turn.label, keep=keep)
         except UnknownLayout as error:
+            self.keeps_rows = False
             self._warn_once(WHOLE_FILES.format(error))
-        else:
-            if is_stored:
-                self._store.drop_all_of(conversation, turn.salt, self._sessions.wait)
+            super()._park(content, path)
             return
-        super()._park(content, path)
+        self.keeps_rows = True
+        if is_stored:
+            self._store.drop_all_of(conversation, turn.salt, self._sessions.wait)
 
     def _warn_once(self, warning: str) -> None:
-        if self.keeps_rows:
-            self.keeps_rows = False
+        if not self._has_warned:
+            self._has_warned = True
             description = self._engine.description
             description.warnings.append(warning)
             log.warning("%s: %s", description.name, warning)
@@ -75,37 +84,40 @@ class SessionLoader(FileLoader):
         self._memory = OwnMemory()
         self._turn_left_to_parking: Turn | None = None  # The last for which we counted on Strata's own parking.
 
-    def _usable_requests(self, turn: Turn) -> list[int]:
-        return usable_requests(turn.conversation, drops_thinking=self._session_engine.drops_thinking)
+    def _earlier_requests(self, turn: Turn) -> EarlierRequests:
+        usable = usable_requests(turn.conversation, drops_thinking=self._session_engine.drops_thinking)
+        return EarlierRequests(turn.conversation, turn.salt, usable)
 
     async def load(self, slot: Slot, turn: Turn) -> None:
-        usable = self._usable_requests(turn)
-        request, memory = Request(turn.conversation, turn.salt, usable), self._memory
-        in_slot = memory.messages_in_slot(request) if slot.turns else 0
-        is_next = bool(slot.content and in_slot == len(slot.content.turn.conversation.digests))
+        earlier, memory = self._earlier_requests(turn), self._memory
+        messages_in_slot = memory.messages_in_slot(earlier) if slot.turns else 0
+        # The usual case: this request goes on from the very last one, so Strata has nothing better in its RAM.
+        follows_last = bool(slot.content and messages_in_slot == len(slot.content.turn.conversation.digests))
         parking = None
-        if not is_next:
+        if not follows_last:
             parking = await self._session_engine.own_parking(turn.connection)
             memory.keep_parked(parking.conversations if parking else 0)
-            await self._wait_for_parks(turn, held_messages=max(in_slot, memory.messages_parked(request)))
-        held = max(in_slot, memory.messages_parked(request))
+        held_messages = max(messages_in_slot, memory.messages_parked(earlier))
+        await self._wait_for_fuller_parks(turn, held_messages)
 
-        stored = await asyncio.to_thread(self._find, turn, usable, held)
-        if stored:
-            if parking and not in_slot and memory.has_conversation_in_slot:
-                slot.forget()
-                memory.park()
-                await self._session_engine.park_in_own_ram(turn.connection)
-            if await self._restore_file(slot, turn, stored):
-                memory.note_restore(key_of(turn.conversation, turn.salt, stored.messages))
-        elif held > in_slot:
-            await self._leave_to_parking(slot, turn, usable)
-        elif not held:
+        is_switch = not messages_in_slot
+        if await self._restore_latest(slot, turn, earlier, held_messages, parks_outgoing=bool(parking) and is_switch):
+            return
+        if follows_last or turn.is_expected:
+            return
+        # Strata goes on from something of its own, or from the start. What it then reuses need not be in the cache.
+        stored = await asyncio.to_thread(self._sessions.find_here, turn.conversation, turn.salt, earlier.messages)
+        turn.outcome.in_cache = stored.tokens if stored else 0
+        if held_messages > messages_in_slot:
+            self._turn_left_to_parking = turn
+        if is_switch or held_messages > messages_in_slot:
+            slot.forget()
+        if not held_messages and turn.outcome.reason != "damaged":
             turn.outcome.notes.append("no stored conversation has these messages")
             turn.outcome.reason = "miss"
 
-    async def _wait_for_parks(self, turn: Turn, held_messages: int) -> None:
-        """For those that are under way, and have more of the conversation than the engine."""
+    async def _wait_for_fuller_parks(self, turn: Turn, held_messages: int) -> None:
+        """Waits for our own parks that are under way, if they have more of the conversation than Strata has."""
         parks = [
             task
             for task, other in self._saver.pending.subjects.items()
@@ -114,36 +126,42 @@ class SessionLoader(FileLoader):
         if parks:
             await unless(turn.client.gone, asyncio.wait(parks))
 
-    def _find(self, turn: Turn, usable: list[int], held_messages: int) -> StoredFile | None:
-        """A whole file is one that an earlier release stored, or that could not be divided."""
-        later = [messages for messages in usable if messages > held_messages]
-        session = self._sessions.find(turn.conversation, turn.salt, later, held_messages)
-        whole = self._store.find(turn.conversation, turn.salt, session.messages if session else held_messages)
-        return whole if whole and whole.messages in later else session
+    async def _restore_latest(
+        self, slot: Slot, turn: Turn, earlier: EarlierRequests, held_messages: int, *, parks_outgoing: bool
+    ) -> bool:
+        """Restores the latest file that has more than `held_messages`, or an earlier one if that is damaged."""
+        candidates = [messages for messages in earlier.messages if messages > held_messages]
+        for _ in range(_MOST_FILES_TRIED):
+            stored = await asyncio.to_thread(self._find, turn, candidates, held_messages)
+            if not stored:
+                break
+            if parks_outgoing and self._memory.has_conversation_in_slot:
+                slot.forget()
+                self._memory.note_switch()
+                await self._session_engine.park_in_own_ram(turn.connection)
+            if await self._restore_file(slot, turn, stored):
+                self._memory.note_restore(key_of(turn.conversation, turn.salt, stored.messages))
+                return True
+            candidates = [messages for messages in candidates if messages < stored.messages]
+        return False
 
-    async def _leave_to_parking(self, slot: Slot, turn: Turn, usable: list[int]) -> None:
-        """Strata will take the conversation from its own RAM when the request arrives."""
-        if turn.is_expected:
-            return
-        self._turn_left_to_parking = turn
-        slot.forget()
-        stored = await asyncio.to_thread(self._sessions.find_here, turn.conversation, turn.salt, usable)
-        turn.outcome.in_cache = stored.tokens if stored else 0
+    def _find(self, turn: Turn, candidates: list[int], held_messages: int) -> StoredFile | None:
+        """A whole file is one that an earlier release stored, or that could not be divided."""
+        session = self._sessions.find(turn.conversation, turn.salt, candidates, held_messages)
+        whole = self._store.find(turn.conversation, turn.salt, session.messages if session else held_messages)
+        return whole if whole and whole.messages in candidates else session
 
     def after_turn(self, turn: Turn) -> None:
         reply = turn.client.reply
         if not reply.is_sent or reply.is_refused:
             return
         if not turn.is_cached or not turn.conversation.digests:
-            self._memory.park()
+            self._memory.note_switch()
             return
-        if (
-            turn is self._turn_left_to_parking
-            and reply.prompt_tokens
-            and reply.reused_tokens < reply.prompt_tokens // 2
-        ):
+        # A system prompt may be reused even after a miss, so anything under half of the prompt counts as one.
+        has_missed = reply.reused_tokens < (reply.prompt_tokens or 0) // 2
+        if turn is self._turn_left_to_parking and has_missed:
             self._memory.forget()  # It no longer had the conversation, so it may not have the others either.
-        if reply.is_answered or reply.deltas:
-            conversation = turn.conversation
-            request = Request(conversation, turn.salt, self._usable_requests(turn))
-            self._memory.note_answer(request, key_of(conversation, turn.salt, len(conversation.digests)))
+        if reply.has_read_prompt:
+            key = key_of(turn.conversation, turn.salt, len(turn.conversation.digests))
+            self._memory.note_answer(self._earlier_requests(turn), key)

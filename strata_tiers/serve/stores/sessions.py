@@ -115,6 +115,10 @@ class SessionStore:
                 return _StoredSession(messages, outline.size, tokens, outline, cache, salt, self._outlines, key)
         return None
 
+    def has(self, conversation: Conversation, salt: bytes) -> bool:
+        """Whether the file of this very request is stored here."""
+        return self.find_here(conversation, salt, [len(conversation.digests)]) is not None
+
     def store(self, conversation: Conversation, salt: bytes, path: Path, label: Label, *, keep: bool) -> bool:
         """Returns whether there was room for it. Raises UnknownLayout, with nothing stored, if it cannot be divided.
 
@@ -130,6 +134,10 @@ class SessionStore:
                 rebuilt.remove()
             self._trusted_kinds.add(_kind_of(outline))
         self._fingerprints = outline.fingerprints
+        # A request that failed leaves an earlier one's tokens. A second state for those would void that one's outline.
+        earlier = self.find_here(conversation, salt, requests_after(conversation, 0)[:-1])
+        if isinstance(earlier, _StoredSession) and np.array_equal(earlier.outline.tokens, outline.tokens):
+            return True
         # The cache never matches a prompt's last token, and the rows do not have that token either.
         tokens = outline.tokens[:-1]
         rows, state = outline.rows_of(data), outline.state_of(data)

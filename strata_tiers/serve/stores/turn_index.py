@@ -16,7 +16,7 @@ _MOST_BUCKET_PROBES = 15
 
 
 def key_of(conversation: Conversation, salt: bytes, messages: int) -> bytes:
-    """It is part of the on-disk format."""
+    """The key of the request that had so many of these messages. It is part of the on-disk format."""
     return salt + conversation.digests[messages - 1]
 
 
@@ -51,6 +51,7 @@ class TurnIndex:
         have_bytes = conversation.ends[have_messages - 1] if have_messages else 0
         counts = []
         for count in among:
+            # A request ends before a reply, or at the end of the messages.
             was_a_request = conversation.roles[count : count + 1] in ([], ["assistant"])
             adds_enough = conversation.ends[count - 1] - have_bytes >= self._least_gain_bytes
             if count > have_messages and was_a_request and adds_enough:

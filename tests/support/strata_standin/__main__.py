@@ -13,7 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs
 
-from .apis import APIS, Answer, prompt_of
+from .apis import APIS, Answer, event, prompt_of
 from .engine import Engine, Refused, Settings
 
 # The engine proper is a process in Strata. This one only waits for the server to end. A test kills it for a crash.
@@ -141,8 +141,13 @@ class Handler(BaseHTTPRequestHandler):
         self.check_key()
         body = json.loads(content or "{}")
         if path in APIS:
+            self.pause_s = body.get(
+                "pause_s", 0
+            )  # So that a test can hang up, between a stream's events or before a body.
+            if body.get("fail") and body.get("stream"):  # Strata sends a stream's headers before it runs the request.
+                return [event({"error": {"message": "it was asked to fail"}}), "data: [DONE]\n\n"]
             answer = service.answer(APIS[path], body)
-            self.pause_s = body.get("pause_s", 0)  # Between a stream's events, so that a test can hang up.
+            time.sleep(0 if body.get("stream") else self.pause_s)
             return APIS[path].events(answer) if body.get("stream") else APIS[path].body(answer)
         if path == "/v1/messages/count_tokens":
             return {"input_tokens": len(service.prompt(APIS["/v1/messages"], body))}
