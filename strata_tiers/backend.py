@@ -14,6 +14,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 
 from .blocks.interrupts import deferred
@@ -25,13 +26,21 @@ from .identity import Identity
 from .layout import Layout
 from .remote import open_remote
 from .results import Closed, Stats
+from .tiers import history
 from .transfer.machine import Machine
 from .transfer.window import AHEAD_SHARE, window_bytes
+from .upkeep.identities import OtherIdentity, other_identities
 from .values import BlobStore, ChunkStore
 from .values.chunks import require_whole_pages
 from .values.space import ValueSpace
 
 _SPARE_WINDOW_BLOCKS = 2  # So that rounding never leaves a window short.
+
+
+@dataclass(frozen=True)
+class Savings:
+    totals: history.Totals  # Since the directory was made.
+    by_day: dict[str, history.Totals]
 
 
 def _largest_entry_blocks(layout: Layout | None, block_bytes: int) -> int:
@@ -119,9 +128,24 @@ class Backend:
         """Read the latest conversation of any identity into RAM, for a caller that does not know its own yet."""
         self._manager.warm(None)
 
-    def count_request(self, tokens: int, reused: int, reason: str) -> None:
-        """For `strata-tiers stats`."""
-        self._manager.count_request(tokens, reused, reason)
+    def count_request(self, tokens: int, reused: int, reason: str, saved_s: float = 0.0, client: str = "") -> None:
+        """For `strata-tiers stats`. With a `client`, which is a short name, it also counts in that client's totals."""
+        self._manager.count_request(tokens, reused, reason, saved_s, client)
+
+    def savings(self, client: str = "") -> Savings:
+        """What `count_request` has counted in this directory, for one client or for all."""
+        counters = self._manager.counters()
+        return Savings(history.totals_of(counters, client), history.totals_by_day(counters, client))
+
+    def recent_refusals(self) -> list[str]:
+        return self._manager.recent_refusals()
+
+    def other_identities(self, of_blobs: Identity, of_rows: Identity, layout: Layout | None) -> list[OtherIdentity]:
+        """What a model has stored under other identities than these two. `layout` is None if it is not known."""
+        blobs = ValueSpace(self._manager, self._config, of_blobs, chunk_bytes=0).space
+        current = Context(self._manager, self._config, of_rows, layout).space if layout else blobs
+        in_use = {current.digest, blobs.digest}
+        return self._manager.survey(partial(other_identities, current=current, in_use=in_use, has_layout=bool(layout)))
 
     def stats(self) -> Stats:
         return self._remote.add_to_stats(self._manager.stats())

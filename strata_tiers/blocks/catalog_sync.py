@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
@@ -23,6 +23,7 @@ from .disk_jobs import Outcome
 from .entry import BOOKMARK, CACHED, KEPT, SAVED, SPARE, Entry
 from .shared import Lease, SharedState
 from .tree import PrefixTree
+from .user_pins import UserPin, pack_pins, unpack_pins
 
 _RETRY_S = 1.0  # After the catalog has failed, calls that need not wait leave it alone for this long.
 _ENTRIES_PER_STEP = 4096  # A load checks this often whether the cache was closed.
@@ -80,6 +81,7 @@ class CatalogSync:
         self._quota_to_set = quota_bytes
         self._losses = self._store.losses  # The store's count, when the tree last agreed with it.
         self._has_policy_state = False
+        self._user_pins: bytes | None = None  # The store's, when the tree last agreed with it.
         self._retry_at = 0.0
         self.seen = Seen(self._store.header)
 
@@ -205,6 +207,9 @@ class CatalogSync:
         with self._shared.mutex:
             if keys:
                 self._absorb(keys, lost=store.losses != self._losses)
+            if store.user_pins != self._user_pins:
+                self._user_pins = store.user_pins
+                self._tree.user_pins.replace(unpack_pins(store.user_pins))
             self.seen = seen
             self._losses = store.losses
             self._shared.publish_leases(anew=bool(keys))
@@ -274,6 +279,21 @@ class CatalogSync:
                 found.add(key)
                 key = records[key].parent
         return found
+
+    def push_user_pins(self, pins: Sequence[UserPin]) -> None:
+        packed = pack_pins(pins)
+        if packed != (self._store.user_pins or pack_pins([])):
+            self._store.commit(user_pins=packed)
+            self.pull()
+
+    def push_counters(self) -> None:
+        with self._shared.mutex:
+            counts = +self._shared.uncommitted
+        self._store.commit(counts=counts)
+        seen = self._look()
+        with self._shared.mutex:
+            self._shared.uncommitted -= counts
+            self.seen = seen
 
     def push(
         self, placed: Mapping[Entry, bytes] = {}, *, policy_state: bytes | None = None, is_last: bool = False

@@ -2,7 +2,7 @@
 
 It is part of the on-disk format. There are two kinds of description:
     a conversation's end    a digest of the title, the title's beginning, and with a session a `ThreadId`
-    a root                  the identity's facts as compressed JSON, and then the sizes of a chunk's rows
+    a root                  three zlib streams: the identity's facts as JSON, its `RowSize`s, and its `Sibling`s
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ _TITLE_DIGEST_BYTES = 8
 _LONGEST_VALUE = 60  # A fact with more characters is stored as a digest.
 _MOST_FACTS_BYTES = 4096
 _ROW_SIZE = struct.Struct("<QI")
+_SIBLING = struct.Struct("<I32s32s")
 
 MAIN = "main"
 SUBAGENT = "subagent"
@@ -94,6 +95,12 @@ def unpack_title(description: bytes) -> str:
     return text.decode(errors="replace")
 
 
+def title_digest(description: bytes) -> bytes:
+    """Empty if there is no title."""
+    digest = description[:_TITLE_DIGEST_BYTES]
+    return digest if any(digest) else b""
+
+
 def unpack_thread(description: bytes) -> ThreadId | None:
     """None if it was stored with no session. A kind that a later release has added counts as a side request."""
     _, _, trailer = description[_TITLE_DIGEST_BYTES:].partition(_END_OF_TITLE)
@@ -141,7 +148,7 @@ def pack_facts(facts: Mapping[str, Any]) -> bytes:
         if len(packed) <= _MOST_FACTS_BYTES:
             return packed
         if not largest_first:
-            return b""
+            return zlib.compress(b"{}")
         name = largest_first.pop(0)
         flat[name] = {name: _digest(repr(flat[name]))}
 
@@ -162,13 +169,41 @@ class RowSize:
 
 
 def pack_row_sizes(parts: Iterable[RowSize]) -> bytes:
-    """These follow a root's facts, where earlier releases do not look. `rm` has no layout, and needs them."""
+    """These follow a root's facts, where earlier releases do not look. Upkeep has no layout, and needs them."""
     numbers = b"".join(_ROW_SIZE.pack(part.row_bytes, part.every) for part in parts)
     return zlib.compress(numbers) if numbers else b""
 
 
+def _stream_of_root(description: bytes, number: int) -> bytes:
+    """The content of one of a root's streams, counted from 0. It is empty if an earlier release did not write it."""
+    content = b""
+    for _ in range(number + 1):
+        stream = zlib.decompressobj()
+        content = stream.decompress(description)
+        description = stream.unused_data
+    return content
+
+
 def unpack_row_sizes(description: bytes) -> list[RowSize]:
-    facts = zlib.decompressobj()
-    facts.decompress(description)
-    numbers = zlib.decompress(facts.unused_data) if facts.unused_data else b""
-    return [RowSize(row_bytes, every) for row_bytes, every in _ROW_SIZE.iter_unpack(numbers)]
+    return [RowSize(*numbers) for numbers in _ROW_SIZE.iter_unpack(_stream_of_root(description, 1))]
+
+
+@dataclass(frozen=True)
+class Sibling:
+    """The root that the same identity and salt have in a directory with another size of block.
+
+    `import` needs it. It cannot work it out, because neither the whole identity nor the salt is ever stored.
+    """
+
+    block_bytes: int
+    space: bytes
+    key: bytes
+
+
+def pack_siblings(siblings: Iterable[Sibling]) -> bytes:
+    packed = b"".join(_SIBLING.pack(each.block_bytes, each.space, each.key) for each in siblings)
+    return zlib.compress(packed) if packed else b""
+
+
+def unpack_siblings(description: bytes) -> list[Sibling]:
+    return [Sibling(*fields) for fields in _SIBLING.iter_unpack(_stream_of_root(description, 2))]

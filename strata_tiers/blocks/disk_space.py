@@ -18,6 +18,7 @@ from .entry import Entry
 from .shared import SharedState
 from .slab_io import read_through, wipe_unused, write_out
 from .tree import PrefixTree
+from .user_pins import deepest_of
 
 Progress = Callable[[int], object]  # It is told the bytes of each step.
 
@@ -68,7 +69,8 @@ class DiskSpace:
     def evict(self, shielded: Iterable[Entry], *, patient: bool = True, target: int | None = None) -> None:
         """Evict down to `target` blocks, or to the quota, and commit.
 
-        The `shielded` entries stay, and so does all that is being read. Other writers' leases count only if `patient`.
+        The `shielded` entries stay, and so does all that is pinned or being read. Other writers' leases count only if
+        `patient`.
         """
         shared = self._shared
         tree = self._tree
@@ -86,7 +88,13 @@ class DiskSpace:
             if patient:
                 leased_elsewhere |= self.others.writing
             with tree.shielding([*shielded, *tree.find(leased_elsewhere)]):
-                evicted = tree.evict_until(fits, shared.now())
+                pinned = tree.user_pins.protected()
+                with tree.shielding(deepest_of(pinned)):
+                    evicted = tree.evict_until(fits, shared.now())
+                if sum(entry.blocks for entry in pinned) > self.most_blocks:  # The quota has been lowered.
+                    message = f"the pinned conversations in {self._store.path} are over its whole quota: some go"
+                    shared.refuse("disk", "pinned", message)
+                    evicted += tree.evict_until(fits, shared.now())
             shared.counts["disk_evictions"] += evicted
             shared.uncommitted[history.EVICTED] += evicted
         if tree.removed:
@@ -213,6 +221,7 @@ class DiskSpace:
                     in_use = tree.removed & self._sync.with_ancestors(self.others.reading | self.others.writing)
                     tree.removed -= in_use
                 self.commit()
+                self._sync.push_user_pins(tree.user_pins.in_use())
                 blocks = tree.blocks + sum(len(store.records[key].slots) for key in in_use)
                 store.forget_set_aside()
             self.shrink(blocks, progress)

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from itertools import chain
 
 from ..transfer.devices import Arrays
@@ -164,6 +164,10 @@ class Insertion:
         tree.mark_parked(entry, self.stamp)
         self._tally["written_bytes"] += entry.size
         return entry
+
+    def blank_entry(self, size: int) -> AbstractContextManager[Entry | None]:
+        """A private entry for the caller to fill, name and place within the context. None if there is no RAM."""
+        return self._allocator.scratch(size)
 
     def replace(self, old: Entry, new: Entry) -> None:
         """`new` begins with all of `old`'s bytes. It takes over `old`'s children, as soon as that is safe."""

@@ -14,15 +14,17 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from ..identity import Identity, canonical_json
-from .descriptions import RowSize, pack_facts, pack_row_sizes
+from .descriptions import RowSize, Sibling, pack_facts, pack_row_sizes, pack_siblings
 from .entry import PARTIAL, Entry
 
 ROOT, CHUNK, STATE, SIDE, OPAQUE = range(5)
 
 LONGEST_NAME_BYTES = 160
+_CACHED_SALTS = 256
 _DOMAIN = b"strata_tiers key 1"
 
 
@@ -47,9 +49,23 @@ def side_key(host: bytes, position: int, media_hashes: bytes, digest: bytes) -> 
     return derive(SIDE, host, position.to_bytes(8, "little"), media_hashes, digest)
 
 
+def piece_key(previous: bytes, digest: bytes) -> bytes:
+    """Of a piece of a blob. `previous` is the key of the piece before, or of the root."""
+    return derive(OPAQUE, previous, b"piece", digest)
+
+
+def root_key(space: bytes, salt: bytes) -> bytes:
+    return derive(ROOT, space, salt)
+
+
 def model_of(root: Entry) -> str:
     """A root has no tokens. It keeps its model's name in `token_ids`, and its space's digest in `media_hashes`."""
     return root.token_ids.decode(errors="replace")
+
+
+def _space_digest(identity: Identity, text: str, layout: Mapping[str, Any]) -> bytes:
+    whole = canonical_json({"model": identity.model, "settings": identity.settings, "text": text, "layout": layout})
+    return derive(ROOT, whole.encode())
 
 
 class Space:
@@ -62,9 +78,12 @@ class Space:
         layout: Mapping[str, Any],
         block_bytes: int,
         row_sizes: Iterable[RowSize] = (),
+        other_layouts: Mapping[int, Mapping[str, Any]] = {},
     ) -> None:
-        whole = canonical_json({"model": identity.model, "settings": identity.settings, "text": text, "layout": layout})
-        self.digest = derive(ROOT, whole.encode())
+        """`other_layouts` has what `layout` would be with other sizes of block, by those sizes."""
+        self.digest = _space_digest(identity, text, layout)
+        self._other_digests = {size: _space_digest(identity, text, other) for size, other in other_layouts.items()}
+        self.describe_root = lru_cache(_CACHED_SALTS)(self._describe_root)
         self._name = (identity._name or identity.model).encode(errors="replace")[-LONGEST_NAME_BYTES:]
         self._block_bytes = block_bytes
         dtypes = sorted({part[2] for part in layout.get("rows", ())})
@@ -74,10 +93,14 @@ class Space:
             "layout": [canonical_json(layout)],
             "rows": " ".join(dtypes),
         }
-        self.description = pack_facts(facts | identity.settings) + pack_row_sizes(row_sizes)
+        self._shared_description = pack_facts(facts | identity.settings) + pack_row_sizes(row_sizes)
 
     def root_key(self, salt: bytes) -> bytes:
         return derive(ROOT, self.digest, salt)
+
+    def _describe_root(self, salt: bytes) -> bytes:
+        siblings = [Sibling(size, digest, root_key(digest, salt)) for size, digest in self._other_digests.items()]
+        return self._shared_description + pack_siblings(siblings)
 
     def owns(self, root: Entry) -> bool:
         return root.media_hashes == self.digest
@@ -90,5 +113,5 @@ class Space:
         root.ram = []
         root.token_ids = self._name
         root.media_hashes = self.digest
-        root.description = self.description
+        root.description = self.describe_root(salt)
         return root

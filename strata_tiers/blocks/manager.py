@@ -18,6 +18,7 @@ import math
 import secrets
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -27,6 +28,7 @@ from ..config import Config
 from ..errors import ConfigError, StorageError, UsageError
 from ..results import Closed, Stats, Usage
 from ..tiers import history
+from ..tiers.quota import Quota
 from ..tiers.ram import Bytes
 from ..transfer.address_table import AddressTable, LivePart
 from ..transfer.arrival import Arrival
@@ -56,6 +58,7 @@ from .shared import Lease, SharedState
 from .streamer import Streamer
 from .transaction import Transaction
 from .tree import PrefixTree
+from .user_pins import UserPin
 from .warming import Warming
 
 __all__ = ["BlockManager", "Get", "Lease", "Transaction"]
@@ -77,6 +80,7 @@ class Found(Protocol):
 
 
 F = TypeVar("F", bound=Found)
+T = TypeVar("T")
 
 
 class BlockManager:
@@ -295,16 +299,28 @@ class BlockManager:
                 with shared.mutex:
                     shared.calls_before_writes -= 1
 
-    def could_fit(self, blocks: int, row_bytes: int) -> bool:
-        """Whether the last tier can hold these blocks and their catalog rows, once everything else is evicted."""
+    def could_fit(
+        self, blocks: int, row_bytes: int, counted: Callable[[Get], Iterable[Entry]] = lambda get: ()
+    ) -> bool:
+        """Whether the last tier can hold these blocks and their catalog rows, once all that may go is evicted.
+
+        Pinned conversations stay. `counted` gives the cached entries that are among these blocks already.
+        """
         store = self._shared.store
-        if store:
-            return blocks <= store.quota.most_blocks(row_bytes)
-        return blocks <= self._shared.pool.lasting_blocks
+        tree = self._shared.tree
+        if not store:
+            return blocks <= self._shared.pool.lasting_blocks
+        if tree.user_pins.pins and blocks + tree.blocks > store.quota.most_blocks(row_bytes + tree.row_bytes):
+            with self._shared.mutex:
+                pinned = tree.user_pins.protected().difference(counted(tree.entries.get))
+            blocks += sum(entry.blocks for entry in pinned)
+            row_bytes += sum(entry.row_bytes for entry in pinned)
+        return blocks <= store.quota.most_blocks(row_bytes)
 
     def refuse_too_large(self, what: str) -> None:
         tier = "disk" if self._sync else "ram"
-        self._shared.refuse(tier, "too_large", f"{what} are too many for the {tier} tier to keep whole")
+        beside = ", beside its pinned conversations" if self._shared.tree.user_pins.pins else ""
+        self._shared.refuse(tier, "too_large", f"{what} are too many for the {tier} tier to keep whole{beside}")
 
     @contextmanager
     def insert(self, tally: Tally) -> Iterator[Insertion]:
@@ -397,6 +413,21 @@ class BlockManager:
         space = DiskSpace(self._shared, self._sync, self._copier, self._config.io_timeout_s)
         return space.compact(removal, wipe, progress)
 
+    def survey(self, look: Callable[[PrefixTree], T]) -> T:
+        """For upkeep: look at the whole tree under the manager's lock, and change nothing."""
+        self._gate.wait_for_catalog()
+        with self._shared.mutex:
+            return look(self._shared.tree)
+
+    def change_user_pins(self, change: Callable[[PrefixTree, Quota], Sequence[UserPin]]) -> None:
+        """For upkeep. `change` returns the directory's new pins, and no process commits anything meanwhile."""
+        assert self._sync and self._shared.store
+        self._gate.wait_for_catalog()
+        with self._sync.in_step():
+            with self._shared.mutex:
+                pins = change(self._shared.tree, self._shared.store.quota)
+            self._sync.push_user_pins(pins)
+
     def come_to_rest(self) -> None:
         """For tests and benchmarks: let loading and warming end, and the flusher do all that is due."""
         self._gate.wait_for_catalog()
@@ -452,13 +483,25 @@ class BlockManager:
                 shared.refuse("disk", "daily_writes", "today's daily_writes are used up: parks stay in RAM")
         return usage
 
-    def count_request(self, tokens: int, reused: int, reason: str) -> None:
-        """Add a request to the directory's counters. `reason` says why its match ended."""
-        counts = {history.REQUESTS: 1, history.REUSED: reused, history.READ: tokens - reused}
-        if reason not in ("complete", "end"):
-            counts[history.MISS + reason] = 1
+    def count_request(self, tokens: int, reused: int, reason: str, saved_s: float = 0.0, client: str = "") -> None:
+        """Add a request to the directory's counters. history.py explains the arguments."""
+        counts = history.counts_of_request(tokens, reused, reason, saved_s, client, self._shared.clock_ns())
         with self._shared.mutex:
             self._shared.uncommitted.update(counts)
+
+    def counters(self) -> Counter[str]:
+        """The directory's counters. This process's latest requests are committed first, so that `stats` agrees."""
+        shared = self._shared
+        self._gate.wait_for_catalog()
+        if self._sync and self._config.save != "shutdown" and shared.uncommitted[history.REQUESTS]:
+            with suppress(OSError), self._sync.in_step(wait=False):  # Otherwise they go with the next commit.
+                self._sync.push_counters()
+        with shared.mutex:
+            return shared.uncommitted + (shared.store.counters if shared.store else Counter())
+
+    def recent_refusals(self) -> list[str]:
+        """What the tiers have lately been unable to do, in the words of the log."""
+        return [message for refusals in self._shared.refusals.values() for message in refusals.recent()]
 
     @property
     def is_over_budget(self) -> bool:

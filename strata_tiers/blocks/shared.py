@@ -105,7 +105,7 @@ class SharedState:
         self.store = store
         self.tree = PrefixTree(policy, pool.settle)
         self.leases: set[Lease] = set()
-        self._clock_ns = clock_ns
+        self.clock_ns = clock_ns
         self._daily_bytes = daily_bytes
         self.counts: Counter[str] = Counter()  # Hits, evictions and written bytes, for `Stats`.
         self.usage: Counter[str] = Counter()  # The sum of every call's `Usage`.
@@ -118,11 +118,11 @@ class SharedState:
     def now(self) -> int:
         """A stamp for recency, later than all before it."""
         with self.mutex:
-            return self.tree.stamp(self._clock_ns())
+            return self.tree.stamp(self.clock_ns())
 
     def today(self) -> str:
         """The name of the counter of today's written bytes."""
-        return history.day_of(self._clock_ns())
+        return history.day_of(self.clock_ns())
 
     @property
     def is_over_budget(self) -> bool:

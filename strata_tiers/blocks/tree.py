@@ -19,6 +19,7 @@ from ..tiers.record import Record
 from .descriptions import may_replace
 from .entry import CACHED, DIRTY, LOST, REMOVED, SAVED, SPARE, Entry
 from .policy import Lru
+from .user_pins import UserPins
 
 # A stamp that is further ahead of the clock than this shows that the clock has jumped.
 _CLOCK_SLACK_NS = 60 * 10**9
@@ -34,6 +35,7 @@ class PrefixTree:
         self.blocks = 0
         self.row_bytes = 0  # What the entries take in the catalog, or will.
         self.latest_stamp = 0
+        self.user_pins = UserPins(self.entries)
 
         # How the catalog lags behind the tree. The three ordered sets have the oldest first.
         self.dirty: OrderedDict[Entry, None] = OrderedDict()
@@ -92,6 +94,8 @@ class PrefixTree:
         self.row_bytes += entry.row_bytes
         if entry.used_at > self.latest_stamp:
             self.latest_stamp = entry.used_at
+        if entry.description and self.user_pins.pins:
+            self.user_pins.note_description(entry)
         if entry.state is DIRTY:
             self.dirty[entry] = None
             self.dirty_blocks += entry.blocks
@@ -139,6 +143,7 @@ class PrefixTree:
                     parent.leases += 1  # Rule 3.
                 self._inherit(parent, entry)
                 if entry.description:
+                    self.user_pins.labelled.discard(entry)
                     self._pass_title_up(entry, parent)
             self._settle_ram(entry)
         self._retrack(top.parent)
@@ -295,6 +300,8 @@ class PrefixTree:
             self.row_bytes += len(description) - len(entry.description)
             entry.description = description
             self.changed.add(entry)
+            if self.user_pins.pins:
+                self.user_pins.note_description(entry)
 
     @staticmethod
     def mark_parked(entry: Entry, stamp: int) -> None:

@@ -13,6 +13,7 @@ from ..errors import StrataError
 from .chat import chat
 from .directory import prune, rm, verify
 from .doctor import doctor
+from .keeping import export, import_, pin, unpin
 from .listing import ls, show, stats
 from .replay import replay
 from .run import run
@@ -24,7 +25,24 @@ _INTERRUPTED = 130  # As a shell reports Ctrl-C.
 
 
 @click.group(
-    commands=[serve, run, chat, ls, show, stats, doctor, verify, prune, rm, replay, stress],
+    commands=[
+        serve,
+        run,
+        chat,
+        ls,
+        show,
+        stats,
+        doctor,
+        verify,
+        prune,
+        rm,
+        pin,
+        unpin,
+        export,
+        import_,
+        replay,
+        stress,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="strata-tiers")

@@ -25,6 +25,7 @@ from ..upkeep.place import Place
 
 Report = dict[str, Any]
 PATH = click.Path(path_type=Path)
+_USAGES = {"ids": "DIRECTORY|URL ID...", "files": "DIRECTORY FILE"}
 
 
 def reporting(function: Callable[..., Report]) -> Callable[..., int]:
@@ -49,26 +50,26 @@ def reporting(function: Callable[..., Report]) -> Callable[..., int]:
 def directory_option(function: Callable[..., Any]) -> Callable[..., Any]:
     """Gives a command its `place`: a directory or a bucket's URL, from the first argument, `--cache-dir` or a config.
 
-    A command that has a parameter `ids` gets the other arguments there.
+    A command that has a parameter `ids` or `files` gets the other arguments there.
     """
-    takes_ids = "ids" in function.__annotations__
+    rest = next((name for name in _USAGES if name in function.__annotations__), None)
 
-    @click.argument("words", nargs=-1, metavar="DIRECTORY|URL ID..." if takes_ids else "DIRECTORY|URL")
+    @click.argument("words", nargs=-1, metavar=_USAGES[rest] if rest else "DIRECTORY|URL")
     @click.option("--cache-dir", metavar="PATH", help="The cache directory, if not given as the first argument.")
     @click.option("--config", "config_path", type=PATH, help="A config file that names it, ours or an engine's.")
     @functools.wraps(function)
     def command(words: Sequence[str], cache_dir: str | None, config_path: Path | None, **arguments: Any) -> Any:
         configured = configured_directory(config_path) if config_path else None
         if words and not cache_dir:
-            begins_with_an_id = configured and takes_ids and not _is_a_place(words[0])
-            if not begins_with_an_id:
+            begins_with_the_rest = configured and rest and not _is_a_place(words[0])
+            if not begins_with_the_rest:
                 cache_dir, *words = words
         where = cache_dir or configured
         if not where:
             ending = f": {config_path} names none." if config_path else "."
             raise click.UsageError(f"Give the cache directory{ending}")
-        if takes_ids:
-            arguments["ids"] = words
+        if rest:
+            arguments[rest] = words
         elif words:
             raise click.UsageError(f"Got an unexpected argument: {words[0]}")
         with _opened(where) as place:

@@ -119,7 +119,10 @@ def prune(
     most_bytes = None if max_size is None else parse_size(max_size, "--max-size")
     used_before_ns = None if older_than is None else time.time_ns() - int(_seconds(older_than) * NS_PER_S)
     removal = Pruning(most_bytes, used_before_ns, model, identity)
-    return asdict(_remove(place, removal, dry_run=dry_run)) | {"dry_run": dry_run}
+    removed = _remove(place, removal, dry_run=dry_run)
+    if removal.spared_pins:
+        print("Pinned conversations stay. `unpin` or `rm` lets them go.")
+    return asdict(removed) | {"dry_run": dry_run}
 
 
 @click.command(short_help="Remove conversations, and wipe what they leave behind.")

@@ -97,7 +97,7 @@ def ls(place: Place) -> Report:
 
     rows: list[Sequence[object]] = [("ID", "TOKENS", "STATES", "SIZE", "LAST USED", "MODEL", "TITLE")]
     for each in listed:
-        rows.append(row(each.id, each))
+        rows.append(row(f"{each.id} pinned" if each.pinned else each.id, each))
         rows += [row(f"- {thread.kind}", thread) for thread in each.threads]
     print_table(rows)
     return {"conversations": [each.report() for each in listed]}
@@ -123,6 +123,7 @@ def show(place: Place, ids: Sequence[str]) -> Report:
     rows = {
         "id": one.id,
         "title": one.title or "none",
+        "pinned": "yes" if one.pinned else "no",
         "model": f"{one.model} ({_variant(one.identity, facts)})",
         "tokens": f"{one.tokens:,}",
         "size": f"{format_size(one.bytes)}, of which {format_size(own_bytes)} is its own",
@@ -147,6 +148,7 @@ def _history(counters: Counter[str], block_bytes: int) -> Report:
         "requests": counters[history.REQUESTS],
         "reused_tokens": counters[history.REUSED],
         "read_tokens": counters[history.READ],
+        "saved_s": history.totals_of(counters).saved_s,
         "misses": history.family(counters, history.MISS),
         "evicted_bytes": counters[history.EVICTED] * block_bytes,
         "parks_over_budget": counters[history.OVER_BUDGET],

@@ -9,6 +9,7 @@ import humanfriendly
 
 # Left to choose among all code pages, charset_normalizer mistakes short Western texts for other scripts.
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252"]
+_JOINERS = "\u200c\u200d"  # Persian words and many emoji are spelt with these two. They move nothing.
 NOT_TEXT = "is not text in UTF-8, UTF-16, UTF-32 or Windows-1252: save it as UTF-8"
 
 
@@ -28,7 +29,7 @@ def ago(at: float) -> str:
 
 def printable(text: str) -> str:
     """The text with escapes for what could move a terminal's cursor or, if bidirectional, reorder a line."""
-    return "".join(character if character.isprintable() else _escaped(character) for character in text)
+    return "".join(each if each.isprintable() or each in _JOINERS else _escaped(each) for each in text)
 
 
 def _escaped(character: str) -> str:

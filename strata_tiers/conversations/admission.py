@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ..blocks.entry import Entry, blocks_for, row_bytes_for
 from ..blocks.keys import LONGEST_NAME_BYTES
+from ..blocks.manager import Get
 from ..tiers.directory import KEY_BYTES
 from .context import Context
 from .geometry import Rows
@@ -35,6 +36,9 @@ def admit(context: Context, prompt: Prompt, with_state: bool, side: Rows | None,
     chunk = context.geometry.chunk
     fixed = _fixed_room(context, prompt, with_state, title)
 
+    def stored_chunks(get: Get) -> list[Entry]:
+        return context.find_rows(prompt, get).chunks
+
     def fits(tokens: int, side: Rows | None) -> bool:
         chunks = _room_for_rows(chunk, tokens, header_bytes=0)
         blocks = fixed.blocks + chunks.blocks
@@ -43,7 +47,7 @@ def admit(context: Context, prompt: Prompt, with_state: bool, side: Rows | None,
             sides = _room_for_rows(side, tokens, header_bytes=KEY_BYTES + len(side.signatures))
             blocks += sides.blocks
             catalog_bytes += sides.catalog_bytes
-        return manager.could_fit(blocks, catalog_bytes)
+        return manager.could_fit(blocks, catalog_bytes, stored_chunks)
 
     if fits(length, side):
         return Admitted(length, side)
@@ -61,7 +65,7 @@ def _fixed_room(context: Context, prompt: Prompt, with_state: bool, title: bytes
     """What is needed however many tokens are stored: the root, images, title and state, and the reservations."""
     state_pieces = len(context.geometry.state_patterns) if with_state else 0
     blocks = state_pieces
-    catalog_bytes = _ROOT_CATALOG_BYTES + len(context.space.description)
+    catalog_bytes = _ROOT_CATALOG_BYTES + len(context.space.describe_root(prompt.salt))
     catalog_bytes += len(prompt.media_hashes(0, prompt.length)) + len(title)
     catalog_bytes += state_pieces * row_bytes_for(1, 0)
     for entry in _reserved_entries(context, prompt):

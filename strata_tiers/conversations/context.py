@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ..blocks.descriptions import Label, RowSize, pack_title
+from ..blocks.descriptions import Label, pack_title
 from ..blocks.entry import Entry
 from ..blocks.keys import Space
 from ..blocks.manager import BlockManager, Get
@@ -61,10 +61,14 @@ class Context:
 
     def _space_of(self, identity: Identity) -> Space:
         geometry = self.geometry
-        # `strata-tiers rm` needs the row sizes to move a state to another chunk. Other models do not store them.
-        columns = geometry.chunk.columns if geometry.per_state else ()
-        row_sizes = [RowSize(column.row_bytes, column.part.every) for column in columns]
-        return Space(identity, self.config.identity_text, geometry.describe(), self.manager.block_bytes, row_sizes)
+        return Space(
+            identity,
+            self.config.identity_text,
+            geometry.describe(),
+            self.manager.block_bytes,
+            geometry.row_sizes,
+            geometry.describe_with_other_blocks(),
+        )
 
     def root(self, prompt: Prompt, get: Get) -> Entry | None:
         """The root of the prompt's salt, if anything is stored under it."""

@@ -16,6 +16,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from ..blocks.descriptions import RowSize
 from ..blocks.entry import blocks_for
 from ..identity import canonical_json
 from ..layout import Layout, Part
@@ -25,6 +26,7 @@ _MOST_PADDING = 0.07  # The share of a whole chunk's blocks that may stay unused
 _MOST_CHUNK_BLOCKS = 64  # How many sizes of chunk are tried, in the search for one with so little padding.
 _CACHED_PATTERNS = 64
 SIGNATURE_BYTES = 16
+USUAL_BLOCK_BYTES = [1 << power for power in range(12, 27)]  # From 4 KiB to 64 MiB.
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,9 +109,10 @@ class Rows:
         return patterns
 
 
-def _chunk_tokens(columns: Sequence[Column], step: int, block_bytes: int) -> int:
-    """As many tokens as fill the fewest blocks with little padding. It is a multiple of `step`."""
-    step_bytes = sum(column.size(step) for column in columns)
+def tokens_per_chunk(row_sizes: Sequence[RowSize], block_bytes: int) -> int:
+    """As many tokens as fill the fewest blocks with little padding. Every part then has whole rows."""
+    step = math.lcm(*(part.every for part in row_sizes))
+    step_bytes = sum(part.size(step) for part in row_sizes)
     fewest = blocks_for(step_bytes, block_bytes)
     for blocks in range(fewest, fewest + _MOST_CHUNK_BLOCKS):
         padding_bytes = blocks * block_bytes % step_bytes
@@ -133,7 +136,8 @@ class Geometry:
         required = [column for column in self.per_token.values() if not column.part.optional]
         # At each multiple of this many tokens, every required part has just completed a row.
         self.step = math.lcm(*(column.part.every for column in required))
-        self.chunk = Rows(required, _chunk_tokens(required, self.step, block_bytes), block_bytes)
+        self.row_sizes = [RowSize(column.row_bytes, column.part.every) for column in required]
+        self.chunk = Rows(required, tokens_per_chunk(self.row_sizes, block_bytes), block_bytes)
         self._sides: dict[tuple[str, ...], Rows] = {}  # By the names of their parts.
         self.state_size = sum(column.row_bytes for column in self.per_state.values())
         self.state_patterns = self._state_patterns()
@@ -169,4 +173,12 @@ class Geometry:
             "state": [column.describe() for column in self.per_state.values()],
             "block_bytes": self.block_bytes,
             "chunk_tokens": self.chunk.tokens,
+        }
+
+    def describe_with_other_blocks(self) -> dict[int, dict[str, object]]:
+        """What `describe` gives with each of the usual sizes of block, by that size."""
+        own = self.describe()
+        return {
+            size: own | {"block_bytes": size, "chunk_tokens": tokens_per_chunk(self.row_sizes, size)}
+            for size in USUAL_BLOCK_BYTES
         }

@@ -26,6 +26,7 @@ from ..blocks.keys import CHUNK, SIDE, STATE, chunk_key
 from ..blocks.manager import Get
 from ..results import Reason
 from ..tiers.directory import KEY_BYTES
+from ..tiers.record import Record
 from .children import FEW, attachments, chunks_onwards, has_next_chunk, near
 from .geometry import SIGNATURE_BYTES, Column, Geometry
 from .prompt import TOKEN_BYTES, Prompt, media_before
@@ -81,7 +82,7 @@ def short_parts(wanted: Iterable[Column], tokens: int, stored: Sequence[Column],
     return short
 
 
-def start_of(chunk: Entry) -> int:
+def start_of(chunk: Entry | Record) -> int:
     return chunk.position - len(chunk.token_ids) // TOKEN_BYTES
 
 
@@ -298,6 +299,21 @@ class Index:
                     if child.kind == STATE:
                         return True
         return False
+
+    def stored_after_match(self, root: Entry, prompt: Prompt, count: int) -> bytes:
+        """Up to `count` token ids of the latest conversation that shares most with the prompt, from where they part."""
+        levels = self.levels(root, prompt)
+        agreements = self.agreements(levels[-1], len(levels) - 1, prompt)
+        chunk, reach = max(
+            agreements,
+            key=lambda each: (each.reach, each.chunk.parked_at),
+            default=Agreement(levels[-1][0], levels[-1][0].position),
+        )
+        token_ids = chunk.token_ids[(reach - start_of(chunk)) * TOKEN_BYTES :]
+        while len(token_ids) < count * TOKEN_BYTES and has_next_chunk(chunk):
+            chunk = max((child for child in chunk.children if child.kind == CHUNK), key=lambda child: child.parked_at)
+            token_ids += chunk.token_ids
+        return token_ids[: count * TOKEN_BYTES]
 
     def built_on(self, root: Entry | None, prompt: Prompt) -> list[Entry]:
         """For `drop`: the entries whose removal takes all that is stored from the prompt's last token on.

@@ -1,7 +1,7 @@
 """The SQLite catalog: which entries exist, and where their blocks are. docs/format.md describes the format.
 
 It has two tables. `entries` has a packed `Record` for each entry. `meta` has the format's version, the `Header`, the
-directory's counters and the eviction policy's state. This module knows nothing of other processes: store.py does.
+directory's counters and pins, and the eviction policy's state. Only store.py knows of other processes.
 """
 
 from __future__ import annotations
@@ -106,7 +106,7 @@ class Header:
     slabs: dict[int, int] = field(default_factory=dict)  # The blocks of each slab, by its number.
     next_slab: int = 1
     sequence: int = 0  # The highest number that a row has been given.
-    removals: int = 0  # How many commits have removed an entry.
+    removals: int = 0  # How many commits have removed an entry, or changed the pins.
 
     @property
     def version(self) -> int:
@@ -298,6 +298,7 @@ class Contents(NamedTuple):
     broken_rows: int
     version: int
     counters: bytes | None
+    user_pins: bytes | None
 
 
 def read_snapshot(path: Path) -> Contents:
@@ -309,7 +310,9 @@ def read_snapshot(path: Path) -> Contents:
             header = catalog.header()
             rows = catalog.records()
             version = int(catalog.meta("version") or 0)
-            return Contents(header, rows.intact, len(rows.broken), version, catalog.meta("counters"))
+            return Contents(
+                header, rows.intact, len(rows.broken), version, catalog.meta("counters"), catalog.meta("pins")
+            )
 
     try:
         return read(Catalog(path, read_only=True))

@@ -60,6 +60,7 @@ class Store:
         self.slabs = Slabs(path, block_bytes, disk_io)
         self.row_bytes = 0
         self.counters: Counter[str] = Counter()
+        self.user_pins: bytes | None = None  # As blocks/user_pins.py has packed them.
         self.losses = 0  # How often damage, or another directory in its place, has taken entries away.
         self._keys: dict[int, bytes] = {}  # By sequence number.
         self._changed: list[bytes] = []  # For `take_changes`.
@@ -294,6 +295,7 @@ class Store:
             return
         header = catalog.header()
         self.counters = history.unpack(catalog.meta("counters"))
+        self.user_pins = catalog.meta("pins")
         known = self.header
         # Another file can be a copy with the same epoch, and a history of its own.
         if header.epoch != known.epoch or header.sequence < known.sequence or catalog.inode != self._inode:
@@ -385,6 +387,7 @@ class Store:
         header: Header | None = None,
         policy_state: bytes | None = None,
         counts: Counter[str] | None = None,
+        user_pins: bytes | None = None,
     ) -> None:
         """Write these rows, delete those of these keys, and tell other processes through the change log.
 
@@ -392,7 +395,8 @@ class Store:
         """
         header = header or self.header
         put = [record._replace(sequence=header.sequence + 1 + index) for index, record in enumerate(put)]
-        removals = header.removals + 1 if remove else header.removals
+        # New pins count as a removal of nothing, because other processes watch only the catalog's version.
+        removals = header.removals + 1 if remove or user_pins else header.removals
         header = replace(header, sequence=header.sequence + len(put), removals=removals)
         counters = self.counters + (counts or Counter())
         meta = {}
@@ -400,6 +404,9 @@ class Store:
             meta["policy"] = policy_state
         if counts:
             meta["counters"] = history.pack(counters)
+            counters = history.unpack(meta["counters"])  # Without those that are no longer kept.
+        if user_pins:
+            meta["pins"] = user_pins
         outdated = [*remove, *(record.key for record in put)]  # A row is rewritten by deleting it and adding another.
         outdated_rows = [self.records[key].sequence for key in outdated if key in self.records]
         with self._guarded():
@@ -408,6 +415,7 @@ class Store:
             self._catalog.commit(self.disk, header, outdated_rows + self._broken_rows, put, meta)
             self._sqlite_is_stalled = False
             self.counters = counters
+            self.user_pins = user_pins or self.user_pins
             before = self.header
             touched = keys_touched(self.records, put, remove)
             self._broken_rows = self._apply(header, outdated, put)

@@ -10,4 +10,9 @@ the tree, and so is written once.
     paths.py            compares conversations by their tokens, also across two trees
     pruning.py          the removals of `prune` and `verify --repair`
     erasing.py          the removal of `rm`, with shared_states.py
+    pinning.py          `pin` and `unpin`
+    exporting.py        `export`, into the file of export_file.py
+    importing.py        `import`, with recutting.py for another size of block
+    identities.py       how a model's identities differ
+    overview.py         the rows of the status page
 """

@@ -22,6 +22,7 @@ from typing import NamedTuple
 
 from ..blocks.entry import Entry
 from ..blocks.keys import CHUNK, OPAQUE
+from ..blocks.user_pins import with_ancestors
 from ..conversations.prompt import TOKEN_BYTES, equal_tokens
 
 # A branch's ending is its last own tokens. It counts as repeated if a third of its runs of a few tokens come back.
@@ -45,13 +46,7 @@ def links_of(entry: Entry) -> list[Entry]:
 
 def links_to(ends: Iterable[Entry]) -> set[Entry]:
     """The ends themselves, and all that leads to them, with the roots."""
-    links: set[Entry] = set()
-    for end in ends:
-        for link in end.lineage():
-            if link in links:
-                break
-            links.add(link)
-    return links
+    return with_ancestors(ends)
 
 
 def root_of(entry: Entry) -> Entry:

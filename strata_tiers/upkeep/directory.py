@@ -14,6 +14,7 @@ from ..blocks.manager import BlockManager
 from ..blocks.policy import Lru
 from ..blocks.slab_io import Payload, read_through
 from ..blocks.tree import PrefixTree
+from ..blocks.user_pins import unpack_pins
 from ..config import Config
 from ..errors import ConfigError, StorageError
 from ..tiers import history
@@ -46,15 +47,18 @@ class DirectoryPlace:
     ) -> Removed:
         if dry_run:
             return self._preview(removal)
-        _require_cache(self.path)
-        manager = BlockManager(Config(self.path, ram=0, disk_io="direct", warm=False), Machine(threads=False))
+        with closing(self.open_manager()) as manager:
 
-        def remove(tree: PrefixTree) -> None:
-            removal.remove_from(self._stored(tree, manager.block_bytes))
+            def remove(tree: PrefixTree) -> None:
+                removal.remove_from(self._stored(tree, manager.block_bytes))
 
-        with closing(manager):
             gone, in_use = manager.compact(remove, wipe, progress)
         return self._removed(gone, in_use)
+
+    def open_manager(self) -> BlockManager:
+        """One with no thread and no RAM tier. Its tree changes only within the caller's own calls."""
+        _require_cache(self.path)
+        return BlockManager(Config(self.path, ram=0, disk_io="direct", warm=False), Machine(threads=False))
 
     def _preview(self, removal: Removal) -> Removed:
         snapshot = self.snapshot()
@@ -70,13 +74,13 @@ class DirectoryPlace:
         def fits_in(most_bytes: int) -> bool:
             return tree.blocks <= Quota(most_bytes, block_bytes).most_blocks(tree.row_bytes)
 
-        return StoredTree(tree, fits_in, self._read)
+        return StoredTree(tree, fits_in, self.read)
 
-    def _read(self, entry: Entry) -> EntryContent | None:
+    def read(self, entry: Entry) -> EntryContent | None:
         if not entry.record:
             return None
         try:
-            with closing(_read_batches(self.path, entry.block_bytes, [entry.record])) as batches:
+            with closing(read_batches(self.path, entry.block_bytes, [entry.record])) as batches:
                 ((record, payload),) = next(batches)
                 if not payload:
                     return None
@@ -93,15 +97,18 @@ class DirectorySnapshot:
         _require_cache(path)
         self.path = path
         try:
-            self.header, records, unreadable_rows, self.format_version, counters = read_snapshot(path / CATALOG)
+            contents = read_snapshot(path / CATALOG)
         except sqlite3.Error as error:
             raise UnreadableCatalog(
                 f"the catalog in {path} is damaged or missing ({error}): `verify --repair` starts a new one"
             ) from error
+        self.header = contents.header
+        self.format_version = contents.version
         self.tree = PrefixTree(Lru())
-        plant(self.tree, records, self.header.block_bytes)
-        self.counters: Counter[str] | None = history.unpack(counters)
-        self.broken_rows = unreadable_rows + len(self.tree.removed)  # The latter found no place in the tree.
+        plant(self.tree, contents.records, self.header.block_bytes)
+        self.tree.user_pins.replace(unpack_pins(contents.user_pins))
+        self.counters: Counter[str] | None = history.unpack(contents.counters)
+        self.broken_rows = contents.broken_rows + len(self.tree.removed)  # The latter found no place in the tree.
 
     def totals(self) -> dict[str, int]:
         return {
@@ -114,7 +121,7 @@ class DirectorySnapshot:
     def damaged(self, progress: OnBytes = no_progress) -> list[bytes]:
         records = [entry.record for entry in self.tree.entries.values() if entry.record and entry.size]
         failed: list[Record] = []
-        with closing(_read_batches(self.path, self.header.block_bytes, records)) as batches:
+        with closing(read_batches(self.path, self.header.block_bytes, records)) as batches:
             for batch in batches:
                 failed += [record for record, payload in batch if not payload]
                 progress(sum(record.size for record, _ in batch))
@@ -133,7 +140,7 @@ def _require_cache(path: Path) -> None:
         raise ConfigError(f"{path} is not a cache directory: {fault}")
 
 
-def _read_batches(
+def read_batches(
     path: Path, block_bytes: int, records: Sequence[Record]
 ) -> Generator[list[tuple[Record, Payload | None]], None, None]:
     """`read_through`, with slabs and a copier of its own. Closing the generator closes those."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from ..blocks.entry import CACHED, PARTIAL, Entry
 from ..blocks.keys import OPAQUE
 from .branches import is_link, links_of, links_to, root_of, title_of
-from .inventory import ListedConversation, Sharers, Sharing, conversations, find, roots_of
+from .inventory import ListedConversation, Sharers, Sharing, conversations, find_all, roots_of
 from .place import StoredTree
 from .shared_states import hand_over
 
@@ -54,8 +54,7 @@ class Erasing:
 
     def remove_from(self, stored: StoredTree) -> None:
         listed = conversations(stored.tree)
-        found = [find(listed, wanted) for wanted in self._ids]
-        named = list({each.id: each for each in found}.values())
+        named = find_all(listed, self._ids)
         roots = self._whole_roots(stored)
         ends = {end for each in named for end in each.ends}
         titles = _titles_of(listed)
@@ -110,7 +109,7 @@ def _remove_titles(stored: StoredTree, kept: set[bytes], removed: set[bytes]) ->
         if entry.position:
             if entry.description not in kept:
                 stored.tree.describe(entry, b"")
-        elif entry.description in removed:  # `chat` keeps its messages under their title, in a value with no tokens.
+        elif entry.description in removed:  # An adapter's note on that conversation, such as `chat`'s messages.
             stored.tree.describe(entry, b"")
             _Cutter(stored).remove_branch(entry)
 

@@ -67,11 +67,12 @@ class ListedConversation(Summary):
     ends: Sequence[Entry] = field(repr=False)  # The latest of the main thread first.
     session: str = ""  # A digest of the client's id, if it has one.
     threads: Sequence[ThreadSummary] = ()  # All but the main one.
+    pinned: bool = False
 
     def report(self) -> dict[str, Any]:
         summary = {each.name: getattr(self, each.name) for each in fields(Summary)}
         threads = [{"kind": thread.kind, **asdict(thread)} for thread in self.threads]
-        return {"id": self.id, **summary, "session": self.session, "threads": threads}
+        return {"id": self.id, **summary, "session": self.session, "threads": threads, "pinned": self.pinned}
 
 
 def entries_of(ends: Iterable[Entry]) -> set[Entry]:
@@ -98,7 +99,8 @@ def states_of(end: Entry) -> list[Entry]:
 def conversations(tree: PrefixTree) -> list[ListedConversation]:
     """The most recently used first."""
     weigh = cache(_weight)  # Many conversations share the links of a system prompt.
-    found = [_conversation(lines, weigh) for lines in sessions(tree.roots)]
+    pinned = {entry for pin in tree.user_pins.pins for entry in tree.user_pins.members(pin)}
+    found = [_conversation(lines, weigh, pinned) for lines in sessions(tree.roots)]
     return sorted(found, key=lambda each: -each.used_at)
 
 
@@ -132,7 +134,7 @@ def _summary(lines: Sequence[Line], weigh: Callable[[Entry], _Weight]) -> Summar
     )
 
 
-def _conversation(lines: Sequence[Line], weigh: Callable[[Entry], _Weight]) -> ListedConversation:
+def _conversation(lines: Sequence[Line], weigh: Callable[[Entry], _Weight], pinned: set[Entry]) -> ListedConversation:
     main, *others = lines
     return ListedConversation(
         **vars(_summary(lines, weigh)),
@@ -140,6 +142,7 @@ def _conversation(lines: Sequence[Line], weigh: Callable[[Entry], _Weight]) -> L
         ends=[end for line in lines for end in line.ends],
         session=main.thread.session.hex() if main.thread else "",
         threads=[ThreadSummary(**vars(_summary([line], weigh)), kind=line.kind) for line in others],
+        pinned=any(end in pinned for end in main.ends),
     )
 
 
@@ -152,6 +155,12 @@ def find(listed: Sequence[ListedConversation], wanted: str) -> ListedConversatio
     if len(found) != 1:
         raise UsageError(f"{len(found) or 'no'} conversations have an id that begins with {wanted!r}: see `ls`")
     return found[0]
+
+
+def find_all(listed: Sequence[ListedConversation], ids: Iterable[str]) -> list[ListedConversation]:
+    """Each conversation once, however many of the ids name it."""
+    found = [find(listed, wanted) for wanted in ids]
+    return list({each.id: each for each in found}.values())
 
 
 def roots_of(tree: PrefixTree, model: str | None, identity: str | None) -> list[Entry]:

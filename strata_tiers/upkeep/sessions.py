@@ -46,7 +46,7 @@ def sessions(roots: Iterable[Entry]) -> list[list[Line]]:
         for line in _lines(root):
             if line.thread:
                 by_session[line.thread.session].append(line)
-            elif line.ends[0].position:  # A value with no tokens is an adapter's note, and no conversation.
+            else:
                 alone.append([line])
     for lines in by_session.values():
         lines.sort(key=lambda line: (KINDS.index(line.kind), -parked_at(line.ends[0])))
@@ -72,6 +72,8 @@ def _lines(root: Entry) -> list[Line]:
     lines: list[Line] = []
     ends_by_thread = defaultdict[ThreadId, list[Entry]](list)
     for latest, dead in group(root).items():
+        if not latest.position:  # A value with no tokens is an adapter's note, and no conversation.
+            continue
         # An end that names no thread goes with the conversation that its tokens were found to belong to.
         thread_of_group = unpack_thread(title_of(latest))
         without_thread = []
@@ -96,6 +98,6 @@ def _add_inner_ends(root: Entry, ends_by_thread: defaultdict[ThreadId, list[Entr
         links_by_thread[known] = links_to(ends)
     for link in filter(is_link, reversed(root.subtree())):  # The deepest first.
         thread = unpack_thread(link.description)
-        if thread and link not in links_by_thread[thread]:
+        if thread and link.position and link not in links_by_thread[thread]:
             ends_by_thread[thread].append(link)
             links_by_thread[thread].update(link.lineage())

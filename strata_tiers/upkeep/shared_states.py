@@ -16,6 +16,7 @@ from ..blocks.descriptions import RowSize, unpack_row_sizes
 from ..blocks.entry import Entry
 from ..blocks.keys import STATE, chunk_key, state_key
 from ..conversations.prompt import TOKEN_BYTES, equal_tokens, media_before
+from ..tiers.record import Record
 from .branches import links_of, root_of
 from .place import EntryContent, StoredTree
 
@@ -41,16 +42,16 @@ def hand_over(stored: StoredTree, chunk: Entry, staying: Container[Entry]) -> No
             continue
         for heir in heirs[:_MOST_TRIES]:
             rows = stored.read(heir)
-            if rows and _follows_from(first_piece, rows, row_sizes):
+            if rows and follows_from(first_piece.record, rows, row_sizes):
                 stored.tree.reparent(state, heir)
                 stored.tree.changed.add(state)
                 break
 
 
-def _follows_from(first_piece: EntryContent, chunk: EntryContent, row_sizes: Sequence[RowSize]) -> bool:
+def follows_from(first_piece: Record, chunk: EntryContent, row_sizes: Sequence[RowSize]) -> bool:
     """Whether a state was taken after exactly the rows that this chunk has up to the state's position."""
     record = chunk.record
-    position = first_piece.record.position
+    position = first_piece.position
     stored_tokens = len(record.token_ids) // TOKEN_BYTES
     wanted_tokens = stored_tokens - (record.position - position)
     digest = xxhash.xxh3_128()
@@ -60,4 +61,4 @@ def _follows_from(first_piece: EntryContent, chunk: EntryContent, row_sizes: Seq
         offset += part.size(stored_tokens)
     token_ids = record.token_ids[: wanted_tokens * TOKEN_BYTES]
     tail_key = chunk_key(record.parent, token_ids, media_before(record.media_hashes, position), digest.digest())
-    return first_piece.record.key == state_key(tail_key, first_piece.record.digest)
+    return first_piece.key == state_key(tail_key, first_piece.digest)

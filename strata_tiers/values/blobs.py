@@ -16,7 +16,7 @@ from typing import Any
 from ..blocks.descriptions import Label, pack_title
 from ..blocks.entry import PARTIAL, Entry
 from ..blocks.insertion import Insertion
-from ..blocks.keys import OPAQUE, derive
+from ..blocks.keys import OPAQUE, piece_key
 from ..blocks.manager import Get
 from ..blocks.moves import Move, Tally
 from ..blocks.promotion import Load
@@ -88,17 +88,18 @@ class BlobStore:
     def put(self, key: bytes, buffer: Any, *, tokens: int = 0, title: str | Label | None = None) -> bool:
         """Returns whether the blob is kept, once the memory may be changed again.
 
-        A blob that stands for some `tokens` of a conversation is shown by `strata-tiers ls`, with its title.
+        A blob that stands for some `tokens` of a conversation is shown by `strata-tiers ls`, with its title. One that
+        has a title and no tokens is a note on the conversation of that title: `rm`, `pin` and `export` cover both.
         """
         end = self._put_here(key, buffer, tokens, pack_title(title, with_text=self._space.keeps_titles))
         if end and key not in self._rejected:
             self._elsewhere.publish([end])
         return end is not None
 
-    def put_all(self, buffers: Mapping[bytes, Any]) -> None:
+    def put_all(self, buffers: Mapping[bytes, Any], *, title: str | Label | None = None) -> None:
         with self._manager.gate:  # One call, so that few commits save them all.
             for key, buffer in buffers.items():
-                self.put(key, buffer)
+                self.put(key, buffer, title=title)
 
     def _put_here(self, key: bytes, buffer: Any, tokens: int, description: bytes) -> Entry | None:
         manager = self._manager
@@ -141,7 +142,7 @@ class BlobStore:
 
         def name(piece: Entry) -> None:
             nonlocal last_key
-            last_key = derive(OPAQUE, last_key, b"piece", piece.digest)
+            last_key = piece_key(last_key, piece.digest)
             piece.key = last_key
 
         def place(entry: Entry) -> Entry | None:

@@ -144,7 +144,7 @@ class ChunkStore:
             blocks += entry.blocks
             row_bytes += entry.row_bytes
             if not cached:
-                if not manager.could_fit(blocks, row_bytes):
+                if not manager.could_fit(blocks, row_bytes, lambda get: path):
                     manager.refuse_too_large(f"{blocks} blocks of one prefix")
                     break
                 cached = _add(insertion, entry, parent)

@@ -71,6 +71,7 @@ def test_it_never_moves_onto_other_bytes_of_the_same_tokens(start, run, director
 def test_an_earlier_releases_root_needs_one_park_first(start, run, directory, monkeypatch, is_parked_since):
     with monkeypatch.context() as patch:
         patch.setattr(keys, "pack_row_sizes", lambda parts: b"")
+        patch.setattr(keys, "pack_siblings", lambda siblings: b"")
         with start(HYBRID) as engine:
             park_chats(engine, [1, 2])
     if is_parked_since:

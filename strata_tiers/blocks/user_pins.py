@@ -1,0 +1,168 @@
+"""Conversations that a user has pinned, with `strata-tiers pin`. Eviction from the disk and `prune` spare them.
+
+These have nothing to do with an entry's `pins`, which hold its blocks in RAM during a transfer.
+
+A conversation has no lasting key. Its last chunk is replaced as it grows, and a client that rewrites the last reply
+goes on from before that chunk. So a pin is a description, and the entries that it protects are worked out from the
+tree whenever they are needed. Pins are part of the on-disk format.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+
+import xxhash
+
+from .descriptions import title_digest, unpack_thread
+from .entry import PARTIAL, SPARE, Entry
+from .keys import CHUNK, OPAQUE
+
+
+@dataclass(frozen=True)
+class Prefix:
+    """The beginning of a conversation, up to some token of one of its chunks. Keys and digests are in hex."""
+
+    parent: str  # The key of the entry before that chunk.
+    key: str  # The chunk's own key. An engine's keyed value has no tokens, and is found by this alone.
+    id_bytes: int  # How much of the chunk's token ids belongs to the prefix.
+    ids_digest: str
+
+    @classmethod
+    def within(cls, chunk: Entry, id_bytes: int) -> Prefix:
+        assert chunk.parent
+        token_ids = chunk.token_ids[:id_bytes]
+        return cls(chunk.parent.key.hex(), chunk.key.hex(), len(token_ids), xxhash.xxh3_64_hexdigest(token_ids))
+
+    def entries_below(self, entries: Mapping[bytes, Entry]) -> set[Entry]:
+        """Every chunk in which this prefix ends, with all that is built on it."""
+        parent = entries.get(bytes.fromhex(self.parent))
+        below: set[Entry] = set()
+        for child in parent.children if parent else ():
+            has_tokens = self.id_bytes and xxhash.xxh3_64_hexdigest(child.token_ids[: self.id_bytes]) == self.ids_digest
+            if has_tokens or child.key.hex() == self.key:
+                below.update(child.subtree())
+        return below
+
+
+@dataclass(frozen=True)
+class UserPin:
+    """One pinned conversation. It covers whatever goes on from `whole`, and also:
+
+    with a `session`    all threads of that session
+    with a `title`      the branches under `root` that have that title, and the same `beginning`
+    with neither        the branches that have the same `beginning`
+    """
+
+    root: str
+    session: str
+    title: str  # A digest.
+    beginning: Prefix | None
+    whole: Prefix  # All that the conversation had when it was pinned.
+
+
+def pack_pins(pins: Iterable[UserPin]) -> bytes:
+    return json.dumps([asdict(pin) for pin in pins], separators=(",", ":")).encode()
+
+
+def unpack_pins(data: bytes | None) -> list[UserPin]:
+    pins = []
+    for each in json.loads(data or "[]"):
+        beginning = Prefix(**each["beginning"]) if each["beginning"] else None
+        pins.append(UserPin(each["root"], each["session"], each["title"], beginning, Prefix(**each["whole"])))
+    return pins
+
+
+def _session_of(entry: Entry) -> str:
+    thread = unpack_thread(entry.description)
+    return thread.session.hex() if thread else ""
+
+
+def _is_link(entry: Entry) -> bool:
+    return entry.kind in (CHUNK, OPAQUE)
+
+
+def with_ancestors(entries: Iterable[Entry]) -> set[Entry]:
+    found: set[Entry] = set()
+    for last in entries:
+        for entry in last.lineage():
+            if entry in found:
+                break
+            found.add(entry)
+    return found
+
+
+class UserPins:
+    """The pins of one tree. The tree reports each description to it, so that no search need look at every entry."""
+
+    def __init__(self, entries: Mapping[bytes, Entry]) -> None:
+        self._entries = entries
+        self.pins: Sequence[UserPin] = ()
+        self._sessions: set[str] = set()
+        self._titles: set[str] = set()
+        self.labelled: set[Entry] = set()  # The entries that have the session or the title of some pin.
+
+    def replace(self, pins: Sequence[UserPin]) -> None:
+        self.pins = pins
+        self._sessions = {pin.session for pin in pins if pin.session}
+        self._titles = {pin.title for pin in pins if pin.title}
+        self.labelled = set()
+        for entry in self._entries.values() if pins else ():
+            if entry.description:
+                self.note_description(entry)
+
+    def note_description(self, entry: Entry) -> None:
+        is_labelled = _session_of(entry) in self._sessions or title_digest(entry.description).hex() in self._titles
+        if is_labelled and entry.parent:
+            self.labelled.add(entry)
+        else:
+            self.labelled.discard(entry)
+
+    def members(self, pin: UserPin) -> set[Entry]:
+        """The entries that make a branch part of the pinned conversation. Its ends are among them."""
+        members = pin.whole.entries_below(self._entries)
+        begin_alike = pin.beginning.entries_below(self._entries) if pin.beginning else None
+        if not pin.session and not pin.title:
+            return members | (begin_alike or set())
+        for entry in self._labelled_as(pin):
+            # A client that changes an early token in each request leaves SPARE copies, which would pile up.
+            if not entry.position or entry.flags & SPARE:
+                continue
+            if pin.session:
+                is_same_conversation = True
+            elif begin_alike is not None:
+                is_same_conversation = entry in begin_alike
+            else:
+                *_, root = entry.lineage()
+                is_same_conversation = root.key.hex() == pin.root
+            if is_same_conversation:
+                members.add(entry)
+        return members
+
+    def _labelled_as(self, pin: UserPin) -> list[Entry]:
+        if pin.session:
+            return [entry for entry in self.labelled if _session_of(entry) == pin.session]
+        return [entry for entry in self.labelled if title_digest(entry.description).hex() == pin.title]
+
+    def in_use(self) -> list[UserPin]:
+        """The pins whose conversations are still there."""
+        return [pin for pin in self.pins if self.members(pin)]
+
+    def protected(self) -> set[Entry]:
+        """All that the pinned conversations need: their paths, the states on those, and adapters' notes about them."""
+        members: set[Entry] = set()
+        for pin in self.pins:
+            members |= self.members(pin)
+            members.update(note for note in self._labelled_as(pin) if not note.position)
+        paths = with_ancestors(members)
+        attachments = [
+            each for link in paths for child in link.children if not _is_link(child) for each in child.subtree()
+        ]
+        # A hybrid model's rows with no state after them can never hit, so they are not worth their room.
+        return with_ancestors(entry for entry in (*paths, *attachments) if not entry.flags & PARTIAL)
+
+
+def deepest_of(entries: set[Entry]) -> set[Entry]:
+    """A lease on these keeps all the others, which are their ancestors."""
+    return entries - {entry.parent for entry in entries}
