@@ -44,7 +44,7 @@ resolve: $(VENV)/installed
 
 bench: $(VENV)/installed
 	$(BIN)/python scripts/install_cupy.py
-	for name in tiers turns catalog scaling first_token guards peers; do $(BIN)/python -m bench.$$name || exit; done
+	for name in tiers turns catalog scaling first_token guards peers keeping; do $(BIN)/python -m bench.$$name || exit; done
 
 bench-gpu: $(DEMO_VENV)/installed
 	$(DEMO_VENV)/bin/python scripts/install_cupy.py

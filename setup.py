@@ -19,7 +19,7 @@ setup(
     package_dir={"strata_tiers": "strata_tiers", "strata_tiers.native": "native"},
     package_data={
         "strata_tiers": ["py.typed"],
-        "strata_tiers.serve.page": ["*.html"],
+        "strata_tiers.serve.page": ["*.html", "*.css", "*.js"],
         "strata_tiers.native": ["*.cu", "*.h"],
     },
     include_package_data=False,

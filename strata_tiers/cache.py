@@ -201,6 +201,13 @@ class TieredCache:
             if match.state and match.tokens == prompt.length:
                 checkpoints.unkeep_one(tree, match.state[-1])
 
+    def _stored_after_match(self, prompt: Any, media: Iterable[Media], salt: Salt, count: int) -> bytes:
+        """The token ids with which the closest stored conversation goes on, from where the prompt leaves it."""
+        checked = Prompt(prompt, media, salt)
+        with self._gate, self._manager.transaction() as tree:
+            root = self._context.root(checked, tree.get)
+            return self._context.index.stored_after_match(root, checked, count) if root else b""
+
     def _trace(self, prompt: Any, media: Iterable[Media], salt: Salt) -> None:
         """Record a request in the config's `trace`, for an adapter that counts its own requests."""
         self._context.trace(Prompt(prompt, media, salt))

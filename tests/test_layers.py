@@ -45,7 +45,7 @@ WITHIN_SERVE = {
     "clients": (),
     "stores": ("clients",),
     "slots": ("clients", "stores", "tasks"),
-    "page": ("clients", "models", "slots.turn"),
+    "page": ("clients", "models", "slots.prompts", "slots.stages", "slots.turn", "tasks"),
     "http": ("clients", "listening", "models", "page.status", "slots.turn", "tasks"),
 }
 SOURCES = {path.relative_to(PACKAGE).with_suffix("").parts: path.read_text("utf-8") for path in PACKAGE.rglob("*.py")}

@@ -1,4 +1,4 @@
-"""Tells the user once, in the log, what `--steady-prompts` would have done for a request."""
+"""Tells the user what `--steady-prompts` would have done for a request. The log has each habit only once."""
 
 from __future__ import annotations
 
@@ -25,25 +25,28 @@ class Adviser:
         self._rules = rules
         self._said: set[str] = set()  # The names of the habits that the log has had a line about.
 
-    async def advise(self, turn: Turn, prompts: Prompts) -> None:
-        """Call it once the turn has ended."""
+    async def advise(self, turn: Turn, prompts: Prompts) -> str:
+        """Call it once the turn has ended. Returns the advice, which is empty if there is none."""
         if not turn.is_cached or not turn.conversation.chat:
-            return
+            return ""
         if turn.client.reply.status in (HTTPStatus.BAD_REQUEST, HTTPStatus.INTERNAL_SERVER_ERROR):
-            if _LATE_MESSAGE not in self._said and await _has_refused_late_message(turn):
-                self._say(
-                    _LATE_MESSAGE, "the model's template refuses that: --steady-prompts turns it into one it takes"
-                )
+            if await _has_refused_late_message(turn):
+                advice = "the model's template refuses that: --steady-prompts turns it into one it takes"
+                return self._say(_LATE_MESSAGE, advice)
         elif turn.prompt and turn.client.reply.prompt_tokens:
             for rule in self._rules:
-                tokens = 0 if rule.name in self._said else await _tokens_lost_to(rule, turn, prompts)
+                tokens = await _tokens_lost_to(rule, turn, prompts)
                 if tokens >= _LEAST_SAVING_TOKENS:
-                    self._say(rule.name, f"it has changed: --steady-prompts would have saved reading {tokens:,} tokens")
+                    return self._say(
+                        rule.name, f"it has changed: --steady-prompts would have saved reading {tokens:,} tokens"
+                    )
+        return ""
 
-    def _say(self, habit: str, advice: str) -> None:
+    def _say(self, habit: str, advice: str) -> str:
         if habit not in self._said:
             self._said.add(habit)
             log.warning("this prompt has %s, and %s", habit, advice)
+        return f"This prompt has {habit}, and {advice}. Start serve with that option."
 
 
 async def _has_refused_late_message(turn: Turn) -> bool:

@@ -19,9 +19,12 @@ from ..engines.servers.actions import EngineChanged
 from ..engines.servers.connection import Connection, EngineError
 from ..engines.servers.engine import Api, Engine, SessionEngine, TokenEngine
 from ..engines.servers.file_bytes import WHOLE_FILES, UnknownLayout
+from ..upkeep.identities import OtherIdentity
 from .advice import Adviser
+from .clients.keys import client_name
 from .clients.request import encoded
 from .clients.threads import Purpose
+from .page.explaining import explain
 from .page.journal import Journal
 from .settings import Settings
 from .slots import timing
@@ -37,6 +40,7 @@ from .slots.saver import Saver
 from .slots.scheduler import Scheduler
 from .slots.sessions import SessionLoader, SessionParker
 from .slots.slot import Empty, Slot, Unknown, holds_only
+from .slots.stages import Stage
 from .slots.steering import Steering
 from .slots.strays import Strays
 from .slots.turn import Placement, Turn
@@ -100,9 +104,17 @@ class Model:
         self._ending = Ending(engine, self._scheduler, self.saver, self._prompts, self._reader, self._steering)
         self._idler = Idler(engine, self._scheduler, self.saver, self.read_ahead)
         self._last_task, self._token_s = 0, 0.0
+        self.other_identities: list[OtherIdentity] = []  # What it has stored that it can no longer use.
 
     async def open(self) -> None:
         self._note_read_time(await self._notes.get(_READ_TIME) or 0.0)
+        await self._open_rows()
+        files, rows = self.description.identity, self.description.rows if self._rows else None
+        self.other_identities = await asyncio.to_thread(
+            self._backend.other_identities, files, rows.identity if rows else files, rows.codec.layout if rows else None
+        )
+
+    async def _open_rows(self) -> None:
         engine, rows, prompts, reader = self.engine, self.description.rows, self._prompts, self._reader
         if not (rows and prompts and reader and isinstance(engine, TokenEngine)):
             return
@@ -189,6 +201,7 @@ class Model:
     async def serve(self, turn: Turn) -> None:
         """Raises EngineChanged, with nothing sent, if the engine changed while the request was queued."""
         self._place(turn)
+        turn.outcome.timeline.enter(Stage.QUEUED)
         slot = None
         try:
             with self._scheduler.queued(turn):
@@ -257,9 +270,11 @@ class Model:
         is_resumable = bool(self.engine.has_resumable_streams and client.stream_id and request.field("stream"))
         # A stray turn waits until every taken slot is answering. This one is about to, so look at the queue again.
         asyncio.get_running_loop().call_soon(self._scheduler.dispatch)
+        turn.outcome.timeline.enter(Stage.READING)
         try:
             await client.forward(content, outlives_client=is_resumable)
         finally:
+            turn.outcome.timeline.stop()
             if is_resumable and client.gone.is_set() and not client.reply.is_complete:
                 with suppress(EngineError):
                     await self.engine.stop_stream(turn.connection, client.stream_id)
@@ -277,6 +292,7 @@ class Model:
         return holds_only(slot.state, turn.salt) if turn.is_cached else slot.is_private_to(turn.owner)
 
     async def _prepare(self, slot: Slot, turn: Turn) -> None:
+        turn.outcome.timeline.enter(Stage.SAVING)
         if self.description.fills_one_slot_only:
             await self.saver.evict_all(turn.connection)
         if self.read_ahead and turn.purpose is Purpose.SIDE:
@@ -289,6 +305,7 @@ class Model:
         steering = self._steering if turn.placement is Placement.STEERED else None
         if steering:
             await steering.clear_the_way(turn)
+        turn.outcome.timeline.enter(Stage.RESTORING)
         with reported("the cache failed", turn.outcome.notes.append):
             await self._loader.load(slot, turn)
         if steering:
@@ -306,6 +323,7 @@ class Model:
         # The salt is part of the on-disk format.
         scales = [(adapter["id"], adapter["scale"]) for adapter in turn.adapters if adapter["scale"]]
         turn.salt = turn.owner + json.dumps(scales).encode()
+        self._journal.note_salt(turn.owner, turn.salt)
 
     async def _save_what_would_be_lost(self, slot: Slot, turn: Turn) -> None:
         def goes_on_from(earlier: Turn) -> bool:
@@ -324,15 +342,29 @@ class Model:
     # After it has ended.
 
     async def _report(self, slot: Slot | None, turn: Turn) -> None:
-        reply = turn.client.reply
-        await self._journal.add(turn, slot.number if slot else None, self.engine, self._token_s)
-        read_tokens = (reply.prompt_tokens or 0) - reply.reused_tokens
-        if read_tokens >= _LEAST_TIMED_TOKENS and reply.read_s:
-            self._note_read_time(reply.read_s / read_tokens)
-            await self._notes.put(_READ_TIME, self._token_s)
-        if self._adviser and self._prompts:
-            await self._adviser.advise(turn, self._prompts)
+        reply, outcome = turn.client.reply, turn.outcome
+        saved_s = (
+            max(0.0, (turn.reused_tokens - outcome.held) * self._token_s - outcome.restore_s)
+            if outcome.restored
+            else 0.0
+        )
         if turn.is_cached and reply.prompt_tokens:
-            self._backend.count_request(reply.prompt_tokens, turn.reused_tokens, turn.outcome.reason)
-            if self._config.trace and self._rows and self._prompts:
-                await asyncio.to_thread(self._rows.trace, (await self._prompts.of(turn)).tokens, turn.salt)
+            client = client_name(turn.owner)
+            self._backend.count_request(reply.prompt_tokens, turn.reused_tokens, outcome.reason, saved_s, client)
+        record = await self._journal.add(turn, slot.number if slot else None, self.engine, saved_s)
+        await self._measure_reading(turn)
+        if self._prompts and isinstance(self.engine, TokenEngine):
+            advice = await self._adviser.advise(turn, self._prompts) if self._adviser else ""
+            record.explanation = await explain(turn, self.engine, self._prompts, advice)
+        if turn.is_cached and reply.prompt_tokens and self._config.trace and self._rows and self._prompts:
+            await asyncio.to_thread(self._rows.trace, (await self._prompts.of(turn)).tokens, turn.salt)
+
+    async def _measure_reading(self, turn: Turn) -> None:
+        """Some engines read nearly all of a prompt in a call of ours, before the request itself is sent."""
+        reply, outcome = turn.client.reply, turn.outcome
+        read_tokens, read_s = (reply.prompt_tokens or 0) - reply.reused_tokens, reply.read_s
+        if outcome.read_by_us > read_tokens:
+            read_tokens, read_s = outcome.read_by_us, outcome.read_by_us_s
+        if read_tokens >= _LEAST_TIMED_TOKENS and read_s:
+            self._note_read_time(read_s / read_tokens)
+            await self._notes.put(_READ_TIME, self._token_s)

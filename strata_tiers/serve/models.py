@@ -9,6 +9,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from http import HTTPStatus
+from pathlib import Path
 
 from ..backend import Backend
 from ..config import Config
@@ -23,9 +24,11 @@ from .advice import Adviser
 from .clients.request import SHAPE_ERRORS, ClientRequest
 from .kinds import kind_of, props_while_down, why_unknown
 from .model import Model
+from .page.explaining import about_other_identity
 from .page.journal import Journal
 from .process import Supervisor, command_of_listener
 from .settings import Settings
+from .slots.stages import Stage
 from .slots.turn import Turn
 from .steadier import Steadier
 from .stores.notes import Notes
@@ -168,6 +171,10 @@ class Models:
 
     async def serve(self, turn: Turn, props: Json | None, autoload: str) -> None:
         """`props` are from `admit`. `autoload` is what the request's query says of that."""
+        with self._journal.while_running(turn):
+            await self._serve(turn, props, autoload)
+
+    async def _serve(self, turn: Turn, props: Json | None, autoload: str) -> None:
         named, as_sent = turn.connection, turn.request
         for attempt in range(_ATTEMPTS):
             try:
@@ -209,6 +216,7 @@ class Models:
         """Send a request as it is."""
         turn.why_uncached = turn.why_uncached or turn.request.why_uncached
         self._passing += 1
+        turn.outcome.timeline.enter(Stage.READING)
         try:
             await turn.client.forward(turn.request.content)
         finally:
@@ -311,4 +319,6 @@ class Models:
         log.info("%s: %d %s, kept as %s", name, slots, "slot" if slots == 1 else "slots", how)
         for warning in model.description.warnings:
             log.warning("%s: %s", name, warning)
+        for other in model.other_identities:
+            log.warning("%s", about_other_identity(name, other, Path(self._config.directory or "")))
         return model

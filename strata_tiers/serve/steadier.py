@@ -12,6 +12,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 
+from ..cache import Label
 from ..config.prompt_rules import DATE, PromptRule
 from ..engines.llama import calls
 from ..engines.servers.connection import Connection, EngineError, Json
@@ -43,7 +44,8 @@ class Steadier:
             if found and rule.kind != DATE:
                 body = steady.replaced(dialect, body, rule, rule.replacement)
             elif found and owner and request.conversation:
-                body = await self._with_first_date(dialect, body, rule, found, _dates_key(request, owner, rule))
+                key, label = _dates_key(request, owner, rule), request.label_for(owner)
+                body = await self._with_first_date(dialect, body, rule, found, key, label)
         if roles := late_messages.roles_before_late_messages(dialect, body):
             forms = {previous_role: await self._form(connection, run, previous_role) for previous_role in roles}
             body = late_messages.reshaped(dialect, body, forms)
@@ -53,7 +55,9 @@ class Steadier:
 
     # Dates.
 
-    async def _with_first_date(self, dialect: Dialect, body: Json, rule: PromptRule, today: str, key: bytes) -> Json:
+    async def _with_first_date(
+        self, dialect: Dialect, body: Json, rule: PromptRule, today: str, key: bytes, label: Label
+    ) -> Json:
         history = steady.History(dialect, body)
         # A conversation's first request has its date under `key` alone, which a later chat with the same question will
         # use too. From its first reply on, the conversation has a key of its own, and takes that date along.
@@ -68,7 +72,7 @@ class Steadier:
         # They are stored at each request, so that the cache does not evict them before the conversation's KV.
         with reported("cannot store a conversation's dates"):
             await self._notes.put_all(
-                {_numbered(own_key, number): asdict(date) for number, date in enumerate(recorded)}
+                {_numbered(own_key, number): asdict(date) for number, date in enumerate(recorded)}, of=label
             )
         return steady.replaced(dialect, history.with_changes_told(changes), rule, first.text)
 

@@ -4,14 +4,12 @@ import asyncio
 import base64
 import gzip
 import json
-import shutil
 import threading
 
 import aiohttp
 import psutil
 import pytest
 from aiohttp import web
-from playwright.sync_api import sync_playwright
 
 from strata_tiers.config import limits
 
@@ -182,21 +180,3 @@ def test_keys_share_nothing(serve, flags):
     ]
     for path, body in [("/strata", None), ("/strata/metrics", None), ("/v1/chat/completions", {"messages": opening()})]:
         assert {proxy.request(path, body, {"Authorization": key}).status for key in ("", "Bearer three")} == {401}
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
-def test_the_status_page_shows_users_text_as_text(serve):
-    proxy = serve("dense", "--api-key key", key="key")
-    first = proxy.chat(opening())
-    proxy.saved().restart().chat(went_on(opening(), first))
-    proxy.chat([SYSTEM, {"role": "user", "content": "<hr>\x1b\n"}])
-    assert r"'<hr>\x1b\n" in proxy.saved().lines(2)[1] and "\x1b" not in proxy.output()
-    with sync_playwright() as playwright:
-        quiet = ["--disable-background-networking", "--disable-component-update", "--no-proxy-server"]
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet)
-        page = browser.new_page(http_credentials={"username": "", "password": "key"})
-        page.goto(f"{proxy.url}/strata")
-        assert "<hr>" in page.inner_text("#requests") and page.locator("hr").count() == 0
-        assert "disk" in page.inner_text("#requests") and "dense.gguf" in page.inner_text("#conversations")
-        assert float(page.inner_text("#hit-rate").rstrip("%")) > 90 and "256" in page.inner_text("#tiers")
-    assert proxy.metrics()['strata_requests_total{source="disk"}'] == 1

@@ -49,7 +49,7 @@ class NotesInMemory(dict):
     async def get(self, key):
         return json.loads(self[key]) if key in self else None
 
-    async def put_all(self, values):
+    async def put_all(self, values, of=None):
         for key, value in values.items():
             self.setdefault(key, json.dumps(value))
 
@@ -165,7 +165,7 @@ def test_a_later_chat_with_the_same_question_and_no_id_leaves_an_older_one_its_d
 
 def test_a_full_disk_does_not_stop_the_dates(caplog):
     class Full(NotesInMemory):
-        async def put_all(self, values):
+        async def put_all(self, values, of=None):
             raise OSError("no space left")
 
     steadier, template, session = Steadier(BUILT_IN_RULES, Full()), Template("refuses"), OpenCode("Why?")

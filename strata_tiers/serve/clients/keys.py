@@ -12,6 +12,11 @@ def owner_of(key: bytes) -> bytes:
     return hashlib.sha256(key.decode("latin-1").encode()).digest()
 
 
+def client_name(owner: bytes) -> str:
+    """Under this name the directory counts an owner's requests, so it too is part of the on-disk format."""
+    return hashlib.sha256(b"counters" + owner).hexdigest()[:12]
+
+
 def from_sign_in_box(key: bytes) -> bytes:
     """A browser can send a key only as the password of a sign-in box. Any other key is returned as it is."""
     if key.startswith(b"Basic "):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass
 
+from ...cache import Label
 from ...engines.servers.connection import Json
 from ...engines.servers.engine import Api
 from . import chats
@@ -27,6 +28,15 @@ class ClientRequest:
     fits_one_slot: bool = False  # Whether it is known to be one prompt with one reply.
     is_invalid: bool = False  # Whether the engine is sure to refuse it, without touching a slot.
     thread: Thread | None = None  # None if the client does not name its session.
+
+    def label_for(self, owner: bytes) -> Label:
+        """What `ls` shows of it. Two keys that send one id have two sessions."""
+        assert self.conversation
+        title, thread = self.conversation.title, self.thread
+        if not thread:
+            return Label(title)
+        session, name = (text.encode(errors="backslashreplace") for text in (thread.session, thread.name))
+        return Label(title, owner + session, name, thread.purpose.value)
 
     def field(self, name: str) -> object:
         return self.body.get(name) if self.body else None

@@ -2,34 +2,44 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
-import time
-from collections import Counter, deque
-from contextlib import suppress
-from dataclasses import dataclass
+from collections import Counter, OrderedDict, deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 
 from ...engines.servers.connection import EngineError
 from ...engines.servers.engine import Api, Engine, TokenEngine
+from ..slots.stages import Stage
 from ..slots.turn import Turn
+from .explaining import Explanation
 
 log = logging.getLogger("strata_tiers")
 
 _RECENT = 100
 _QUOTED_TOKENS = 8
 _LONGEST_ROUTE = 80
+_TITLE_CHARACTERS = 80  # As the cache keeps them.
+_MOST_SALTS = 256
 
 
-@dataclass(frozen=True)
+@dataclass
 class RequestRecord:
-    at: float
+    number: int
+    at: float  # When it came.
     owner: bytes
     api: str
+    title: str  # Of its conversation.
     slot: int | None
     prompt: int | None  # None if the engine did not say.
     reused: int
     source: str  # Empty if nothing was reused.
     restore_s: float
+    seconds: dict[Stage, float]
     notes: list[str]
+    divergence: list[str]  # The log's short form of what the explanation has.
+    explanation: Explanation = field(default_factory=Explanation)  # It takes calls to the engine, so it comes later.
 
     def __str__(self) -> str:
         head = self.api if self.slot is None else f"{self.api}, slot {self.slot}"
@@ -40,7 +50,7 @@ class RequestRecord:
             line += ", from the slot"
         elif self.source:
             line += f", from {self.source} in {self.restore_s:.2f} s"
-        return "; ".join([line, *self.notes])
+        return "; ".join([line, *self.notes, *self.divergence])
 
 
 class Journal:
@@ -49,9 +59,29 @@ class Journal:
         self.requests: Counter[str] = Counter()  # By source.
         self.reused_tokens = self.read_tokens = self.wasted_restores = 0
         self.saved_s = 0.0
+        self.running: dict[Turn, int] = {}  # With each one's number.
+        self._numbers = itertools.count(1)
+        self._owners_of_salts = OrderedDict[bytes, bytes]()
 
-    async def add(self, turn: Turn, slot: int | None, engine: Engine | None, token_s: float) -> None:
-        """`token_s` is how long the engine takes to read a token, or 0 if that is not known."""
+    @contextmanager
+    def while_running(self, turn: Turn) -> Iterator[None]:
+        self.running[turn] = next(self._numbers)
+        try:
+            yield
+        finally:
+            self.running.pop(turn, None)
+
+    def note_salt(self, owner: bytes, salt: bytes) -> None:
+        """A salt also has the LoRA settings, so the page can tell whose a conversation is only once it has seen it."""
+        self._owners_of_salts[salt] = owner
+        if len(self._owners_of_salts) > _MOST_SALTS:
+            self._owners_of_salts.popitem(last=False)
+
+    def salts_of(self, owner: bytes) -> list[bytes]:
+        without_adapters = owner + b"[]"
+        return [without_adapters, *(salt for salt, its_owner in self._owners_of_salts.items() if its_owner == owner)]
+
+    async def add(self, turn: Turn, slot: int | None, engine: Engine | None, saved_s: float) -> RequestRecord:
         prompt, outcome, reused = turn.client.reply.prompt_tokens, turn.outcome, turn.reused_tokens
         notes = _notes(turn)
         # The engine may read the last restored token again.
@@ -62,15 +92,49 @@ class Journal:
         self.requests[source.lower() or ("miss" if turn.is_cached else "uncached")] += 1
         self.reused_tokens += reused
         self.read_tokens += (prompt or 0) - reused
-        if outcome.restored:
-            self.saved_s += max(0.0, (reused - outcome.held) * token_s - outcome.restore_s)
-        if prompt and isinstance(engine, TokenEngine):
-            notes += await _divergence(turn, engine)
-        api = turn.request.api
-        name = repr(turn.route[:_LONGEST_ROUTE]) if api in (Api.OTHER, Api.INFILL) else api.value
-        record = RequestRecord(time.time(), turn.owner, name, slot, prompt, reused, source, outcome.restore_s, notes)
+        self.saved_s += saved_s
+        seconds = _seconds_of(turn)
+        divergence = await _divergence(turn, engine) if prompt and isinstance(engine, TokenEngine) else []
+        record = RequestRecord(
+            number=self.running.pop(turn, 0) or next(self._numbers),
+            at=outcome.timeline.started_at,
+            owner=turn.owner,
+            api=api_name(turn),
+            title=title_of(turn),
+            slot=slot,
+            prompt=prompt,
+            reused=reused,
+            source=source,
+            restore_s=outcome.restore_s,
+            seconds=seconds,
+            notes=notes,
+            divergence=divergence,
+        )
         self.recent.append(record)
         log.info("%s", record)
+        return record
+
+
+def api_name(turn: Turn) -> str:
+    api = turn.request.api
+    return repr(turn.route[:_LONGEST_ROUTE]) if api in (Api.OTHER, Api.INFILL) else api.value
+
+
+def title_of(turn: Turn) -> str:
+    conversation = turn.request.conversation
+    words = conversation.title.split(maxsplit=_TITLE_CHARACTERS) if conversation else []
+    return " ".join(words)[:_TITLE_CHARACTERS]
+
+
+def _seconds_of(turn: Turn) -> dict[Stage, float]:
+    """The timeline counts all of the engine's time as reading. The reply says how much of it really was."""
+    seconds = turn.outcome.timeline.seconds()
+    read_s = turn.client.reply.read_s
+    if read_s is not None and Stage.READING in seconds:
+        in_engine_s = seconds[Stage.READING]
+        seconds[Stage.READING] = min(in_engine_s, turn.outcome.read_by_us_s + read_s)
+        seconds[Stage.ANSWERING] = in_engine_s - seconds[Stage.READING]
+    return seconds
 
 
 def _notes(turn: Turn) -> list[str]:

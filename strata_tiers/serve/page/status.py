@@ -1,143 +1,138 @@
-"""Our own routes: the page at /strata, and Prometheus metrics at /strata/metrics."""
+"""Our own routes, under /strata: the page and its files, its JSON, and Prometheus metrics."""
 
 from __future__ import annotations
 
 import asyncio
-import ipaddress
-import socket
-from collections.abc import Collection, Iterator
-from contextlib import suppress
-from dataclasses import replace
-from pathlib import Path
+import json
+import re
+from collections.abc import Collection
+from http import HTTPStatus
+from importlib.resources import files
 
-import humanfriendly
-import jinja2
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import Response
 
 from ...backend import Backend
 from ...config import Config
-from ...config.sizes import format_size
-from ...config.text import ago, printable
-from ...engines.servers.connection import Connection, EngineError
-from ...errors import StrataError
+from ...engines.servers.connection import Connection, Json
+from ...errors import UsageError
 from ...prometheus import CacheCollector
-from ...upkeep.directory import DirectorySnapshot
-from ...upkeep.inventory import ListedConversation, conversations
-from ..clients.keys import from_sign_in_box, owner_of
+from ..clients.keys import from_sign_in_box
 from ..clients.reply import error_body
 from ..models import Models
+from .access import ACTION_HEADER, Access, Admission, Viewer, is_from_own_page
 from .journal import Journal
+from .metrics import ServeCollector
+from .reports import Reports, Search
+from .stored import SORT_KEYS
 
-_PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'",
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; "
+        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    ),
     "Cache-Control": "no-store",
+    "X-Content-Type-Options": "nosniff",
 }
-_MOST_CONVERSATIONS = 20
+_CHALLENGE = {"WWW-Authenticate": 'Basic realm="Any name, and the engine\'s key as the password"'}
+# These have nobody's data, so they need no key.
+_FILES = {"/strata/status.css": "text/css", "/strata/status.js": "text/javascript", "/strata/dom.js": "text/javascript"}
+_ACTION = re.compile(r"/strata/api/conversations/(?P<id>[0-9a-f]+)/(?P<action>pin|unpin|remove)")
+_COMMANDS = {"pin": "pin", "unpin": "unpin", "remove": "rm"}
+_PAGE_ROWS = 20
+_MOST_ROWS = 1000
 
 
-def _error(status: int, message: str) -> Response:
-    return Response(error_body(status, message), status, media_type="application/json")
+def _error(status: HTTPStatus, message: str) -> Response:
+    return Response(error_body(int(status), message), int(status), _HEADERS, "application/json")
 
 
-class Status(Collector):
+def _json(report: Json) -> Response:
+    return Response(json.dumps(report), headers=_HEADERS, media_type="application/json")
+
+
+def _file(name: str) -> str:
+    return files(__package__).joinpath(name).read_text("utf-8")
+
+
+def _search_of(request: Request) -> Search:
+    query = request.query_params
+    sort = query.get("sort", "used")
+    if sort not in SORT_KEYS:
+        raise UsageError(f"sort must be one of {', '.join(SORT_KEYS)}")
+    offset, limit = query.get("offset", "0"), query.get("limit", str(_PAGE_ROWS))
+    if not all(re.fullmatch(r"[0-9]{1,9}", number) for number in (offset, limit)):
+        raise UsageError("offset and limit must be whole numbers")
+    return Search(query.get("q", ""), sort, int(offset), min(int(limit), _MOST_ROWS))
+
+
+class Status:
     def __init__(
         self, connection: Connection, models: Models, journal: Journal, backend: Backend, config: Config,
         own_names: Collection[str],
     ) -> None:  # fmt: skip
-        self._connection, self._models, self._journal, self._backend = connection, models, journal, backend
-        self._directory, self._remote = Path(config.directory or ""), config.remote
-        self._names = {"localhost", *own_names, socket.gethostname().lower()}
+        self._backend = backend
+        self._access = Access(connection, models, own_names)
+        self._reports = Reports(models, journal, backend, config)
         self._registry = CollectorRegistry()
-        for collector in (self, CacheCollector(backend)):  # type: ignore[arg-type]
+        for collector in (ServeCollector(models, journal), CacheCollector(backend)):  # type: ignore[arg-type]
             self._registry.register(collector)
-        pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
-        pages.filters |= {"printable": printable, "size": format_size, "ago": ago, "count": "{:,}".format}
-        pages.filters["span"] = lambda seconds: humanfriendly.format_timespan(round(seconds, 1), max_units=2)
-        self._page = pages.get_template("status.html")
-
-    def _is_our_name(self, host: str | None) -> bool:
-        """A web page can point a name of its own at this address, but it cannot make the browser send an address."""
-        with suppress(ValueError):
-            return bool(ipaddress.ip_address(host or ""))
-        return host in self._names
-
-    async def _admits(self, key: bytes) -> bool:
-        text = key.decode(errors="replace")
-        if not text.isprintable():
-            return False
-        headers = {"Authorization": f"Bearer {text}"} if key else {}
-        try:
-            await self._models.admit(replace(self._connection, headers=headers), waits=False)
-        except EngineError as error:
-            if not error.is_unauthorized:
-                raise
-            return False
-        return True
 
     async def respond(self, request: Request, key: bytes) -> Response:
-        if not self._is_our_name(request.url.hostname):
-            return _error(403, "use this machine's address or its own name")
-        key = from_sign_in_box(key)
+        if not self._access.is_our_name(request.url.hostname):
+            return _error(HTTPStatus.FORBIDDEN, "use this machine's address or its own name")
+        path = request.url.path.rstrip("/")
+        is_reading = request.method in ("GET", "HEAD")
+        if is_reading and path in _FILES:
+            return Response(_file(path.rpartition("/")[2]), headers=_HEADERS, media_type=_FILES[path])
+        admission = await self._access.admit(from_sign_in_box(key))
+        if admission.engine == "ready" and not admission.viewer:
+            return Response("This needs the engine's key.\n", HTTPStatus.UNAUTHORIZED, _CHALLENGE, "text/plain")
         try:
-            if not await self._admits(key):
-                challenge = {"WWW-Authenticate": 'Basic realm="Any name, and the engine\'s key as the password"'}
-                return Response("This needs the engine's key.\n", 401, challenge, "text/plain")
-            is_open = not key or await self._admits(b"")
-        except EngineError as error:
-            return _error(503, f"a key cannot be checked until the engine is ready: {error}")
-        path = request.url.path.rstrip("/") if request.method in ("GET", "HEAD") else ""
-        if path not in ("/strata", "/strata/metrics"):
-            return _error(404, "there are GET /strata and GET /strata/metrics")
-        stats = await asyncio.to_thread(self._backend.stats)  # After a start, this waits for the catalog to load.
+            if is_reading and path == "/strata":
+                return await self._page(admission)
+            if is_reading and path == "/strata/api/status":
+                return _json(await self._status(admission))
+            if not admission.viewer:
+                message = f"the engine is {admission.engine}, and a key cannot be checked until it is ready"
+                return _error(HTTPStatus.SERVICE_UNAVAILABLE, message)
+            if is_reading:
+                return await self._read(request, path, admission.viewer)
+            return await self._act(request, path, admission.viewer)
+        except UsageError as error:  # A bad query, or the cache has been closed because `serve` is stopping.
+            return _error(HTTPStatus.BAD_REQUEST, str(error))
+
+    async def _status(self, admission: Admission) -> Json:
+        report = await self._reports.status(admission.viewer) if admission.viewer else {}
+        return {"engine": admission.engine, **report}
+
+    async def _page(self, admission: Admission) -> Response:
+        """It comes with its first status, so that it is never shown empty. No text in that may end its element."""
+        status = json.dumps(await self._status(admission)).replace("<", "\\u003c")
+        return Response(_file("status.html").replace("FIRST_STATUS", status), headers=_HEADERS, media_type="text/html")
+
+    async def _read(self, request: Request, path: str, viewer: Viewer) -> Response:
         if path == "/strata/metrics":
+            await asyncio.to_thread(self._backend.stats)  # After a start, this waits for the catalog to load.
             return Response(generate_latest(self._registry), media_type=CONTENT_TYPE_LATEST)
-        stored = await asyncio.to_thread(self._conversations)
-        page = self._page.render(
-            journal=self._journal, stats=stats, models=self._models, directory=self._directory,
-            requests=[record for record in reversed(self._journal.recent) if is_open or record.owner == owner_of(key)],
-            conversations=stored[:_MOST_CONVERSATIONS], stored=len(stored), with_titles=is_open,
-            remote=self._remote, answers=self._backend.is_remote_reachable,
-        )  # fmt: skip
-        return HTMLResponse(page, headers=_PAGE_HEADERS)
+        if path == "/strata/api/requests":
+            return _json(self._reports.requests(viewer))
+        if path == "/strata/api/conversations":
+            return _json(await self._reports.conversations(viewer, _search_of(request)))
+        routes = "/strata, /strata/metrics, and under /strata/api/ status, requests and conversations"
+        return _error(HTTPStatus.NOT_FOUND, f"there are {routes}")
 
-    def _conversations(self) -> list[ListedConversation]:
-        with suppress(StrataError):  # The cache has logged what is wrong with its directory.
-            return conversations(DirectorySnapshot(self._directory).tree)
-        return []
-
-    def collect(self) -> Iterator[Metric]:
-        journal, unsaved = self._journal, sum(model.saver.unsaved for model in self._models.all)
-        requests = CounterMetricFamily(
-            "strata_requests", "Requests, by where their prompt came from", labels=["source"]
-        )
-        for source in ("slot", "ram", "disk", "remote", "miss", "uncached"):
-            requests.add_metric([source], journal.requests[source])
-        yield requests
-        yield CounterMetricFamily(
-            "strata_prompt_reused_tokens", "Prompt tokens that were reused", journal.reused_tokens
-        )
-        yield CounterMetricFamily("strata_prompt_read_tokens", "Prompt tokens that were read", journal.read_tokens)
-        yield CounterMetricFamily("strata_saved_seconds", "Estimated time that restores saved", journal.saved_s)
-        yield CounterMetricFamily(
-            "strata_wasted_restores", "Restores that were not all reused", journal.wasted_restores
-        )
-        actions = [model.engine.actions for model in self._models.all]
-        yield CounterMetricFamily(
-            "strata_slot_saves", "Files that the engine wrote", sum(each.saves for each in actions)
-        )
-        yield CounterMetricFamily(
-            "strata_slot_restores", "Files that the engine read", sum(each.restores for each in actions)
-        )
-        read_ahead = [model.read_ahead for model in self._models.all if model.read_ahead]
-        yield CounterMetricFamily(
-            "strata_read_ahead_tokens", "Tokens that were read ahead", sum(each.read_tokens for each in read_ahead)
-        )
-        is_pending = any(each.has_work for each in read_ahead)
-        yield GaugeMetricFamily("strata_reading_ahead", "1 until the slots are ready for their next turns", is_pending)
-        parks = sum(len(model.saver.pending.subjects) for model in self._models.all)
-        yield GaugeMetricFamily("strata_parks_under_way", "Saves that have begun and are not in the cache yet", parks)
-        yield GaugeMetricFamily("strata_unsaved_slots", "Slots that are in use, or not parked yet", unsaved)
+    async def _act(self, request: Request, path: str, viewer: Viewer) -> Response:
+        action = _ACTION.fullmatch(path)
+        if not action or request.method != "POST":
+            return _error(HTTPStatus.NOT_FOUND, "POST to /strata/api/conversations/ID/ and pin, unpin or remove")
+        if not is_from_own_page(request):
+            return _error(
+                HTTPStatus.FORBIDDEN, f"this needs the header {ACTION_HEADER}, and may not come from another site"
+            )
+        if not any(row.id == action["id"] for row in await self._reports.rows_of(viewer)):
+            return _error(HTTPStatus.NOT_FOUND, "no conversation has that id now: an id changes with each turn")
+        if fault := await self._reports.stored.run_command(_COMMANDS[action["action"]], action["id"]):
+            return _error(HTTPStatus.CONFLICT, fault)
+        return _json({"id": action["id"], "action": action["action"]})

@@ -22,10 +22,11 @@ from .reading import Reader
 from .saver import Saver
 from .scheduler import Scheduler
 from .slot import Content, Slot, Unsaved
-from .turn import Turn, TurnPrompt
+from .turn import Parting, Turn, TurnPrompt
 from .waypoints import Waypoints
 
 _REMOVE_AFTER_S = 1.0
+_QUOTED_TOKENS = 24
 _REASONS = {
     "miss": "nothing stored begins like it",
     "media": "it has another image",
@@ -134,6 +135,7 @@ class RowLoader(Loader):
         is_parking = bool(self._saver.pending.subjects)
         match = await self._best_match(turn, prompt)
         outcome.in_cache = None if is_parking else match.tokens
+        outcome.parting = await self._parting(turn, prompt, match, content)
         is_mostly_new = max(match.tokens, outcome.held) < len(prompt.tokens) // 2
         if self._whole_files and is_mostly_new and await self._whole_files.restore(slot, turn):
             return
@@ -143,6 +145,22 @@ class RowLoader(Loader):
             self._explain(turn, prompt, match)
         if self._has_state and not turn.is_expected:
             await self._waypoints.visit(slot, turn, match.matched)
+
+    async def _parting(self, turn: Turn, prompt: TurnPrompt, match: Matched, content: Content | None) -> Parting | None:
+        """None if the prompt only goes on from an earlier one, or is like none. The slot has only the turn's salt."""
+        if not prompt.is_whole or turn.is_expected:
+            return None
+        in_slot = await self._reader.tokens_in(content) if content else Tokens()
+        at = in_slot.common(prompt.tokens)
+        earlier = in_slot.ids[at : at + _QUOTED_TOKENS]
+        if match.matched > at:
+            at = match.matched
+            if match.reason not in ("diverged", "no_state"):
+                return None
+            earlier = await asyncio.to_thread(self._store.stored_after_match, prompt.tokens, turn.salt, _QUOTED_TOKENS)
+        if not len(earlier) or at >= len(prompt.tokens) - 1:
+            return None
+        return Parting(at, Tokens.of(earlier))
 
     async def _best_match(self, turn: Turn, prompt: TurnPrompt) -> Matched:
         """What is on its way to the cache, or only in another slot, is waited for if it has more of the prompt."""

@@ -107,7 +107,7 @@ class Prompts:
                 break
             image = held.cut(start, end)
             tiles = [(tile.start, tile.length, tile.digest.hex()) for tile in image.media]
-            await self._images.put(key, {"ids": image.ids.tolist(), "tiles": tiles})
+            await self._images.put(key, {"ids": image.ids.tolist(), "tiles": tiles}, of=turn.label)
             start = end + len(text)
         turn.prompt = None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Awaitable
 
 from ...engines.servers.engine import TokenEngine
@@ -10,6 +11,7 @@ from ..tasks import unless
 from . import plans, timing
 from .prompts import Prompts
 from .slot import Content, Slot, Unknown
+from .stages import Stage
 from .turn import Turn
 
 
@@ -24,8 +26,12 @@ class Reader:
         if not content:
             # After an error, such as that of a read of ours, the slot may hold anything of its suspects' prompts.
             return plans.Overlap(may_have_all=isinstance(slot.state, Unknown) and bool(slot.turns))
-        held = content.tokens if content.tokens is not None else (await self._prompts.of(content.turn)).tokens
+        held = await self.tokens_in(content)
         return plans.overlap(content, held, tokens, self._engine.memory, self._engine.description.checkpoint_margin)
+
+    async def tokens_in(self, content: Content) -> Tokens:
+        """All of them if a file has shown them, and otherwise those of the prompt."""
+        return content.tokens if content.tokens is not None else (await self._prompts.of(content.turn)).tokens
 
     async def read(self, slot: Slot, turn: Turn, tokens: Tokens) -> None:
         """Leave exactly these tokens in the slot."""
@@ -53,8 +59,10 @@ class Reader:
 
     async def _run(self, slot: Slot, turn: Turn, reading: Awaitable[int], length: int, tokens: Tokens | None) -> None:
         slot.begin(turn)
+        started = time.monotonic()
         try:
-            reused = await unless(turn.client.gone, reading)
+            with turn.outcome.timeline.during(Stage.READING):
+                reused = await unless(turn.client.gone, reading)
         except BaseException:
             slot.end_in_doubt()
             raise
@@ -62,3 +70,4 @@ class Reader:
         content = Content(turn, length, tokens, stored_tokens=stored_tokens)
         slot.end_with(plans.after_reading(slot.last_content, content, reused, self._engine.checkpoints_of(length)))
         turn.outcome.read_by_us += length - reused
+        turn.outcome.read_by_us_s += time.monotonic() - started

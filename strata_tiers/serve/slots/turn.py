@@ -15,6 +15,7 @@ from ..clients.conversation import Conversation
 from ..clients.reply import Reply
 from ..clients.request import ClientRequest
 from ..clients.threads import Purpose
+from .stages import Timeline
 
 
 class WaitingClient(Protocol):
@@ -49,6 +50,14 @@ class TurnPrompt:
     is_whole: bool = True
 
 
+@dataclass(frozen=True)
+class Parting:
+    """Where a prompt parts from the closest earlier one, in the slot or in the cache."""
+
+    at: int
+    earlier: Tokens  # The first few tokens that the earlier one had from there on.
+
+
 @dataclass
 class TurnOutcome:
     source: str = "slot"  # Or the tier that a restore came from: "RAM", "disk" or "remote".
@@ -59,7 +68,10 @@ class TurnOutcome:
     in_cache: int | None = None  # The tokens that the cache could give. None if we did not ask, or a park was running.
     read_by_us: int = 0  # Tokens that we had the engine read first, which its reply counts as reused.
     reason: str = "end"  # As in `Restored`.
-    diverged_at: int | None = None
+    diverged_at: int | None = None  # Where it parts from all that the cache has.
+    parting: Parting | None = None
+    read_by_us_s: float = 0.0
+    timeline: Timeline = field(default_factory=Timeline)
 
 
 @dataclass(eq=False)
@@ -104,12 +116,7 @@ class Turn:
 
     @property
     def label(self) -> Label:
-        """What `ls` shows of it. Two keys that send one id have two sessions."""
-        title, thread = self.conversation.title, self.request.thread
-        if not thread:
-            return Label(title)
-        session, name = (text.encode(errors="backslashreplace") for text in (thread.session, thread.name))
-        return Label(title, self.owner + session, name, thread.purpose.value)
+        return self.request.label_for(self.owner)
 
     @property
     def reused_tokens(self) -> int:

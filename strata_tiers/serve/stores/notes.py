@@ -7,6 +7,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from ...cache import Label
 from ...values import BlobStore
 
 
@@ -18,10 +19,10 @@ class Notes:
         data = await asyncio.to_thread(self._blobs.get, key)
         return json.loads(data) if data else None
 
-    async def put(self, key: bytes, value: Any) -> None:
-        """A key that is there keeps its first value."""
-        await self.put_all({key: value})
+    async def put(self, key: bytes, value: Any, *, of: Label | None = None) -> None:
+        """A key that is there keeps its first value. `rm`, `pin` and `export` cover a note `of` their conversation."""
+        await self.put_all({key: value}, of=of)
 
-    async def put_all(self, values: Mapping[bytes, Any]) -> None:
+    async def put_all(self, values: Mapping[bytes, Any], *, of: Label | None = None) -> None:
         encoded = {key: json.dumps(value).encode() for key, value in values.items()}
-        await asyncio.to_thread(self._blobs.put_all, encoded)
+        await asyncio.to_thread(self._blobs.put_all, encoded, title=of)

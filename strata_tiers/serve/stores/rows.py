@@ -47,6 +47,10 @@ class RowStore:
         ids = _with_one_more(prompt) if with_last_token else _ids(prompt)
         return self._cache.match(ids, media=prompt.media, salt=salt)
 
+    def stored_after_match(self, prompt: Tokens, salt: bytes, count: int) -> NDArray[np.int32]:
+        """Up to `count` tokens with which the closest stored conversation goes on, from where the prompt leaves it."""
+        return np.frombuffer(self._cache._stored_after_match(_ids(prompt), prompt.media, salt, count), np.int32)
+
     def trace(self, prompt: Tokens, salt: bytes) -> None:
         self._cache._trace(_ids(prompt), prompt.media, salt)
 

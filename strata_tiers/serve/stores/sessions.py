@@ -36,9 +36,9 @@ from .turn_index import TurnIndex, key_of, requests_after
 def _masked(data: bytes, key: bytes) -> bytes:
     """Masks an outline, or unmasks it.
 
-    An outline has all of a conversation's tokens, and `strata-tiers rm` cannot know that it belongs to that
-    conversation. The cache stores only a hash of a blob's key. So what stays behind can be read only by someone who
-    has the messages anyway.
+    An outline has all of a conversation's tokens. `strata-tiers rm` finds it by that conversation's title or session,
+    and there may be neither. The cache stores only a hash of a blob's key. So what stays behind can be read only by
+    someone who has the messages anyway.
     """
     mask = hashlib.shake_256(b"outline" + key).digest(len(data))
     return (np.frombuffer(data, np.uint8) ^ np.frombuffer(mask, np.uint8)).tobytes()
@@ -147,7 +147,7 @@ class SessionStore:
         key = key_of(conversation, salt, len(conversation.digests))
         if self._outlines.stored_here([key])[0]:  # The same messages again, with another reply.
             self._outlines.drop([key])
-        if not self._outlines.put(key, _masked(outline.packed(), key)):
+        if not self._outlines.put(key, _masked(outline.packed(), key), title=label):
             return False
         self._tidy_earlier(conversation, salt, has_kept=keep)
         return True
