@@ -100,6 +100,7 @@ def page(bench: Bench, scratch: Path) -> None:
         assert proxy.call("/strata/api/conversations?q=chat&sort=title")["total"] >= CONVERSATIONS
 
     def request() -> float:
+        time.sleep(0.2)  # So that the last one's save has ended.
         return timed(lambda: proxy.chat([{"role": "user", "content": servers.text(200, next(seeds))}]))
 
     try:
@@ -109,7 +110,6 @@ def page(bench: Bench, scratch: Path) -> None:
         for _ in range(100):  # Each request changes the directory, so the list is read again and again.
             views.append(timed(view))
             beside_views.append(request())
-            time.sleep(0.2)
         bench.report(f"a view of {CONVERSATIONS:,} conversations: ms", np.array(views) * 1000, "<= 100")
         bench.report("a request between views / with no view", np.median(beside_views) / np.median(alone))
         bench.report(

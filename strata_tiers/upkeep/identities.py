@@ -15,14 +15,14 @@ from .inventory import identity_of
 
 _MOST_NAMED = 4
 _UNSET = "unset"
-# These follow from the other facts, which are the better thing to show.
-_CONSEQUENCES = ("layout", "rows")
+_LAYOUT = "layout"  # It follows from the other facts, which are the better thing to show.
+_PART_OF_LAYOUT = "rows"
 # These are digests, whose values tell a reader nothing.
 _MEANINGS = {
     "weights": "the weights differ",
     "others": "the adapters or the projector differ",
     "probe": "the engine computes other bits, as it does with another build, card or flag",
-    "layout": "the KV has another layout",
+    _LAYOUT: "the KV has another layout",
 }
 
 
@@ -46,9 +46,9 @@ def differing_facts(one: bytes, other: bytes) -> list[Difference]:
     differences = [
         Difference(name, ones.get(name, _UNSET), others.get(name, _UNSET))
         for name in sorted(ones | others)
-        if ones.get(name) != others.get(name)
+        if ones.get(name) != others.get(name) and name != _PART_OF_LAYOUT
     ]
-    return sorted(differences, key=lambda each: (each.name in _CONSEQUENCES, not each.is_readable))
+    return sorted(differences, key=lambda each: (each.name == _LAYOUT, not each.is_readable))
 
 
 def in_words(differences: Sequence[Difference], where_one: str, where_other: str) -> str:
@@ -90,7 +90,7 @@ def other_identities(
             continue
         found = differing_facts(root.description, own_root.description)
         if not has_layout:
-            found = [each for each in found if each.name in own_facts and each.name not in _CONSEQUENCES]
+            found = [each for each in found if each.name in own_facts and each.name != _LAYOUT]
         if found or has_layout:
             sizes[identity_of(root)] += sum(entry.size for entry in root.subtree())
             differences[identity_of(root)] = found

@@ -39,7 +39,7 @@ from .place import OnBytes
 from .pruning import DropKeys
 from .recutting import Recutter
 
-_RAM_BYTES = 96 << 20  # One part of it is filled while the other is written and synced.
+_RAM_BYTES = 64 << 20  # One part of it is filled while the other is written and synced.
 
 # Is given the name of a step and its bytes. Its context gives the function to tell of progress in that step.
 ProgressBars = Callable[[str, int], AbstractContextManager[OnBytes]]

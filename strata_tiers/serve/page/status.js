@@ -32,7 +32,7 @@ function size(bytes) {
 }
 
 function duration(seconds) {
-  if (seconds < 59.5) return `${Number(seconds.toFixed(seconds < 1 ? 2 : 1))} s`;
+  if (seconds < 59.5) return `${Number(seconds.toFixed(seconds < 1 ? 2 : 1))}\u00a0s`;
   const whole = Math.round(seconds);
   if (whole < 3600) return `${Math.floor(whole / 60)} min ${whole % 60} s`;
   return `${count(Math.floor(whole / 3600))} h ${Math.floor((whole % 3600) / 60)} min`;
@@ -171,11 +171,16 @@ function requestRow(request) {
 }
 
 function changedText({ token, before, old, new: fresh }) {
-  const line = (label, tag, text) => [
-    span("faint", label),
-    element("code", {}, "…", usersText(before), element(tag, {}, usersText(text)), "…"),
-  ];
-  const lines = div("lines", ...line("Old", "del", old), ...line("New", "ins", fresh));
+  // Where the two soon agree again, as after a date, only what lies before that is marked.
+  const [oldLetters, newLetters] = [[...old], [...fresh]];
+  let alike = 0;
+  while (alike < oldLetters.length - 1 && oldLetters.at(-1 - alike) === newLetters.at(-1 - alike)) alike++;
+  const line = (label, tag, letters) => {
+    const [changed, after] = [letters.slice(0, letters.length - alike), letters.slice(letters.length - alike)];
+    const marked = element(tag, {}, usersText(changed.join("")));
+    return [span("faint", label), element("code", {}, "…", usersText(before), marked, usersText(after.join("")), "…")];
+  };
+  const lines = div("lines", ...line("Old", "del", oldLetters), ...line("New", "ins", newLetters));
   return div("change", `It parts from an earlier prompt at token ${count(token)}:`, lines);
 }
 
