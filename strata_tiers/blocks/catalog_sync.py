@@ -207,6 +207,7 @@ class CatalogSync:
         with self._shared.mutex:
             if keys:
                 self._absorb(keys, lost=store.losses != self._losses)
+            self._tree.user_pins.set_quota(store.header.quota_bytes, store.header.block_bytes)
             if store.user_pins != self._user_pins:
                 self._user_pins = store.user_pins
                 self._tree.user_pins.replace(unpack_pins(store.user_pins))

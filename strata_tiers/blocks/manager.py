@@ -28,7 +28,6 @@ from ..config import Config
 from ..errors import ConfigError, StorageError, UsageError
 from ..results import Closed, Stats, Usage
 from ..tiers import history
-from ..tiers.quota import Quota
 from ..tiers.ram import Bytes
 from ..transfer.address_table import AddressTable, LivePart
 from ..transfer.arrival import Arrival
@@ -419,13 +418,13 @@ class BlockManager:
         with self._shared.mutex:
             return look(self._shared.tree)
 
-    def change_user_pins(self, change: Callable[[PrefixTree, Quota], Sequence[UserPin]]) -> None:
+    def change_user_pins(self, change: Callable[[PrefixTree], Sequence[UserPin]]) -> None:
         """For upkeep. `change` returns the directory's new pins, and no process commits anything meanwhile."""
-        assert self._sync and self._shared.store
+        assert self._sync
         self._gate.wait_for_catalog()
         with self._sync.in_step():
             with self._shared.mutex:
-                pins = change(self._shared.tree, self._shared.store.quota)
+                pins = change(self._shared.tree)
             self._sync.push_user_pins(pins)
 
     def come_to_rest(self) -> None:
@@ -486,6 +485,11 @@ class BlockManager:
     def count_request(self, tokens: int, reused: int, reason: str, saved_s: float = 0.0, client: str = "") -> None:
         """Add a request to the directory's counters. history.py explains the arguments."""
         counts = history.counts_of_request(tokens, reused, reason, saved_s, client, self._shared.clock_ns())
+        with self._shared.mutex:
+            self._shared.uncommitted.update(counts)
+
+    def count_tokens(self, tokens: int, reused: int) -> None:
+        counts = history.counts_of_tokens(tokens, reused, self._shared.clock_ns())
         with self._shared.mutex:
             self._shared.uncommitted.update(counts)
 

@@ -5,19 +5,25 @@ These have nothing to do with an entry's `pins`, which hold its blocks in RAM du
 A conversation has no lasting key. Its last chunk is replaced as it grows, and a client that rewrites the last reply
 goes on from before that chunk. So a pin is a description, and the entries that it protects are worked out from the
 tree whenever they are needed. Pins are part of the on-disk format.
+
+A description can fit more than its user meant: a session's history before each compaction, or other chats that begin
+alike. So each pin has a *core*, which is always protected. Its other branches are protected, the latest first, only
+while all pins together are within their share of the quota.
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 
 import xxhash
 
 from .descriptions import title_digest, unpack_thread
-from .entry import PARTIAL, SPARE, Entry
+from .entry import PARTIAL, Entry
 from .keys import CHUNK, OPAQUE
+
+PINNED_SHARE = 0.5  # Of the quota. The rest is left for pinned conversations to grow, and for all the others.
 
 
 @dataclass(frozen=True)
@@ -83,6 +89,11 @@ def _is_link(entry: Entry) -> bool:
     return entry.kind in (CHUNK, OPAQUE)
 
 
+def is_note(entry: Entry) -> bool:
+    """Whether it is a value with no tokens, which an adapter keeps beside a conversation, under the same title."""
+    return entry.kind == OPAQUE and not entry.position
+
+
 def with_ancestors(entries: Iterable[Entry]) -> set[Entry]:
     found: set[Entry] = set()
     for last in entries:
@@ -99,9 +110,13 @@ class UserPins:
     def __init__(self, entries: Mapping[bytes, Entry]) -> None:
         self._entries = entries
         self.pins: Sequence[UserPin] = ()
+        self.share_blocks = 0
         self._sessions: set[str] = set()
         self._titles: set[str] = set()
         self.labelled: set[Entry] = set()  # The entries that have the session or the title of some pin.
+
+    def set_quota(self, quota_bytes: int, block_bytes: int) -> None:
+        self.share_blocks = int(quota_bytes * PINNED_SHARE) // block_bytes
 
     def replace(self, pins: Sequence[UserPin]) -> None:
         self.pins = pins
@@ -126,8 +141,7 @@ class UserPins:
         if not pin.session and not pin.title:
             return members | (begin_alike or set())
         for entry in self._labelled_as(pin):
-            # A client that changes an early token in each request leaves SPARE copies, which would pile up.
-            if not entry.position or entry.flags & SPARE:
+            if is_note(entry):
                 continue
             if pin.session:
                 is_same_conversation = True
@@ -149,18 +163,51 @@ class UserPins:
         """The pins whose conversations are still there."""
         return [pin for pin in self.pins if self.members(pin)]
 
-    def protected(self) -> set[Entry]:
-        """All that the pinned conversations need: their paths, the states on those, and adapters' notes about them."""
-        members: set[Entry] = set()
+    def core(self) -> set[Entry]:
+        """For each pin, the latest of all its branches, and the latest that goes on from what was pinned."""
+        ends = set()
         for pin in self.pins:
-            members |= self.members(pin)
-            members.update(note for note in self._labelled_as(pin) if not note.position)
-        paths = with_ancestors(members)
-        attachments = [
-            each for link in paths for child in link.children if not _is_link(child) for each in child.subtree()
-        ]
+            for entries in (self.members(pin), pin.whole.entries_below(self._entries)):
+                ends.update(_latest_first(entries)[:1])
+        return ends
+
+    def covered(self) -> set[Entry]:
+        """The members that are protected now."""
+        covered = self.core()
+        counted = needed_by(covered)
+        blocks = sum(entry.blocks for entry in counted)
+        members = {entry for pin in self.pins for entry in self.members(pin)}
+        notes = {entry for entry in self.labelled if is_note(entry)}
+        for entry in (*_latest_first(notes), *_latest_first(members)):
+            more = needed_by([entry], beside=counted)
+            more_blocks = sum(each.blocks for each in more)
+            if not more_blocks or entry in notes or blocks + more_blocks <= self.share_blocks:
+                covered.add(entry)
+                counted |= more
+                blocks += more_blocks
+        return covered
+
+    def protected(self) -> set[Entry]:
+        """All that the pinned conversations need: their paths, the states on those, and adapters' notes on them."""
         # A hybrid model's rows with no state after them can never hit, so they are not worth their room.
-        return with_ancestors(entry for entry in (*paths, *attachments) if not entry.flags & PARTIAL)
+        return with_ancestors(entry for entry in needed_by(self.covered()) if not entry.flags & PARTIAL)
+
+
+def _latest_first(entries: Iterable[Entry]) -> list[Entry]:
+    """Only the links. A park stamps its whole path, so of those with one stamp the deepest comes first."""
+    return sorted(filter(_is_link, entries), key=lambda entry: (-entry.parked_at, -entry.position))
+
+
+def needed_by(ends: Iterable[Entry], *, beside: Container[Entry] = ()) -> set[Entry]:
+    """The paths to these ends with their states and sides, up to where they meet the entries `beside`."""
+    needed: set[Entry] = set()
+    for end in ends:
+        for link in end.lineage():
+            if link in needed or link in beside:
+                break
+            needed.add(link)
+            needed.update(each for child in link.children if not _is_link(child) for each in child.subtree())
+    return needed
 
 
 def deepest_of(entries: set[Entry]) -> set[Entry]:

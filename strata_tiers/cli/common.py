@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
@@ -84,11 +85,11 @@ def _opened(where: Path | str) -> Iterator[Place]:
         with connected(checked_url(where)) as requests:
             yield BucketPlace(requests)
     else:
-        yield DirectoryPlace(Path(where).expanduser().absolute())
+        yield DirectoryPlace(Path(os.path.expanduser(where)).absolute())
 
 
 def _is_a_place(word: str) -> bool:
-    return is_url(word) or Path(word).expanduser().is_dir()
+    return is_url(word) or os.path.isdir(os.path.expanduser(word))
 
 
 def server_url(text: str, option: str) -> str:

@@ -106,10 +106,10 @@ def export(place: Place, ids: Sequence[str], output: str) -> Report:
             raise click.UsageError("--json and --output - both need standard output: give one of them.")
         if sys.stdout.isatty():
             raise click.UsageError("An export is not text: send standard output to a file or a pipe.")
-    elif Path(output).expanduser().resolve().is_relative_to(directory.path.resolve()):
+    elif Path(os.path.expanduser(output)).resolve().is_relative_to(directory.path.resolve()):
         raise UsageError("a cache directory must have no other files in it: write the export somewhere else")
     with open_export(directory, ids) as exported:
-        target = nullcontext(sys.stdout.buffer) if output == _PIPE else _written_whole(Path(output).expanduser())
+        target = nullcontext(sys.stdout.buffer) if output == _PIPE else _written_whole(Path(os.path.expanduser(output)))
         with target as file, _progress("exporting", exported.payload_bytes) as progress:
             exported.write_to(file, progress)
             file.flush()
@@ -131,7 +131,7 @@ def import_(place: Place, files: Sequence[str]) -> Report:
         raise click.UsageError("Give the cache directory, and then one file from `export`, or - for standard input.")
     path = _directory_of(place).path
     (name,) = files
-    with nullcontext(sys.stdin.buffer) if name == _PIPE else Path(name).expanduser().open("rb") as file:
+    with nullcontext(sys.stdin.buffer) if name == _PIPE else open(os.path.expanduser(name), "rb") as file:
         imported = import_file(path, file, "the input" if name == _PIPE else name, _progress)
     print(f"Imported {format_size(imported.written_bytes)}. {format_size(imported.present_bytes)} were there already.")
     if imported.evicted_bytes:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
-import json
 import logging
 from contextlib import suppress
 from dataclasses import replace
@@ -21,7 +20,7 @@ from ..engines.servers.engine import Api, Engine, SessionEngine, TokenEngine
 from ..engines.servers.file_bytes import WHOLE_FILES, UnknownLayout
 from ..upkeep.identities import OtherIdentity
 from .advice import Adviser
-from .clients.keys import client_name
+from .clients.keys import client_name, salt_of
 from .clients.request import encoded
 from .clients.threads import Purpose
 from .page.explaining import explain
@@ -320,9 +319,8 @@ class Model:
         except (EngineError, KeyError, TypeError, ValueError, AttributeError) as error:
             turn.why_uncached = f"its LoRA settings are not known: {describe(error)}"
             return
-        # The salt is part of the on-disk format.
         scales = [(adapter["id"], adapter["scale"]) for adapter in turn.adapters if adapter["scale"]]
-        turn.salt = turn.owner + json.dumps(scales).encode()
+        turn.salt = salt_of(turn.owner, scales)
         self._journal.note_salt(turn.owner, turn.salt)
 
     async def _save_what_would_be_lost(self, slot: Slot, turn: Turn) -> None:

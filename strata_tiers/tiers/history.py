@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import date
 
@@ -45,12 +46,22 @@ def counts_of_request(
 ) -> Counter[str]:
     """`reason` says why its match ended. `client` is a short name for its API key, or empty."""
     own = {REQUESTS: 1, REUSED: reused, READ: tokens - reused, SAVED_MS: round(saved_s * 1000)}
+    counts = _under_each_name(own, client, clock_ns)
+    if reason not in ("complete", "end"):
+        counts[MISS + reason] = 1
+    return counts
+
+
+def counts_of_tokens(tokens: int, reused: int, clock_ns: int) -> Counter[str]:
+    return _under_each_name({REUSED: reused, READ: tokens - reused}, "", clock_ns)
+
+
+def _under_each_name(own: dict[str, int], client: str, clock_ns: int) -> Counter[str]:
+    """A count goes into the total and into its day's, both of all clients and of its own."""
     counts = Counter[str]()
     for of_client in {"", _prefix_of(client)}:
         for of_day in ("", _ON_DAY + _date_of(clock_ns) + _SEPARATOR):
             counts.update({of_client + of_day + name: count for name, count in own.items()})
-    if reason not in ("complete", "end"):
-        counts[MISS + reason] = 1
     return counts
 
 
@@ -79,8 +90,8 @@ def unpack(data: bytes | None) -> Counter[str]:
     return Counter(json.loads(data or "{}"))
 
 
-def pack(counters: Counter[str]) -> bytes:
-    """It leaves out the oldest days, and the clients that have been away longest."""
+def pack(counters: Counter[str], latest: Collection[str] = ()) -> bytes:
+    """It leaves out the oldest days, and the clients that have been away longest. `latest` were just counted."""
     days: set[str] = set()
     last_day_of_client: dict[str, str] = {}
     for name in counters:
@@ -91,7 +102,7 @@ def pack(counters: Counter[str]) -> bytes:
             day = rest[0] if rest[0].startswith(_ON_DAY) else ""
             last_day_of_client[first] = max(day, last_day_of_client.get(first, ""))
     clients = sorted(
-        last_day_of_client, key=lambda each: (last_day_of_client[each], counters[each + _SEPARATOR + REQUESTS])
+        last_day_of_client, key=lambda each: (last_day_of_client[each], each + _SEPARATOR + REQUESTS in latest)
     )
     old = {*sorted(days)[:-_DAYS], *clients[:-_MOST_CLIENTS]}
     old.update(sorted(name for name in counters if name.startswith(WRITTEN))[:-_DAYS])

@@ -403,7 +403,7 @@ class Store:
         if policy_state:
             meta["policy"] = policy_state
         if counts:
-            meta["counters"] = history.pack(counters)
+            meta["counters"] = history.pack(counters, latest=counts)
             counters = history.unpack(meta["counters"])  # Without those that are no longer kept.
         if user_pins:
             meta["pins"] = user_pins

@@ -106,6 +106,7 @@ class DirectorySnapshot:
         self.format_version = contents.version
         self.tree = PrefixTree(Lru())
         plant(self.tree, contents.records, self.header.block_bytes)
+        self.tree.user_pins.set_quota(self.header.quota_bytes, self.header.block_bytes)
         self.tree.user_pins.replace(unpack_pins(contents.user_pins))
         self.counters: Counter[str] | None = history.unpack(contents.counters)
         self.broken_rows = contents.broken_rows + len(self.tree.removed)  # The latter found no place in the tree.

@@ -29,6 +29,7 @@ _MARK = b"strata-export\r\n\x1a"  # Its last bytes show whether the file was tra
 _HEADER = struct.Struct(f"<{len(_MARK)}sIIQ")  # Every version begins with this, and its checksum.
 _RECORD_LENGTH = struct.Struct("<I")
 _CHECKSUM_BYTES = 16
+_MOST_MANIFEST_BYTES = 1 << 32  # That is a billion tokens.
 _KINDS_OF_PARENT = {CHUNK: (ROOT, CHUNK), STATE: (CHUNK, STATE), SIDE: (CHUNK,), OPAQUE: (ROOT, OPAQUE)}
 
 Buffer = bytes | memoryview
@@ -77,6 +78,8 @@ class ExportReader:
                 f"{name} has format version {version}, and this release reads up to {FORMAT_VERSION}: "
                 "upgrade strata_tiers"
             )
+        if manifest_bytes > _MOST_MANIFEST_BYTES:
+            raise StorageError(f"{name} is damaged: its header makes no sense")
         manifest = file.read(manifest_bytes)
         self._check(b"", manifest, "its list of contents")
         self.records = self._unpack(manifest)

@@ -11,6 +11,7 @@ from typing import IO
 from ..blocks.descriptions import unpack_row_sizes, unpack_thread
 from ..blocks.entry import KEPT, PARTIAL, Entry
 from ..blocks.tree import PrefixTree
+from ..blocks.user_pins import is_note
 from ..conversations.index import start_of, state_chain
 from ..errors import StorageError
 from ..tiers.ram import memory_at
@@ -42,7 +43,7 @@ def _select(tree: PrefixTree, ids: Sequence[str]) -> _Selection:
     wanted = set(titles.values()) - {b""}
     sessions = {thread.session for thread in map(unpack_thread, wanted) if thread}
     for entry in tree.entries.values():
-        if entry.parent and entry.description and not entry.position:  # An adapter's note on some conversation.
+        if entry.description and is_note(entry):
             thread = unpack_thread(entry.description)
             if entry.description in wanted or (thread and thread.session in sessions):
                 titles[entry] = entry.description
@@ -80,7 +81,8 @@ class Export:
             if chunk in own and is_link(chunk) and start_of(chunk) < first.position <= chunk.position:
                 rows = self._place.read(chunk)
                 if rows and follows_from(first.record, rows, row_sizes):
-                    self._parents.update(zip(pieces, [chunk, *pieces], strict=False))
+                    self._parents.update((piece, piece.parent) for piece in pieces)
+                    self._parents[first] = chunk
                     return
 
     def _record_of(self, entry: Entry) -> Record:

@@ -19,17 +19,18 @@ from typing import IO
 import numpy as np
 
 from ..blocks.descriptions import Sibling, unpack_siblings
-from ..blocks.entry import SAVED, Entry, blocks_for, row_bytes_for
+from ..blocks.entry import SAVED, Entry, blocks_for
 from ..blocks.insertion import Insertion
 from ..blocks.keys import CHUNK, ROOT, model_of
 from ..blocks.manager import BlockManager
 from ..blocks.moves import Tally
+from ..blocks.user_pins import is_note
 from ..config import Config
 from ..config.sizes import format_size
 from ..config.text import printable
 from ..errors import ConfigError, StorageError
 from ..tiers.directory import CATALOG, own_files
-from ..tiers.record import Record
+from ..tiers.record import PLACE, ROW_OVERHEAD_BYTES, Record
 from ..transfer.machine import Machine
 from .directory import DirectoryPlace
 from .export_file import ExportReader, FileEntry
@@ -61,7 +62,9 @@ def import_file(path: Path, file: IO[bytes], name: str, bars: ProgressBars) -> I
         if (path / CATALOG).exists():
             on_failure.callback(_take_back, path, added)
         elif not own_files(path, "strata-*"):
-            on_failure.callback(_remove_new_directory, path, keeps_folder=path.exists())
+            on_failure.callback(
+                _remove_new_directory, path, [each for each in (path, *path.parents) if not each.exists()]
+            )
         config = Config(path, block=reader.block_bytes, ram=_RAM_BYTES, disk_io="direct", warm=False)
         largest_bytes = max((record.size for record in reader.records), default=1)
         with closing(BlockManager(config, Machine(), partial(blocks_for, largest_bytes))) as manager:
@@ -75,14 +78,14 @@ def _take_back(path: Path, added: Sequence[bytes]) -> None:
         DirectoryPlace(path).apply(DropKeys(added))
 
 
-def _remove_new_directory(path: Path, *, keeps_folder: bool) -> None:
+def _remove_new_directory(path: Path, new_folders: Sequence[Path]) -> None:
     if own_files(path, "strata-*.alive"):  # An engine has started on it meanwhile.
         return
     for file in own_files(path, "strata-*"):
         file.unlink()
-    if not keeps_folder:
+    for folder in new_folders:
         with suppress(OSError):  # It could not be made in the first place, and that error is on its way.
-            path.rmdir()
+            folder.rmdir()
 
 
 class _Import:
@@ -153,8 +156,9 @@ class _Import:
         else:
             blocks = sum(blocks_for(record.size, manager.block_bytes) for record in records)
         text_bytes = sum(len(each.token_ids) + len(each.media_hashes) + len(each.description) for each in records)
-        rows = blocks + len(self._new_roots) if self._recutter else len(records)
-        row_bytes = rows * row_bytes_for(0, 0) + row_bytes_for(blocks, text_bytes)
+        # What the entries take in the catalog. After cutting anew, there is at most an entry for each block.
+        entries = blocks + len(self._new_roots) if self._recutter else len(records)
+        row_bytes = entries * ROW_OVERHEAD_BYTES + blocks * PLACE.size + text_bytes
         if not manager.could_fit(blocks, row_bytes, lambda get: filter(None, (get(each.key) for each in records))):
             quota = format_size(manager.stats().disk.capacity_bytes)
             if manager.survey(lambda tree: tree.user_pins.pins):
@@ -219,7 +223,8 @@ class _Import:
 
     def _warnings(self) -> list[str]:
         """For each model whose conversations have come, unless that model has stored something here itself."""
-        roots = {entry.parent for entry in self._placed if entry.position and entry.parent and not entry.parent.parent}
+        firsts = [entry for entry in self._placed if entry.parent and entry.parent.kind == ROOT]
+        roots = {entry.parent for entry in firsts if entry.parent and not is_note(entry)}
         warnings = [_why_unused(root, self._roots_here) for root in roots]
         return sorted(set(filter(None, warnings)))
 

@@ -99,7 +99,7 @@ def states_of(end: Entry) -> list[Entry]:
 def conversations(tree: PrefixTree) -> list[ListedConversation]:
     """The most recently used first."""
     weigh = cache(_weight)  # Many conversations share the links of a system prompt.
-    pinned = {entry for pin in tree.user_pins.pins for entry in tree.user_pins.members(pin)}
+    pinned = tree.user_pins.covered()
     found = [_conversation(lines, weigh, pinned) for lines in sessions(tree.roots)]
     return sorted(found, key=lambda each: -each.used_at)
 
@@ -142,7 +142,7 @@ def _conversation(lines: Sequence[Line], weigh: Callable[[Entry], _Weight], pinn
         ends=[end for line in lines for end in line.ends],
         session=main.thread.session.hex() if main.thread else "",
         threads=[ThreadSummary(**vars(_summary([line], weigh)), kind=line.kind) for line in others],
-        pinned=any(end in pinned for end in main.ends),
+        pinned=main.ends[0] in pinned,
     )
 
 

@@ -11,17 +11,16 @@ from dataclasses import dataclass
 
 from ..blocks.descriptions import title_digest
 from ..blocks.entry import Entry
+from ..blocks.manager import BlockManager
 from ..blocks.tree import PrefixTree
-from ..blocks.user_pins import Prefix, UserPin
+from ..blocks.user_pins import PINNED_SHARE, Prefix, UserPin, needed_by
 from ..config.sizes import format_size
 from ..conversations.prompt import TOKEN_BYTES
 from ..errors import UsageError
-from ..tiers.quota import Quota
 from .branches import root_of, title_of
 from .directory import DirectoryPlace
 from .inventory import ListedConversation, Sharers, conversations, find_all
 
-PINNED_SHARE = 0.5  # Of the quota. The rest is left for pinned conversations to grow, and for all the others.
 MOST_PINS = 64  # Each eviction looks at every pin.
 # Two chats can have one title, such as "Sum this up". Their first tokens tell most of those apart.
 _BEGINNING_TOKENS = 32
@@ -36,51 +35,59 @@ class PinsReport:
 
 def pin(place: DirectoryPlace, ids: Sequence[str]) -> PinsReport:
     """Pins all of these conversations, or raises and pins none."""
-    return _change_pins(place, ids, is_pinning=True)
-
-
-def unpin(place: DirectoryPlace, ids: Sequence[str]) -> PinsReport:
-    return _change_pins(place, ids, is_pinning=False)
-
-
-def _change_pins(place: DirectoryPlace, ids: Sequence[str], *, is_pinning: bool) -> PinsReport:
     with closing(place.open_manager()) as manager:
         # Listing is slow in a large directory, so it comes before the lock for which engines would have to wait.
         listed = manager.survey(conversations)
         named = find_all(listed, ids)
-        new_pins = [_pin_for(each, listed) for each in named if not each.pinned] if is_pinning else []
-        reports = []
+        new_pins = [_pin_for(each, listed) for each in named]
 
-        def change(tree: PrefixTree, quota: Quota) -> list[UserPin]:
+        def with_new_pins(tree: PrefixTree) -> list[UserPin]:
+            """It tries them out on the tree. After an error nothing is committed, and that tree is not used again."""
             user_pins = tree.user_pins
-            pins = user_pins.in_use()
-            if is_pinning:
-                if not all(map(user_pins.members, new_pins)):
-                    raise UsageError("an engine has changed that conversation meanwhile: see `ls`, and try again")
-                pins += [each for each in new_pins if each not in pins]
-            else:
-                ends = {end for each in named for end in each.ends}
-                pins = [each for each in pins if ends.isdisjoint(user_pins.members(each))]
-            user_pins.replace(pins)
-            pinned_bytes = sum(entry.blocks for entry in user_pins.protected()) * quota.block_bytes
-            reports.append(PinsReport([each.id for each in named], pinned_bytes, int(quota.total_bytes * PINNED_SHARE)))
-            if new_pins:
-                _require_room(reports[0], len(pins))
-            return pins
+            ends = {end for each in named for end in each.ends}
+            # A pin that was made for one of these conversations gives way to today's description of it.
+            kept = [each for each in user_pins.in_use() if ends.isdisjoint(each.whole.entries_below(tree.entries))]
+            user_pins.replace([*kept, *new_pins])
+            if not all(map(user_pins.members, new_pins)):
+                raise UsageError("an engine has changed that conversation meanwhile: see `ls`, and try again")
+            if not all(each.pinned for each in named):
+                needed_blocks = sum(entry.blocks for entry in needed_by(user_pins.core() | ends))
+                _require_room(needed_blocks * manager.block_bytes, user_pins.share_blocks * manager.block_bytes)
+            if len(user_pins.pins) > MOST_PINS:
+                raise UsageError(
+                    f"a directory may have {MOST_PINS} pins: unpin another, or keep this one with `export`"
+                )
+            return [*kept, *new_pins]
 
-        manager.change_user_pins(change)
-    return reports[0]
+        manager.change_user_pins(with_new_pins)
+        return _report(manager, named)
 
 
-def _require_room(report: PinsReport, pins: int) -> None:
-    if report.pinned_bytes > report.most_pinned_bytes:
+def unpin(place: DirectoryPlace, ids: Sequence[str]) -> PinsReport:
+    with closing(place.open_manager()) as manager:
+        named = find_all(manager.survey(conversations), ids)
+        ends = {end for each in named for end in each.ends}
+
+        def other_pins(tree: PrefixTree) -> list[UserPin]:
+            return [each for each in tree.user_pins.in_use() if ends.isdisjoint(tree.user_pins.members(each))]
+
+        manager.change_user_pins(other_pins)
+        return _report(manager, named)
+
+
+def _report(manager: BlockManager, named: Sequence[ListedConversation]) -> PinsReport:
+    user_pins = manager.survey(lambda tree: tree.user_pins)
+    pinned_bytes = sum(entry.blocks for entry in user_pins.protected()) * manager.block_bytes
+    return PinsReport([each.id for each in named], pinned_bytes, user_pins.share_blocks * manager.block_bytes)
+
+
+def _require_room(needed_bytes: int, share_bytes: int) -> None:
+    if needed_bytes > share_bytes:
         raise UsageError(
-            f"pinned conversations would take {format_size(report.pinned_bytes)}, and may take {PINNED_SHARE:.0%} of "
-            f"the quota, which is {format_size(report.most_pinned_bytes)}: unpin another, raise the quota (`disk`) to "
-            f"{format_size(report.pinned_bytes / PINNED_SHARE)}, or keep this one in a file with `export`"
+            f"pinned conversations would take {format_size(needed_bytes)}, and may take {PINNED_SHARE:.0%} of the "
+            f"quota, which is {format_size(share_bytes)}: unpin another, raise the quota (`disk`) to "
+            f"{format_size(needed_bytes / PINNED_SHARE)}, or keep this one in a file with `export`"
         )
-    if pins > MOST_PINS:
-        raise UsageError(f"a directory may have {MOST_PINS} pins: unpin another, or keep this one with `export`")
 
 
 def _pin_for(conversation: ListedConversation, listed: Sequence[ListedConversation]) -> UserPin:
@@ -100,10 +107,10 @@ def _pin_for(conversation: ListedConversation, listed: Sequence[ListedConversati
 
 
 def _prefix_of(end: Entry, tokens: int) -> Prefix:
+    """The first `tokens` of the path to `end`, or all of it if it has fewer."""
     link = end
-    while (
-        link.parent and link.parent.parent and link.parent.position >= tokens and link.parent.position < link.position
-    ):
+    # The pieces of a whole file all have its position, and other files may share them. Only its end is its own.
+    while link.parent and link.parent.parent and tokens <= link.parent.position < link.position:
         link = link.parent
     assert link.parent
     return Prefix.within(link, max(0, tokens - link.parent.position) * TOKEN_BYTES)

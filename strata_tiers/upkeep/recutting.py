@@ -85,11 +85,13 @@ class Recutter:
         self._records = records
         self._block_bytes = block_bytes
         self._new_roots = new_roots
-        # By an old entry's key: where its children go on from, and how many of them are still to come.
+        # By an old entry's key: where the chunks or pieces after it go on from.
         self._rows: dict[bytes, _Rows] = {}
         self._chains: dict[bytes, _Chain] = {}
         kinds = {record.key: record.kind for record in records}
-        self._children_left = Counter(each.parent for each in records if kinds.get(each.parent) in (ROOT, each.kind))
+        # These go on from their parent's bytes. A state's first piece and a side only hang on their chunk.
+        self._successors = {each.key for each in records if kinds.get(each.parent) in (ROOT, each.kind)}
+        self._successors_left = Counter(each.parent for each in records if each.key in self._successors)
         self._states_on: dict[bytes, list[Record]] = {}  # By an old chunk's key, the first pieces of its states.
         for record in records:
             if record.kind == STATE and kinds[record.parent] == CHUNK:
@@ -121,7 +123,7 @@ class Recutter:
 
     def _is_end(self, chunk: Record) -> bool:
         """In an export, only the end of a conversation or of a thread has a description."""
-        return bool(chunk.description) or not self._children_left[chunk.key]
+        return bool(chunk.description) or not self._successors_left[chunk.key]
 
     def _first_rows(self, root: Record) -> _Rows:
         row_sizes = unpack_row_sizes(root.description)
@@ -151,11 +153,10 @@ class Recutter:
 
     def _release(self, record: Record) -> None:
         """Let go of the bytes that no entry still to come needs."""
-        is_first_on_a_chunk = record.key in self._state_starts or record.kind not in (CHUNK, STATE, OPAQUE)
-        if not is_first_on_a_chunk:
-            self._children_left[record.parent] -= 1
+        if record.key in self._successors:
+            self._successors_left[record.parent] -= 1
         for key in (record.parent, record.key):
-            if not self._children_left[key]:
+            if not self._successors_left[key]:
                 self._rows.pop(key, None)
                 self._chains.pop(key, None)
 

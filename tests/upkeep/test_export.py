@@ -141,7 +141,7 @@ def test_both_take_a_pipe_and_a_bad_one_changes_nothing(start, run, directory, t
     start(HYBRID).park(tokens(300), title="Chat").wait()
     command = [*PROGRAM, "export", directory, id_of(run, directory, "Chat"), "--output", "-"]
     data = subprocess.run(command, capture_output=True, check=True).stdout
-    assert b"cut short" in import_through_a_pipe(target, data[:-1]).stderr and not target.exists()
+    assert b"cut short" in import_through_a_pipe(target / "new", data[:-1]).stderr and not target.exists()
     with start(HYBRID, directory=target, disk=(60 if is_full else 600) * BLOCK) as engine:
         engine.park(tokens(400, 1), title="There")
     before = run("ls", target)
@@ -231,6 +231,7 @@ def test_a_failed_export_leaves_the_earlier_file(start, run, directory, file):
     id = id_of(run, directory, "Chat")
     assert "somewhere else" in run("export", directory, id, "-o", directory / "file", code=1)["error"]
     assert "standard output" in run("export", directory, id, "-o", "-", code=2)["error"]
+    assert "cannot write" in run("export", directory, id, "-o", "~nobody-here/file", code=1)["error"]
     file.write_text("earlier")
     (slab,) = directory.glob("*.slab")
     with slab.open("r+b") as opened:

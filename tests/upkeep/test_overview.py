@@ -39,3 +39,11 @@ def test_the_counters_keep_their_totals_and_only_the_latest_days_and_clients():
     assert history.totals_of(counters) == history.Totals(40, 2400, 1600, 60.0)
     assert list(history.totals_by_day(counters).values()) == [history.Totals(1, 60, 40, 1.5)] * 30
     assert [history.totals_of(counters, client).requests for client in ("key0", "key5", "key4")] == [1, 1, 0]
+
+
+def test_a_new_client_gets_its_totals_beside_busier_ones():
+    counters = history.unpack(None)
+    for client in [*"abcdefghijklmnop" * 2, *["new"] * 5]:
+        counts = history.counts_of_request(1, 0, "end", 0, client, DAY_NS)
+        counters = history.unpack(history.pack(counters + counts, counts))
+    assert history.totals_of(counters, "new").requests == 5

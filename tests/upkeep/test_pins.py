@@ -45,7 +45,7 @@ def test_it_outlives_eviction_as_it_grows_and_until_it_is_unpinned(start, run, d
         chat = chat[: len(chat) - dropped_thinking] + tokens(rng.randrange(20, 60), 10 + turn)
         running.park(chat, title=title(1)).wait()
         flood(running if turn % 2 else start(layout, disk=QUOTA), title)
-    assert len(chat) in pinned_lengths(run, directory) and max(pinned_lengths(run, directory)) == len(chat)
+    assert max(pinned_lengths(run, directory)) == len(chat)
     assert start(layout, disk=QUOTA).reach(chat) == len(chat) and running.reach(other) < len(other)
     assert run("stats", directory)["directory_bytes"] <= QUOTA
 
@@ -140,3 +140,29 @@ def test_a_quota_that_is_lowered_under_the_pins_still_holds(start, run, director
     run("pin", directory, id_of(run, directory, 80 * CHUNK))
     start(disk=QUOTA // 4).close()
     assert run("stats", directory)["directory_bytes"] <= QUOTA // 4 and "over its whole quota" in caplog.text
+
+
+def test_a_turn_that_a_pin_misses_is_not_shown_as_pinned_and_can_be_pinned(start, run, directory):
+    question, answer = tokens(100), tokens(50, 2)
+    engine = start(disk=QUOTA)
+    engine.park(question + tokens(300, 1) + answer).wait()
+    run("pin", directory, id_of(run, directory, 450))
+    next_turn = question + answer + tokens(100, 3)
+    engine.park(next_turn).wait()
+    assert pinned_lengths(run, directory) == []
+    run("pin", directory, id_of(run, directory, 250))
+    run("prune", directory, "--max-size", "0")
+    assert engine.reach(next_turn) == 250
+
+
+@pytest.mark.parametrize("title", [None, "Hi", Label("Hi", b"session")])
+def test_a_pin_that_fits_too_many_keeps_its_own_and_the_latest_and_leaves_room(start, run, directory, title):
+    system = tokens(300)
+    engine = start(disk=QUOTA)
+    engine.park(system + tokens(100, 1), title=title).wait()
+    run("pin", directory, id_of(run, directory, 400))
+    for seed in range(2, 30):
+        engine.park(system + tokens(200, seed), title=title).wait()
+    flood(engine)
+    assert [engine.reach(system + tokens(*each)) for each in ((100, 1), (200, 29), (200, 2))] == [400, 500, 300]
+    assert engine.reach(SYSTEM + tokens(16 * CHUNK, 124)) == len(SYSTEM) + 16 * CHUNK

@@ -4,12 +4,19 @@ from __future__ import annotations
 
 import base64
 import hashlib
+import json
+from collections.abc import Sequence
 from contextlib import suppress
 
 
 def owner_of(key: bytes) -> bytes:
     """It goes into every key of the cache, so it is part of the on-disk format."""
     return hashlib.sha256(key.decode("latin-1").encode()).digest()
+
+
+def salt_of(owner: bytes, scales: Sequence[tuple[int, float]] = ()) -> bytes:
+    """`scales` has the id and the scale of each LoRA adapter in use. The salt is part of the on-disk format."""
+    return owner + json.dumps(list(scales)).encode()
 
 
 def client_name(owner: bytes) -> str:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from ...engines.servers.connection import EngineError
 from ...engines.servers.engine import Api, Engine, TokenEngine
+from ..clients.keys import salt_of
 from ..slots.stages import Stage
 from ..slots.turn import Turn
 from .explaining import Explanation
@@ -78,8 +79,7 @@ class Journal:
             self._owners_of_salts.popitem(last=False)
 
     def salts_of(self, owner: bytes) -> list[bytes]:
-        without_adapters = owner + b"[]"
-        return [without_adapters, *(salt for salt, its_owner in self._owners_of_salts.items() if its_owner == owner)]
+        return [salt_of(owner), *(salt for salt, its_owner in self._owners_of_salts.items() if its_owner == owner)]
 
     async def add(self, turn: Turn, slot: int | None, engine: Engine | None, saved_s: float) -> RequestRecord:
         prompt, outcome, reused = turn.client.reply.prompt_tokens, turn.outcome, turn.reused_tokens

@@ -4,6 +4,7 @@ import { element, hasSelectionIn, show } from "./dom.js";
 
 const POLL_MS = 2000;
 const PATIENCE_MS = 10_000;
+const LONG_PATIENCE_MS = 300_000; // To list or to compact a large directory.
 const PAGE_ROWS = 20;
 const CHART_DAYS = 30;
 const LEAST_SHOWN_S = 0.05; // A request's shorter stages are left out.
@@ -210,7 +211,7 @@ function conversationRow(row) {
 async function loadConversations() {
   const search = ++latestSearch;
   const query = new URLSearchParams({ q: part("search").value, sort: part("sort").value, offset, limit: PAGE_ROWS });
-  const response = await ask(`conversations?${query}`);
+  const response = await ask(`conversations?${query}`, LONG_PATIENCE_MS);
   const found = response?.ok && (await response.json());
   if (!found || search !== latestSearch) return;
   if (offset && offset >= found.total) return turnPage(-1); // The last page's rows have gone.
@@ -241,7 +242,8 @@ async function act({ target }) {
   if (action === "remove" && !confirm(question)) return;
   busyId = row.dataset.key;
   loadConversations();
-  const response = await ask(`conversations/${busyId}/${action}`, { method: "POST", headers: { "X-Strata-Action": "1" } });
+  const post = { method: "POST", headers: { "X-Strata-Action": "1" } };
+  const response = await ask(`conversations/${busyId}/${action}`, LONG_PATIENCE_MS, post);
   const fault = response?.ok ? "" : ((await response?.json().catch(() => null))?.error.message ?? "there was no answer");
   show(part("notice"), fault && div("warning", `Could not ${action} it: ${fault}`));
   busyId = null;
@@ -251,7 +253,10 @@ async function act({ target }) {
 // Asking.
 
 // Gives null if nothing answers. The origin is spelt out, because `fetch` refuses an address that has a password.
-const ask = (path, options) => fetch(`${location.origin}/strata/api/${path}`, options).catch(() => null);
+function ask(path, patienceMs, options = {}) {
+  const signal = AbortSignal.timeout(patienceMs);
+  return fetch(`${location.origin}/strata/api/${path}`, { signal, ...options }).catch(() => null);
+}
 
 let isLoadingConversations = false;
 
@@ -266,7 +271,7 @@ function refreshConversations() {
 async function poll() {
   try {
     if (document.hidden) return;
-    const response = await ask("status", { signal: AbortSignal.timeout(PATIENCE_MS) });
+    const response = await ask("status", PATIENCE_MS);
     if (response?.ok) {
       showStatus(await response.json());
       refreshConversations();

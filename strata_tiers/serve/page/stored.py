@@ -57,6 +57,7 @@ class StoredConversations:
             status = overview.catalog_status(self._directory)
         except OSError as error:
             self.fault = f"cannot read {self._directory}: {error.strerror}"
+            self._version = None  # So that it is read again, which clears the fault.
             return None
         return _Version(status.st_ino, status.st_size, status.st_mtime_ns)
 
