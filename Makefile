@@ -4,6 +4,8 @@ BIN := $(VENV)/bin
 DEMO_VENV := .venv-demo
 STANDIN_VENV := .venv-standin
 VLLM_VENV := .venv-vllm
+SGLANG_VENV := .venv-sglang
+SGLANG_RELEASE ?= 1.0.1
 VLLM_RELEASE ?= 0.35.0
 OFFICIAL_VLLM := $(VLLM_VENV)/official-$(VLLM_RELEASE)
 # It takes minutes to build, so every clone shares one. tests/support/servers.py looks for it there.
@@ -17,7 +19,7 @@ NATIVE := $(wildcard native/*.cpp native/*.h)
 
 .PHONY: demo test lint resolve bench bench-agents bench-gpu bench-remote bench-serve bench-strata
 .PHONY: campaigns families architectures sanitize
-.PHONY: ik llama-4 test-ik test-agents test-gpu test-llama-4 test-slow test-vllm test-wine
+.PHONY: ik llama-4 test-ik test-agents test-gpu test-llama-4 test-sglang test-slow test-vllm test-wine
 
 # Each environment builds the native core in the same place.
 .NOTPARALLEL:
@@ -115,6 +117,9 @@ test-vllm: $(VLLM_VENV)/installed $(OFFICIAL_VLLM)/installed
 	$(VLLM_VENV)/bin/pytest -q tests/engines/vllm
 	PYTHONPATH=$(OFFICIAL_VLLM) $(VLLM_VENV)/bin/pytest -q tests/engines/vllm/test_interface.py
 
+test-sglang: $(SGLANG_VENV)/installed
+	$(SGLANG_VENV)/bin/pytest -q -rfEs tests/engines/sglang
+
 test-wine: $(VENV)/installed
 	bash tests/wine.sh $(BIN)/python
 
@@ -136,4 +141,11 @@ $(VLLM_VENV)/installed: pyproject.toml setup.py $(NATIVE)
 # An official release has no CPU kernels, but its scheduler's side runs on the other's dependencies.
 $(OFFICIAL_VLLM)/installed: | $(VLLM_VENV)/installed
 	$(VLLM_VENV)/bin/pip install -q --no-deps --target $(OFFICIAL_VLLM) vllm==$(VLLM_RELEASE)
+	touch $@
+
+# SGLang asks for CUDA packages, and gets none: tests/engines/sglang/on_cpu.py stands in for its kernels.
+$(SGLANG_VENV)/installed: pyproject.toml setup.py $(NATIVE) tests/engines/sglang/requirements.txt
+	$(PYTHON) -m venv $(SGLANG_VENV)
+	$(SGLANG_VENV)/bin/pip install -q --no-compile -r tests/engines/sglang/requirements.txt -e ".[remote]"
+	$(SGLANG_VENV)/bin/pip install -q --no-compile --no-deps sglang==$(SGLANG_RELEASE) xgrammar==0.2.9
 	touch $@

@@ -120,6 +120,11 @@ def plain_writes() -> float:
     return _in_parallel(writer)
 
 
+def names_in(folder: str) -> list[str]:
+    listed = obstore.store.from_url(URL, client_options={"allow_http": True}).list().collect()
+    return [each["path"] for each in listed if f"/{folder}/" in each["path"]]
+
+
 def plain_reads(names: list[str], into: np.ndarray | None) -> float:
     """The same client and objects, with no index and no check."""
     store = obstore.store.from_url(URL, client_options={"allow_http": True})

@@ -1,7 +1,7 @@
 """The backend owns one set of tiers: a block manager, and a remote tier if the config names a bucket.
 
 A `TieredCache` normally makes a backend of its own. An adapter that keeps several identities, or values beside its
-conversations, makes one backend and asks it for a face for each: a `TieredCache`, a `ChunkStore` or a `BlobStore`. All
+conversations, makes one backend and asks it for a face for each: a `TieredCache`, or a store of values/. All
 then share one RAM tier and one quota. Nothing here is public.
 """
 
@@ -12,7 +12,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -30,7 +30,7 @@ from .tiers import history
 from .transfer.machine import Machine
 from .transfer.window import AHEAD_SHARE, window_bytes
 from .upkeep.identities import OtherIdentity, other_identities
-from .values import BlobStore, ChunkStore
+from .values import BlobStore, ChunkStore, PageStore
 from .values.chunks import require_whole_pages
 from .values.space import ValueSpace
 
@@ -106,6 +106,11 @@ class Backend:
         space.elsewhere = self._remote.for_values(space)
         return ChunkStore(space)
 
+    def pages(self, identity: Identity, span_bytes: Sequence[int], page_tokens: int) -> PageStore:
+        space = ValueSpace(self._manager, self._config, identity, sum(span_bytes))
+        space.elsewhere = self._remote.for_values(space)
+        return PageStore(space, span_bytes, page_tokens)
+
     def blobs(self, identity: Identity, *, is_shared: bool = True) -> BlobStore:
         """Without `is_shared`, the blobs concern only this machine, and never go to the bucket or come from it."""
         space = ValueSpace(self._manager, self._config, identity, chunk_bytes=0)
@@ -131,6 +136,10 @@ class Backend:
     def count_request(self, tokens: int, reused: int, reason: str, saved_s: float = 0.0, client: str = "") -> None:
         """For `strata-tiers stats`. With a `client`, which is a short name, it also counts in that client's totals."""
         self._manager.count_request(tokens, reused, reason, saved_s, client)
+
+    def count_tokens(self, tokens: int, reused: int) -> None:
+        """More tokens of a request that has been counted already."""
+        self._manager.count_tokens(tokens, reused)
 
     def savings(self, client: str = "") -> Savings:
         """What `count_request` has counted in this directory, for one client or for all."""

@@ -13,6 +13,7 @@ pytest.importorskip("transformers")
 import strata_tiers
 from strata_tiers import prometheus
 from strata_tiers.cli import commands
+from strata_tiers.engines import hosted
 from strata_tiers.engines import transformers as adapter
 from strata_tiers.engines.vllm import startup
 
@@ -49,7 +50,8 @@ def surface():
     parser = argparse.ArgumentParser(add_help=False)
     strata_tiers.Config.add_arguments(parser)
     yield from (f"engine flag {flag}" for flag in re.findall(r"--[\w-]+", parser.format_usage()))
-    yield from (f"StrataTier setting {name}" for name in (*startup._SETTINGS, *startup._FILE_TIER_SETTINGS))
+    yield from (f"StrataTier setting {name}" for name in (*hosted.SETTINGS, *startup._FILE_TIER_SETTINGS))
+    yield from (f"StrataStorage setting {name}" for name in hosted.SETTINGS)
 
 
 def test_the_public_surface_is_what_was_promised():

@@ -13,17 +13,15 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
-import xxhash
-
 from ..blocks.entry import Entry
 from ..blocks.insertion import Insertion
-from ..blocks.keys import OPAQUE
 from ..blocks.moves import Move, Tally
 from ..blocks.promotion import Load
 from ..errors import ConfigError, StorageError
 from ..tiers.disk import PAGE_BYTES
 from ..transfer.views import View
-from .space import ValueSpace, checked_view, require_size
+from .keyed import KeyedStore
+from .space import checked_view, require_size
 
 Buffers = Mapping[bytes, Any]  # For each key, anything that has the buffer protocol.
 # The keys of one prefix in order, each with the token at which it ends. Eviction takes later ones first.
@@ -42,20 +40,8 @@ def require_whole_pages(chunk_bytes: int) -> None:
         raise ConfigError(f"chunks of {chunk_bytes} bytes are not whole pages")
 
 
-class ChunkStore:
-    """Made by `Backend.chunks`. Any thread may call it."""
-
-    def __init__(self, space: ValueSpace) -> None:
-        assert space.manager.has_disk
-        self._space = space
-        self._manager = space.manager
-        self._elsewhere = space.elsewhere
-
-    # Asking.
-
-    def refresh(self) -> None:
-        """Catch up with other processes. `presence` does not."""
-        self._space.refresh()
+class ChunkStore(KeyedStore):
+    """Made by `Backend.chunks`."""
 
     def presence(self, key: bytes) -> Presence:
         """Takes no lock, so a scheduler may call it."""
@@ -63,18 +49,6 @@ class ChunkStore:
         if not entry:
             return Presence.MISS
         return Presence.HIT if entry.record else Presence.PENDING
-
-    @property
-    def can_ask_elsewhere(self) -> bool:
-        return self._elsewhere.is_reachable
-
-    def has_elsewhere(self, keys: Sequence[bytes]) -> list[bool]:
-        """This makes a request for each key, all at once."""
-        return self._elsewhere.has([self._space.entry_key(key) for key in keys])
-
-    def reach_elsewhere(self, chain: Sequence[bytes]) -> int:
-        """How many of the first keys can be fetched, if none was skipped in storing."""
-        return self._elsewhere.reach([self._space.entry_key(key) for key in chain])
 
     # Storing.
 
@@ -86,9 +60,6 @@ class ChunkStore:
         kept = self._store_here(chunks, chains)
         self._elsewhere.publish(self._entries_of(kept))
         return kept
-
-    def _entries_of(self, keys: Iterable[bytes]) -> Iterable[Entry]:
-        return filter(None, map(self._space.get, keys))
 
     def _store_here(self, chunks: Buffers, chains: Iterable[Chain]) -> list[bytes]:
         manager = self._manager
@@ -140,7 +111,7 @@ class ChunkStore:
             cached = self._space.get(key)
             if not cached and key not in views:
                 continue
-            entry = cached or self._new_entry(key, position, views[key])
+            entry = cached or self._borrowing_entry(key, position, views[key])
             blocks += entry.blocks
             row_bytes += entry.row_bytes
             if not cached:
@@ -156,11 +127,8 @@ class ChunkStore:
         with manager.transaction() as tree:
             tree.mark_parked([parent], insertion.stamp)
 
-    def _new_entry(self, key: bytes, position: int, view: View) -> Entry:
-        entry = Entry(view.run_bytes, self._manager.block_bytes)
-        entry.key = self._space.entry_key(key)
-        entry.kind = OPAQUE
-        entry.position = position
+    def _borrowing_entry(self, key: bytes, position: int, view: View) -> Entry:
+        entry = self._new_entry(key, position)
         entry.ram = self._blocks_of(view)
         entry.borrowed = True
         return entry
@@ -213,20 +181,6 @@ class ChunkStore:
                 kept = self._store_here({key: buffers[key] for key in positions}, chains)
                 self._elsewhere.note_fetched(self._entries_of(kept))
         return list(positions)
-
-    # The rest.
-
-    def touch(self, chains: Sequence[Chain]) -> None:
-        """A request has ended, so its chunks count as used, even those that the engine had itself."""
-        if not chains:
-            return
-        with self._manager.gate, self._manager.transaction() as tree:
-            found = self._space.last_cached([list(chain) for chain in chains], tree.get)
-            tree.touch(found.ends, lambda: [xxhash.xxh3_64_intdigest(key) for key in chains[0]])
-
-    def wait(self) -> None:
-        """Return once all that was stored is durable. Raises StorageError if the disk cannot take it."""
-        self._manager.flush()
 
 
 def _chains_of(views: Mapping[bytes, View], chains: Iterable[Chain]) -> list[Chain]:

@@ -1,4 +1,4 @@
-"""What the two stores share: the root of an identity's values, and the way from an engine's key to an entry."""
+"""What all stores share: the root of an identity's values, and the way from an engine's key to an entry."""
 
 from __future__ import annotations
 

@@ -18,7 +18,7 @@ import psutil
 
 from strata_tiers.serve.process import free_port
 
-from .waiting import eventually
+from .waiting import LONG_S, eventually
 
 LLAMA_SERVER = os.environ.get("STRATA_TEST_LLAMA_SERVER") or shutil.which("llama-server")
 # `make llama-4` and `make ik` build these, outside the checkout so that every clone shares them.
@@ -49,12 +49,12 @@ class Server:
         self.environment.pop("PYTHONDONTWRITEBYTECODE", None)  # Compiling the package would double each start.
         self.process, self.popen_options = None, {}
 
-    def start(self):
+    def start(self, patience_s=LONG_S):
         with open(self.folder / "out", "wb") as out, open(self.folder / "err", "wb") as err:
             self.process = subprocess.Popen(
                 self.command, stdout=out, stderr=err, env=self.environment, **self.popen_options
             )
-        eventually(lambda: self.process.poll() is not None or self.is_ready())
+        eventually(lambda: self.process.poll() is not None or self.is_ready(), patience_s)
         assert self.process.poll() is None, self.output() + self.output("err")[-3000:]
         return self
 

@@ -7,9 +7,9 @@ from concurrent.futures import Future
 LONG_S = 60
 
 
-def eventually(condition):
+def eventually(condition, patience_s=LONG_S):
     """Polls until `condition` returns something true, and returns that."""
-    deadline = time.monotonic() + LONG_S
+    deadline = time.monotonic() + patience_s
     while not (result := condition()):
         assert time.monotonic() < deadline
         time.sleep(0.01)

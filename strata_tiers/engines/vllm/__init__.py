@@ -11,9 +11,9 @@ def __getattr__(name: str) -> Any:
     """Imports the tier, and with it vLLM, only when it is asked for."""
     if name != "StrataTier":
         raise AttributeError(name)
-    from .startup import check_version
+    from .startup import INTERFACE
 
-    check_version()  # With an unsupported vLLM, the import below would fail with a less helpful message.
+    INTERFACE.check_names()
     from .tier import StrataTier
 
     return StrataTier

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
-import importlib
-import inspect
 import json
 import logging
 import os
@@ -16,26 +13,35 @@ from typing import Any
 from ...config import Config
 from ...errors import ConfigError
 from ...identity import Identity
+from .. import hosted
 from .layout import unusual_settings
 from .weights import loaded_files
 
 log = logging.getLogger("strata_tiers")
 
-SUPPORTED = ("0.32", "0.33", "0.34", "0.35")
-_SETTINGS = (
-    "directory",
-    "disk",
-    "block",
-    "disk_io",
-    "eviction",
-    "identity_text",
-    "io_timeout_s",
-    "engine_close_s",
-    "remote",
-    "remote_bandwidth",
-    "remote_min_tokens",
-    "remote_timeout_s",
-)
+INTERFACE = hosted.Interface(
+    engine="vLLM",
+    package="vllm",
+    tested=("0.32", "0.33", "0.34", "0.35"),
+    needs={
+        "vllm.v1.kv_offload.base:LookupResult": ("HIT", "MISS", "RETRY"),
+        "vllm.v1.kv_offload.base:Medium": ("STORAGE",),
+        "vllm.v1.kv_offload.base:ReqContext": ("req_id",),
+        "vllm.v1.kv_offload.base:RequestOffloadingContext": (),
+        "vllm.v1.kv_offload.tiering.base:TransferJob": ("job_id", "keys", "chunk_ids", "req_context"),
+        "vllm.v1.kv_offload.tiering.base:JobResult": (
+            "job_id", "success", "successful_keys", "transfer_time", "transfer_bytes",
+        ),
+        "vllm.v1.kv_offload.tiering.base:SecondaryTierManager": (
+            "offloading_spec", "primary_kv_view", "tier_type", "on_new_request", "on_request_finished", "lookup",
+            "submit_store", "submit_load", "on_schedule_end", "get_finished_jobs", "has_pending_work", "drain_jobs",
+            "shutdown",
+        ),
+        # If one of these had a new name, it would drop out of the identity without a word.
+        "vllm.config:ModelConfig": ("dtype", "quantization", "disable_sliding_window", "model_impl"),
+        "vllm.config:CacheConfig": ("cache_dtype", "mamba_cache_dtype", "mamba_ssm_cache_dtype"),
+    },
+)  # fmt: skip
 # vLLM's own file tier has these. They are accepted and ignored, so that a config carries over.
 _FILE_TIER_SETTINGS = ("n_read_threads", "n_write_threads", "locality")
 # The settings that change the KV's bytes or their meaning, and are not in vLLM's keys, by the config that has them.
@@ -67,51 +73,24 @@ _PARALLEL_SPLIT = ("tp_size", "pp_size", "pcp_size", "dcp_size", "world_size")
 
 def release() -> str:
     """vLLM's version without its patch number, as in "0.35"."""
-    try:
-        version = importlib.import_module("vllm").__version__
-    except ImportError as error:
-        raise ConfigError(f"this tier runs inside vLLM, which cannot be imported: {error}") from error
-    return ".".join(version.split(".")[:2])
-
-
-def check_version() -> None:
-    if release() not in SUPPORTED:
-        raise ConfigError(f"strata_tiers supports vLLM {', '.join(SUPPORTED)}, and this is {release()}")
+    return ".".join(INTERFACE.version().split(".")[:2])
 
 
 def tier_config(settings: Mapping[str, Any], chunk_bytes: int) -> Config:
     """`settings` are the tier's entry in vLLM's config. `chunk_bytes` is the size of what vLLM offloads at a time."""
-    own = {}
-    for given_name, value in settings.items():
-        if given_name in _FILE_TIER_SETTINGS:
-            continue
-        name = "directory" if given_name == "root_dir" else given_name  # The file tier's name for it.
-        if name not in _SETTINGS:
-            close = difflib.get_close_matches(name, _SETTINGS, n=1)
-            hint = f"did you mean {close[0]!r}?" if close else f"it has {_SETTINGS}"
-            raise ConfigError(f"StrataTier has no setting {name!r}; {hint}")
-        own[name] = value
-    if not own.get("directory"):
-        raise ConfigError('StrataTier needs a "directory"')
-    # A new directory's block is one of vLLM's chunks, so that nothing is padding.
-    own.setdefault("block", chunk_bytes)
-    config = Config(ram=0, vram=0, **own)  # vLLM has those two tiers itself.
-    if config.disk == 0:
-        raise ConfigError("StrataTier is a disk tier: disk cannot be 0")
-    return config
+    own: dict[str, Any] = {"block": chunk_bytes}  # A new directory's block is one chunk, so that nothing is padding.
+    for name, value in settings.items():
+        if name not in _FILE_TIER_SETTINGS:
+            own["directory" if name == "root_dir" else name] = value  # That is the file tier's name for it.
+    return hosted.config_from(own, "StrataTier")
 
 
 def engine_config() -> Any:
-    """vLLM's whole config, found in the local variables of a caller.
-
-    vLLM gives a tier only the model's name, but the connector that is making the tier has the whole config.
-    """
-    frame = inspect.currentframe()
-    while frame and not hasattr(frame.f_locals.get("vllm_config"), "model_config"):
-        frame = frame.f_back
-    if frame is None:
+    """vLLM's whole config, which the connector that is making the tier has."""
+    config = hosted.variable_of_a_caller("vllm_config", ["model_config"])
+    if config is None:
         raise ConfigError("StrataTier cannot find vLLM's config, and without it cannot tell one model from another")
-    return frame.f_locals["vllm_config"]
+    return config
 
 
 def warn_of_unstable_keys(engine: Any) -> None:
@@ -166,15 +145,10 @@ def model_identity(engine: Any, offloading: Any, chunk_bytes: int, config: Confi
     model = engine.model_config
     _refuse_unsafe_settings(engine, offloading.parallel, config)
     files = _weight_files(engine, config)
-    hf_config = {
-        name: value
-        for name, value in model.hf_config.to_dict().items()
-        if name not in ("_name_or_path", "transformers_version")
-    }
     settings = {
         # The bytes are in whatever form this release's attention backend keeps them.
         "vllm": [release(), engine.device_config.device_type, getattr(engine.attention_config, "backend", None)],
-        "config": hf_config,
+        "config": hosted.model_settings(model.hf_config),
         **_kv_settings(engine),
         # vLLM chooses LongRoPE's factors by the longest context that it will serve.
         "context": model.max_model_len if _uses_long_rope(model) else None,

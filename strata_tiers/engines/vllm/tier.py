@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +26,7 @@ from ...values import Buffers, Chain, Presence
 from ...values.chunks import require_whole_pages
 from . import startup
 from .bucket_lookup import GROUP_BYTES, BucketLookup
+from .counting import RequestTokens
 
 log = logging.getLogger("strata_tiers")
 
@@ -68,6 +69,7 @@ class _Request:
     refresh: Future[None]  # Whether another process has a chunk is known only once the catalog has been read again.
     waiting_since: float | None = None  # When a lookup first had to wait for this machine's tiers.
     bucket: BucketLookup | None = None
+    tokens: RequestTokens = field(default_factory=RequestTokens)
 
 
 class _Stores(NamedTuple):
@@ -80,6 +82,10 @@ class _Stores(NamedTuple):
 class StrataTier(base.SecondaryTierManager):
     medium = Medium.STORAGE
 
+    def __new__(cls, *arguments: Any, **settings: Any) -> StrataTier:
+        startup.INTERFACE.check_methods(StrataTier)  # Here, before Python itself refuses a new abstract method.
+        return super().__new__(cls)
+
     def __init__(self, offloading_spec: Any, primary_kv_view: memoryview, tier_type: str, **settings: Any) -> None:
         vllms_settings = {name: settings.pop(name) for name in _VLLMS_OWN_SETTINGS if name in settings}
         super().__init__(offloading_spec, primary_kv_view, tier_type, **vllms_settings)
@@ -87,8 +93,9 @@ class StrataTier(base.SecondaryTierManager):
         chunk_bytes = self.block_size_bytes
         self._config = startup.tier_config(settings, chunk_bytes)
         engine_config = startup.engine_config()
-        identity = startup.model_identity(engine_config, offloading_spec.config, chunk_bytes, self._config)
-        startup.warn_of_unstable_keys(engine_config)
+        with startup.INTERFACE.reading_config():
+            identity = startup.model_identity(engine_config, offloading_spec.config, chunk_bytes, self._config)
+            startup.warn_of_unstable_keys(engine_config)
         self._memory = np.asarray(primary_kv_view)  # vLLM's primary tier, with a row for each chunk.
         require_whole_pages(chunk_bytes)  # Before the directory is touched.
         self._backend = Backend(self._config, machine=machine)
@@ -118,12 +125,15 @@ class StrataTier(base.SecondaryTierManager):
         request = self._requests.pop(req_context.req_id, None)
         if request:
             request.refresh.cancel()
+            self._clerk.submit(request.tokens.count_in, self._backend)
         positions = _positions(req_context)
         self._clerk.submit(lambda: self._chunks.touch(_chains(positions)))
 
     def lookup(self, key: bytes, req_context: Any) -> Any:
         """HIT or MISS, or RETRY to have vLLM ask again in its next step."""
         request = self._requests.get(req_context.req_id)
+        if request and not request.tokens.positions:
+            request.tokens.begin(_positions(req_context), key)
         # Read before `presence`. Otherwise a refresh that ends in between would have its chunks taken for misses.
         is_refreshing = request and not request.refresh.done()
         presence = self._chunks.presence(key)
@@ -163,7 +173,7 @@ class StrataTier(base.SecondaryTierManager):
         buffers = self._buffers([job_metadata])
         needs_bucket = bucket and any(map(bucket.has_found, buffers))
         pool = self._fetcher if needs_bucket else self._loader
-        self._running.append(pool.submit(self._load, job_metadata.job_id, buffers, bucket))
+        self._running.append(pool.submit(self._load, job_metadata.job_id, buffers, request))
 
     def on_schedule_end(self, context: Any) -> None:
         self._start_stores()
@@ -204,6 +214,9 @@ class StrataTier(base.SecondaryTierManager):
         self._start_stores()
         for pool in (self._asker, self._fetcher, self._loader, self._storer, self._clerk):
             pool.shutdown()
+        while self._requests:
+            _, request = self._requests.popitem()
+            request.tokens.count_in(self._backend)
         self._backend.close()
 
     def _buffers(self, jobs: list[Any]) -> Buffers:
@@ -235,12 +248,15 @@ class StrataTier(base.SecondaryTierManager):
             return [self._result(job.job_id, started, success=False, chunks=0) for job in jobs]
         return [self._result(job.job_id, started, success=True, chunks=len(job.keys)) for job in jobs]
 
-    def _load(self, job_id: int, buffers: Buffers, bucket: BucketLookup | None) -> list[Any]:
+    def _load(self, job_id: int, buffers: Buffers, request: _Request | None) -> list[Any]:
         started = time.monotonic()
+        bucket = request.bucket if request else None
         chains = _chains(bucket.positions) if bucket else []
         loaded_keys = self._chunks.load(buffers, chains)
         if bucket:
             bucket.note_missing(buffers.keys() - set(loaded_keys))
+        if request:
+            request.tokens.loaded_keys.update(loaded_keys)
         success = len(loaded_keys) == len(buffers)
         # vLLM is given the keys only if some were loaded and some were not.
         some_keys = loaded_keys if loaded_keys and not success else None

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import re
 from pathlib import Path
 from typing import Any
 
 from ...errors import ConfigError
-from ..weight_files import model_folder
+from ..weight_files import LOADERS_PATTERNS, files_in, model_folder
 
-_USUAL_PATTERNS = ("*.safetensors", "*.bin", "*.pt", "*.gguf")
 _USUAL_FORMATS = (
     "auto",
     "hf",
@@ -25,33 +23,7 @@ _USUAL_FORMATS = (
     "sharded_state",
 )
 # For each load format that reads the model's folder, the patterns that it tries in turn.
-_PATTERNS = dict.fromkeys(_USUAL_FORMATS, _USUAL_PATTERNS) | {"pt": ("*.pt",), "npcache": ("*.bin", "*.pt")}
-_NOT_WEIGHTS = ("training_args.bin", "optimizer.bin", "optimizer.pt", "scheduler.pt", "scaler.pt")
-
-
-def _indexed_shards(folder: Path) -> set[Path]:
-    """The files that a safetensors index names. They may lie in a subfolder."""
-    shards = set()
-    for index in folder.glob("*.safetensors.index.json"):
-        for name in set(json.loads(index.read_bytes())["weight_map"].values()):
-            if (folder / name).is_file():
-                shards.add(folder / name)
-    return shards
-
-
-def _files_in(place: Path | None, patterns: tuple[str, ...]) -> list[Path]:
-    """The files of the first pattern that matches any."""
-    if place is None:
-        return []
-    if place.is_file():
-        return [place]
-    for pattern in patterns:
-        files = {path for path in place.glob(pattern) if path.name not in _NOT_WEIGHTS}
-        if pattern == "*.safetensors":
-            files |= _indexed_shards(place)
-        if files:
-            return sorted(files)
-    return []
+_PATTERNS = dict.fromkeys(_USUAL_FORMATS, LOADERS_PATTERNS) | {"pt": ("*.pt",), "npcache": ("*.bin", "*.pt")}
 
 
 def _tensorizer_files(extra_config: Any) -> list[Path]:
@@ -78,10 +50,10 @@ def loaded_files(model: Any, loading: Any, *, vouched_for: bool) -> list[Path]:
         files = _tensorizer_files(loading.model_loader_extra_config or {})
     elif load_format in _PATTERNS or (vouched_for and not has_random_weights):
         source = model.model_weights or model.model
-        patterns = _PATTERNS.get(load_format, _USUAL_PATTERNS)
-        files = _files_in(model_folder(source, model.revision, loading.download_dir), patterns)
+        patterns = _PATTERNS.get(load_format, LOADERS_PATTERNS)
+        files = files_in(model_folder(source, model.revision, loading.download_dir), patterns)
         if files and source != model.model:  # Only some loaders heed `model_weights`, so both places count.
-            files += _files_in(model_folder(model.model, model.revision, loading.download_dir), patterns)
+            files += files_in(model_folder(model.model, model.revision, loading.download_dir), patterns)
     else:
         advice = "" if has_random_weights else ': set "identity_text", and change it whenever the weights change'
         raise ConfigError(

@@ -26,8 +26,14 @@ class JobResult:
 
 
 class SecondaryTierManager:
+    on_new_request = on_request_finished = submit_store = submit_load = on_schedule_end = None
+    get_finished_jobs = has_pending_work = drain_jobs = shutdown = None
+
     def __init__(self, offloading_spec, primary_kv_view, tier_type, backpressure_detector=None):
         self.block_size_bytes = primary_kv_view.strides[0]
+
+    def lookup(self, key, req_context):
+        raise NotImplementedError
 
 
 class Blank(SimpleNamespace):
@@ -45,15 +51,24 @@ def backend(name, ssm=False):
 def imitation(monkeypatch):
     """Puts the few modules of vLLM that the tier imports in place, and gives the top one."""
     base = SimpleNamespace(SecondaryTierManager=SecondaryTierManager, JobResult=JobResult)
+    base.TransferJob = make_dataclass("TransferJob", ["job_id", "keys", "chunk_ids", "req_context"])
     modules = {
         "vllm": SimpleNamespace(__version__="0.35.0"),
         "vllm.v1.kv_offload.base": SimpleNamespace(
-            LookupResult=LookupResult, Medium=Blank(), RequestOffloadingContext=object
+            LookupResult=LookupResult,
+            Medium=enum.Enum("Medium", "STORAGE"),
+            RequestOffloadingContext=object,
+            ReqContext=make_dataclass("ReqContext", ["req_id"]),
         ),
         "vllm.distributed.kv_transfer.kv_connector.utils": SimpleNamespace(
             get_current_attn_backends=lambda config: [backend("FLASH_ATTN")]
         ),
         "vllm.v1.kv_offload.tiering": SimpleNamespace(base=base),
+        "vllm.v1.kv_offload.tiering.base": base,
+        "vllm.config": SimpleNamespace(
+            ModelConfig=make_dataclass("Model", ["dtype", "quantization", "disable_sliding_window", "model_impl"]),
+            CacheConfig=make_dataclass("Cache", ["cache_dtype", "mamba_cache_dtype", "mamba_ssm_cache_dtype"]),
+        ),
     }
     for name, module in modules.items():
         monkeypatch.setitem(sys.modules, name, module)

@@ -295,3 +295,37 @@ def test_start_up_says_what_to_set(serve, imitation, monkeypatch, caplog):
     imitation.__version__ = "0.31.2"
     with pytest.raises(ConfigError, match=r"supports vLLM 0\.32, .* this is 0\.31"):
         serve()
+
+
+def test_a_newer_vllm_runs_with_one_warning_or_is_told_what_is_missing(serve, imitation, monkeypatch, caplog):
+    serve().store(keys(0, 1))
+    imitation.__version__ = "0.100.0rc1"
+    newer = serve()
+    assert caplog.text.count("This is 0.100.0rc1") == 1
+    assert newer.hits(keys(0, 1)) == [False] and newer.store(keys(0, 1)) and newer.load(keys(0, 1))
+    with pytest.raises(ConfigError, match="has no attribute 'to_dict'"):
+        serve(model={"hf_config": object()})
+    tier = type(newer.tier)
+    with monkeypatch.context() as patch:
+        patch.setattr(tier.__base__, "lookup", lambda self, keys, req_context, group: None)
+        with pytest.raises(ConfigError, match=r"lookup now takes \(self, keys, req_context, group\)"):
+            serve()
+    monkeypatch.setattr(
+        sys.modules["vllm.v1.kv_offload.tiering.base"], "TransferJob", lambda job_id, keys, req_context: None
+    )
+    with pytest.raises(ConfigError, match=r"vLLM 0\.100\.0rc1 has changed .*: TransferJob\.chunk_ids is missing\."):
+        serve()
+
+
+def test_stats_counts_the_tokens_that_the_tier_was_asked_for(serve, run, directory):
+    scheduler = serve()
+    first = scheduler.request(keys(0, 4))
+    scheduler.hits(keys(0, 4), first)
+    scheduler.store(keys(0, 4), first)
+    scheduler.tier.on_request_finished(first)
+    second = scheduler.request(keys(0, 6))
+    scheduler.hits(keys(0, 6)[1:], second)  # vLLM has the first chunk itself.
+    scheduler.load(keys(0, 4)[1:], second)
+    scheduler.tier.shutdown()
+    report = run("stats", directory)
+    assert (report["requests"], report["reused_tokens"], report["read_tokens"]) == (2, 3 * 16, 6 * 16)
