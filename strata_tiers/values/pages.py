@@ -144,12 +144,13 @@ class PageStore(KeyedStore):
         tally = Tally()
         with manager.gate:
             with manager.insert(tally) as insertion:
-                keys = [pages.previous or b"", *pages.keys]
-                previous, *stored = self._space.look_up([[key] for key in keys], insertion.lease).entries
+                chains = [[pages.previous] if pages.previous else [], *([key] for key in pages.keys)]
+                previous, *stored = self._space.look_up(chains, insertion.lease).entries
                 path = [entry for entry in takewhile(bool, stored) if entry]
                 last = path[-1] if path else previous
                 root = self._space.begin(insertion, [last] if last else [])
                 path += self._insert(insertion, last or root, pages.part(len(path), len(pages.keys)))
+                # The sequence now counts as used, even if it was all there, and is the next to be written.
                 with manager.transaction() as tree:
                     tree.touch(path[-1:], stamp=insertion.stamp)
                     tree.mark_parked(path[-1:], insertion.stamp)

@@ -1,8 +1,9 @@
 """How many of a prompt's pages can be restored, from the directory or the bucket.
 
-SGLang has two rules for a pool. With `all_pages`, a hit needs every page up to its end. With `trailing_pages`, which is
-for a sliding window or a recurrent state, it needs only the last few. Those were stored only where a request ended, so
-a hit of 37 pages may be possible where one of 36 is not.
+SGLang has two main rules for a pool. With `all_pages`, a hit needs every page up to its end. With `trailing_pages`,
+which is for a sliding window or a recurrent state, it needs only the last few. Those were stored only where a request
+ended, so a hit of 37 pages may be possible where one of 36 is not. A third rule, `block_groups`, is for optional pools
+on NPUs, which we never restore.
 """
 
 from __future__ import annotations

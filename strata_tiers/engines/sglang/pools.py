@@ -26,6 +26,11 @@ def _flat(numbers: Sequence[Any]) -> list[int]:
     return [number for item in numbers for number in (item if isinstance(item, list | tuple) else [item])]
 
 
+def has_one_writer(storage: Any) -> bool:
+    """With context parallelism SGLang would still have only one rank write, though the ranks' pages may differ."""
+    return storage.is_rank_replicated and storage.attn_cp_size == 1
+
+
 class HostPool:
     def __init__(self, name: str, pool: Any) -> None:
         self.name = name
@@ -36,6 +41,11 @@ class HostPool:
             raise ConfigError(f"StrataStorage cannot reach the pages of SGLang's pool {name!r}: {error}") from error
         # With DeepSeek V4, the pool "kv" only counts tokens, and the other pools have all the bytes.
         self.span_bytes: list[int] = _flat(first_page[1]) if first_page else []
+        scales = getattr(pool, "k_scale_host", None)
+        if scales is not None and scales.data_ptr() not in _flat(first_page[0]):
+            raise ConfigError(
+                f"SGLang's {type(pool).__name__} leaves the KV's scales out of its pages: use another KV dtype"
+            )
 
     def addresses(self, host_indices: Any, pages: int) -> NDArray[np.int64]:
         """Of each span, with a row for each page. `host_indices` has a slot of the pool for each token."""
@@ -67,7 +77,10 @@ class HostPool:
         return Identity(model.model, **model.settings, pool=shape, ranks=ranks)._named(name)
 
     def _is_same_on_all_ranks(self, storage: Any) -> bool:
-        """With MLA, every rank has the whole KV, and only the first writes it. Some pools are split all the same."""
+        """With MLA, every rank has the whole KV, and only the first writes it. Some pools are split all the same.
+
+        This must agree with SGLang's `HybridCacheController.should_backup`, which decides who writes.
+        """
         has_heads = any(kind.__name__ == "MHATokenToKVPoolHost" for kind in type(self._pool).__mro__)
         is_split = self.name == "mamba" or (self.name in ("draft", "draft_swa") and has_heads)
-        return storage.is_rank_replicated and not is_split
+        return has_one_writer(storage) and not is_split

@@ -26,7 +26,7 @@ INTERFACE = hosted.Interface(
         f"{_STORAGE}:HiCacheStorage": (
             "register_mem_pool_host", "register_mem_host_pool_v2", "on_host_pools_registered", "batch_exists",
             "batch_get_v1", "batch_set_v1", "batch_exists_v2", "batch_get_v2", "batch_set_v2", "clear", "close",
-            "rank_keyed_mha_drafts",
+            "rank_keyed_mha_drafts", "requires_rank_local_backup",
         ),
         f"{_STORAGE}:HiCacheStorageConfig": (
             "tp_rank", "tp_size", "pp_rank", "pp_size", "attn_cp_rank", "attn_cp_size", "is_rank_replicated",
@@ -47,18 +47,29 @@ _SGLANGS_OWN_SETTINGS = (
     "backend_name", "module_path", "class_name", "interface_v1", "tp_lcm_size", "prefetch_threshold",
     "prefetch_timeout_base", "prefetch_timeout_per_ki_token", "hicache_storage_pass_prefix_keys",
 )  # fmt: skip
-# A server argument is in the identity if its name has one of these in it. So is a later release's new one of that kind.
+# A server argument is in the identity if its name has one of these in it, so that a later release's new argument of the
+# same kind is too. Where it is unclear whether one changes the KV, it is listed: that costs a miss at worst.
 _KV_ARGUMENTS = (
-    "dtype", "quant", "attention_backend", "attn_backend", "prefill_backend", "decode_backend", "indexer", "rope",
-    "kv_layout", "bounded_replay", "mamba_backend", "int8_mamba", "replayssm", "model_impl", "model_config_parser",
-    "loop", "engram_config", "hisparse", "dllm_algorithm", "is_embedding", "enable_mis", "enable_multimodal",
-    "disable_multimodal", "mm_process_config", "image_processor_backend", "embedding_interpolation",
-    "speculative_algorithm", "speculative_draft_window", "speculative_draft_sink", "multi_layer_eagle", "cp_strategy",
-    "cache_layer_split", "kt_method", "kt_max_deferred", "lora_target_modules", "outer_loras",
+    # What is computed. The models with "loop" run their layers several times, and "enable_mis" changes the mask.
+    "model_impl", "model_config_parser", "rope", "loop", "engram_config", "hisparse", "indexer", "bounded_replay",
+    "dllm_algorithm", "is_embedding", "enable_mis", "forward_hooks", "lora_target_modules", "outer_loras", "kt_method",
+    "kt_max_deferred", "kt_num_gpu_experts",
+    # With which precision, and by which kernels.
+    "dtype", "quant", "fp4", "int8_mamba", "tf32", "stochastic_rounding", "deterministic", "rl_on_policy", "replayssm",
+    "attention_backend", "attn_backend", "prefill_backend", "decode_backend", "mamba_backend", "gemm",
+    "moe_runner_backend",
+    # How it is laid out.
+    "kv_layout", "cp_strategy", "cache_layer_split",
+    # How images become tokens.
+    "enable_multimodal", "disable_multimodal", "mm_process_config", "image_processor_backend",
+    "embedding_interpolation",
+    # What a draft model keeps.
+    "speculative_algorithm", "speculative_draft_window", "speculative_draft_sink", "multi_layer_eagle",
 )  # fmt: skip
 # These arguments name files or folders whose content changes the KV.
 _FILE_ARGUMENTS = (
     "quantization_param_path", "modelopt_checkpoint_restore_path", "kt_weight_path", "uno_lora_path",
+    "decrypted_draft_config_file", "dllm_algorithm_config",
 )  # fmt: skip
 # The load formats that read the model's own folder, each with the patterns that it tries in turn.
 _PATTERNS = dict.fromkeys(
@@ -89,7 +100,7 @@ def _starting_scheduler() -> Any:
         raise ConfigError(
             "StrataStorage cannot find SGLang's scheduler, and without it cannot tell one model from another"
         )
-    if hasattr(scheduler, "weight_updater"):
+    if hasattr(scheduler, "weight_updater"):  # A scheduler makes that only after its storage, as it starts.
         raise ConfigError(
             "StrataStorage cannot be attached to a running server, whose weights may no longer be those of its files: "
             "give it on the command line"
@@ -98,7 +109,7 @@ def _starting_scheduler() -> Any:
 
 
 def _digest_of(name: str, arguments: Mapping[str, Any], revision: str | None, patterns: tuple[str, ...]) -> str:
-    """Of the weights in a file, a folder or a hub repository."""
+    """Of the files that match the first possible pattern, in a file, a folder or a hub repository."""
     # SGLang downloads only the weights to `download_dir`, and only those that the hub's own cache lacks.
     places = {model_folder(name, revision, folder) for folder in (None, arguments["download_dir"])}
     files = sorted({file for place in places for file in files_in(place, patterns)})
@@ -122,18 +133,13 @@ def _adapter_digests(arguments: Mapping[str, Any]) -> dict[str, str]:
     """SGLang's keys know an adapter from --lora-paths only by its name and path. One loaded later has a random id."""
     digests = {}
     for adapter in arguments["lora_paths"] or ():
-        fields = (
-            adapter
-            if isinstance(adapter, Mapping)
-            else {"lora_name": adapter.lora_name, "lora_path": adapter.lora_path}
-        )
-        folder = model_folder(fields["lora_path"], marker="adapter_config.json")
+        folder = model_folder(adapter["lora_path"], marker="adapter_config.json")
         weights = files_in(folder, LOADERS_PATTERNS)
         if not folder or not weights:
             raise ConfigError(
-                f"StrataStorage identifies a LoRA adapter by its files, and finds none for {fields['lora_path']}"
+                f"StrataStorage identifies a LoRA adapter by its files, and finds none for {adapter['lora_path']}"
             )
-        digests[fields["lora_name"]] = Identity.from_files([*weights, *folder.glob("*.json")]).model
+        digests[adapter["lora_name"]] = Identity.from_files([*weights, *folder.glob("*.json")]).model
     return digests
 
 
@@ -142,9 +148,14 @@ def _digest_of_path(path: Path) -> str:
     return Identity.from_files(files).model
 
 
+def _as_json(value: object) -> object:
+    """SGLang's configs hold dtypes, enums and sets. A set's own order differs from one process to the next."""
+    return sorted(map(str, value)) if isinstance(value, set | frozenset) else str(value)
+
+
 def model_identity(storage: Any, config: Config) -> Identity:
     """All that decides a page's bytes, beside its key, its pool and its rank. `storage` is SGLang's config for us."""
-    if storage.dcp_size > 1 or storage.kv_sharded_store:
+    if storage.dcp_size > 1 or storage.kv_sharded_store:  # So far, SGLang itself refuses these first.
         raise ConfigError("StrataStorage cannot store KV whose pages are spread over the ranks, as with --dcp-size")
     model = _starting_scheduler().model_config
     arguments = importlib.import_module(_CONTEXT).get_context().resolved_server_args_dict()
@@ -155,8 +166,7 @@ def model_identity(storage: Any, config: Config) -> Identity:
         "rocm": bool(importlib.import_module("torch").version.hip),  # It calls its devices "cuda" too.
         "config": hosted.model_settings(model.hf_config),
         "resolved": {"dtype": model.dtype, "quantization": model.quantization},
-        # Some kinds of RoPE choose their factors by the longest context that is served.
-        "context": model.context_len if "longrope" in str(model.hf_config.to_dict()) else None,
+        "context": model.context_len,  # Some kinds of RoPE choose their factors by it.
         "arguments": {name: value for name, value in arguments.items() if any(part in name for part in _KV_ARGUMENTS)},
         "files": {name: _digest_of_path(Path(arguments[name])) for name in _FILE_ARGUMENTS if arguments.get(name)},
         "adapters": _adapter_digests(arguments),
@@ -167,24 +177,31 @@ def model_identity(storage: Any, config: Config) -> Identity:
         draft_patterns = _patterns_of(
             arguments["speculative_draft_load_format"] or arguments["load_format"], arguments, config
         )
-        settings["draft"] = _digest_of(draft, arguments, arguments["speculative_draft_model_revision"], draft_patterns)
+        revision = arguments["speculative_draft_model_revision"]
+        settings["draft"] = [
+            _digest_of(draft, arguments, revision, each) for each in (draft_patterns, ("config.json",))
+        ]
     weights = _digest_of(arguments["model_path"], arguments, arguments["revision"], patterns)
-    # Through text, because SGLang's configs hold dtypes and enums, which JSON values may not.
-    return Identity(weights, **json.loads(json.dumps(settings, default=str)))._named(arguments["model_path"])
+    return Identity(weights, **json.loads(json.dumps(settings, default=_as_json)))._named(arguments["model_path"])
 
 
 def call_before_weight_updates(callback: Callable[[], None]) -> None:
     """SGLang tells its storage nothing of new weights, so each of the methods that load them is wrapped."""
     updater = importlib.import_module(_UPDATER).SchedulerWeightUpdaterManager
 
-    def wrapped(method: Callable[..., Any]) -> Callable[..., Any]:
+    def wrap(name: str, changes_weights: Callable[[Any], bool]) -> None:
+        method = getattr(updater, name)
+
         @functools.wraps(method)
-        def update(*arguments: Any, **options: Any) -> Any:
-            callback()
-            return method(*arguments, **options)
+        def wrapped(self: Any, request: Any, *arguments: Any, **options: Any) -> Any:
+            if changes_weights(request):
+                callback()
+            return method(self, request, *arguments, **options)
 
-        return update
+        setattr(updater, name, wrapped)
 
-    for name, method in list(vars(updater).items()):
+    for name in list(vars(updater)):
         if name.startswith("update_weights") or name in ("begin_weight_update", "plugin_weight_update"):
-            setattr(updater, name, wrapped(method))
+            wrap(name, lambda request: True)
+        elif name == "check_weights":
+            wrap(name, lambda request: request.action == "reset_tensors")

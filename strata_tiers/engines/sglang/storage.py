@@ -21,7 +21,7 @@ from ...errors import StorageError, UsageError
 from ...results import Stats
 from ...values import Pages, PageStore
 from . import hits, startup
-from .pools import KV, HostPool
+from .pools import KV, HostPool, has_one_writer
 
 log = logging.getLogger("strata_tiers")
 
@@ -31,6 +31,7 @@ _DISK_PAGE_BYTES = 4096
 _LEAST_BLOCK_BYTES = 64 << 10
 _MOST_REMEMBERED_KEYS = 1 << 16
 _MOST_REMEMBERED_REQUESTS = 256
+_NO_REQUEST_ID = "__storage_hit_query__"  # A server that only decodes gives this for every request.
 
 
 @dataclass(frozen=True)
@@ -73,10 +74,12 @@ class StrataStorage(HiCacheStorage):
         self._config = startup.storage_config(storage_config.extra_config)
         with startup.INTERFACE.reading_config():
             self._model = startup.model_identity(storage_config, self._config)
-        storage_config.extra_config["interface_v1"] = 1  # SGLang reads this next, and then makes the zero-copy calls.
+        # SGLang reads these two next. With the first, it gives us addresses in its pools, and not copies of the pages.
+        storage_config.extra_config["interface_v1"] = 1
+        self.requires_rank_local_backup = not has_one_writer(storage_config)
         self._page_tokens = 0
         self._pools: dict[str, HostPool] = {}
-        self._stores: dict[str, PageStore] = {}  # For the pools that have bytes.
+        self._stores: dict[str, PageStore] = {}  # For the pools that have bytes. With DeepSeek V4, "kv" has none.
         self._backend: Backend | None = None
         self._has_new_weights = False
         startup.call_before_weight_updates(self._note_new_weights)
@@ -145,7 +148,8 @@ class StrataStorage(HiCacheStorage):
         """`keys` are those of a prompt's pages from where SGLang's own memory ends."""
         if self._has_new_weights or not keys:
             return PoolTransferResult(0, {}, [])
-        next(iter(self._stores.values())).refresh()  # With MLA, another rank's process has stored the pages.
+        # With MLA, another rank's process has stored the pages. All stores have one catalog, so this serves them all.
+        next(iter(self._stores.values())).refresh()
         encoded = _EncodedKeys(keys)
         least_gain_pages = self._config.remote_min_tokens // self._page_tokens
         if KV in self._stores:
@@ -178,7 +182,7 @@ class StrataStorage(HiCacheStorage):
                 self._missed.popitem(last=False)
         request = ((extra_info and extra_info.extra_info) or {}).get("request_id")
         if self._backend and self._counts_requests and request not in self._counted_requests:
-            if request:  # SGLang may ask again for the same request.
+            if request and request != _NO_REQUEST_ID:  # SGLang may ask again for the same request.
                 self._counted_requests.append(request)
             reason = "no_state" if hit_pages < kv_pages else "end" if hit_pages else "miss"
             self._backend.count_request((len(keys) - hit_pages) * self._page_tokens, 0, reason)
@@ -204,7 +208,8 @@ class StrataStorage(HiCacheStorage):
 
     def _pages_of(self, transfer: Any, extra_info: Any) -> Pages:
         place = self._place_of(transfer.keys[0], extra_info)
-        if transfer.hit_policy == "trailing_pages":  # Unchained, an old window can be evicted before a newer one.
+        if transfer.hit_policy == "trailing_pages":
+            # A window does not hang on the one before it, so that the older one can be evicted first.
             place = _Place(None, place.number)
         return self._pages(transfer.name, transfer.keys, transfer.host_indices, place)
 

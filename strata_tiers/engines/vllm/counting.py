@@ -11,7 +11,7 @@ class RequestTokens:
     """vLLM asks the tier only about what its own memory lacks, so only those tokens count."""
 
     def __init__(self) -> None:
-        self.positions: Chain = {}  # Empty until vLLM has asked.
+        self.positions: Chain = {}  # The token at which each key's chunk ends. Empty until vLLM has asked.
         self.loaded_keys: set[bytes] = set()
         self._first_asked = b""
 
@@ -20,7 +20,7 @@ class RequestTokens:
         self._first_asked = first_asked
 
     def count_in(self, backend: Backend) -> None:
-        """It goes by the group of layers that was asked about first, which is scanned forwards."""
+        """It goes by the first group of layers that was asked about. A key ends with the number of its group."""
         if self._first_asked not in self.positions:
             return
         group = self._first_asked[-GROUP_BYTES:]

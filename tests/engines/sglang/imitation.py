@@ -17,7 +17,7 @@ SLOTS = 64  # Pages in a host pool.
 
 
 class HiCacheStorage(abc.ABC):
-    rank_keyed_mha_drafts = False
+    rank_keyed_mha_drafts = requires_rank_local_backup = False
 
     @abc.abstractmethod
     def get(self, key, target_location=None, target_sizes=None): ...
@@ -82,10 +82,10 @@ def imitation(monkeypatch):
     pytest.importorskip("torch")
 
     class SchedulerWeightUpdaterManager:
-        def update_weights_from_disk(self):
+        def update_weights_from_disk(self, request):
             return "updated"
 
-        update_weights_from_tensor = update_weights_from_disk
+        update_weights_from_tensor = check_weights = update_weights_from_disk
 
     context = RuntimeContext()
     classes = (HiCacheStorage, HiCacheStorageConfig, HiCacheStorageExtraInfo, PoolTransfer, PoolTransferResult)
@@ -151,7 +151,9 @@ class Scheduler:
         defaults |= {"model_path": str(weights), "load_format": "auto", "device": "cuda", "port": 30000}
         importlib.import_module("sglang.srt.runtime_context").get_context().arguments = defaults | (arguments or {})
         self.server_args = self.init_weight_updater = None
-        self.model_config = SimpleNamespace(hf_config=SimpleNamespace(to_dict=dict), dtype=dtype, quantization=None)
+        self.model_config = SimpleNamespace(
+            hf_config=SimpleNamespace(to_dict=dict), dtype=dtype, quantization=None, context_len=4096
+        )
         self.pools = {"kv": HostPool()} | (pools or {})
         self.config = HiCacheStorageConfig({"backend_name": "strata", **settings}, **storage)
         self.attach()

@@ -32,6 +32,7 @@ FLAGS = [
     "--mem-fraction-static", 0.5, "--page-size", PAGE, "--served-model-name", "tiny", "--enable-hierarchical-cache",
     "--hicache-io-backend", "direct", "--hicache-mem-layout", "page_first_direct", "--hicache-ratio", 2,
     "--hicache-storage-prefetch-policy", "wait_complete", "--hicache-storage-backend", "dynamic",
+    "--admin-api-key", "test",
 ]  # fmt: skip
 
 
@@ -59,7 +60,9 @@ class Sglang(Server):
         ours = {"backend_name": "strata", "module_path": "strata_tiers.engines.sglang", "class_name": "StrataStorage"}
         ours |= {"hicache_storage_pass_prefix_keys": True, "disk": "64MiB", **settings}
         command = [sys.executable, Path(__file__).with_name("on_cpu.py"), "--model-path", model, "--port", port, *FLAGS]
-        super().__init__([*command, "--hicache-storage-backend-extra-config", json.dumps(ours), *flags], port, folder)
+        super().__init__(
+            [*command, "--hicache-storage-backend-extra-config", json.dumps(ours), *flags], port, folder, "test"
+        )
         self.popen_options = {"start_new_session": True}
         self.environment |= {
             # Without these three it looks for its outside address, and torch listens on every interface.

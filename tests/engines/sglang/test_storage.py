@@ -60,6 +60,7 @@ def test_whatever_changes_the_bytes_misses_and_the_rest_hits(serve, imitation, t
         {"pools": {"kv": HostPool(page_size=8)}},
         {"arguments": {"attention_backend": "triton"}},
         {"arguments": {"a_new_kv_cache_dtype": "fp4"}},
+        {"arguments": {"enable_deterministic_inference": True}},
         {"tp_size": 2},
         {"pp_size": 2},
         {"attn_cp_size": 2},
@@ -71,19 +72,38 @@ def test_whatever_changes_the_bytes_misses_and_the_rest_hits(serve, imitation, t
 
 
 @pytest.mark.parametrize("argument", ["lora_paths", "speculative_draft_model_path", "quantization_param_path"])
-def test_a_retrained_adapter_or_draft_misses(serve, tmp_path, argument):
+@pytest.mark.parametrize("file", ["adapter_model.safetensors", "config.json"])
+def test_a_retrained_adapter_or_draft_misses(serve, tmp_path, argument, file):
     (folder := tmp_path / "more").mkdir()
-    value = [SimpleNamespace(lora_name="a", lora_path=str(folder))] if argument == "lora_paths" else str(folder)
+    for name in ("adapter_model.safetensors", "config.json"):
+        (folder / name).write_bytes(b"{}")
+    value = [{"lora_name": "a", "lora_path": str(folder)}] if argument == "lora_paths" else str(folder)
     for content, hits in [(b"first", 0), (b"first", 1), (b"other", 0)]:
-        (folder / "adapter_model.safetensors").write_bytes(content)
+        (folder / file).write_bytes(content)
         rank = serve(arguments={argument: value})
         assert rank.hits(keys(0, 1)) == hits and rank.store(keys(0, 1))
 
 
-def test_after_a_weight_update_nothing_is_stored_or_restored(serve, imitation):
-    rank = serve()
-    rank.store(keys(0, 2))
-    assert imitation.weight_updater.SchedulerWeightUpdaterManager().update_weights_from_tensor() == "updated"
+def test_the_order_of_a_set_does_not_matter(serve):
+    one, other = {0, 8}, {8, 0}
+    assert list(one) != list(other)
+    serve(arguments={"lora_target_modules": one}).store(keys(0, 1))
+    assert serve(arguments={"lora_target_modules": other}).hits(keys(0, 1)) == 1
+
+
+def test_with_context_parallelism_every_rank_is_told_to_store_its_own(serve):
+    first, second = (serve(is_rank_replicated=True, attn_cp_size=2, tp_rank=rank) for rank in (0, 1))
+    first.store(keys(0, 1))
+    assert second.storage.requires_rank_local_backup and second.hits(keys(0, 1)) == 0
+    assert not serve(is_rank_replicated=True).storage.requires_rank_local_backup
+
+
+@pytest.mark.parametrize("method", ["update_weights_from_tensor", "check_weights"])
+def test_after_a_weight_update_nothing_is_stored_or_restored(serve, imitation, method):
+    rank, updater = serve(), imitation.weight_updater.SchedulerWeightUpdaterManager()
+    updater.check_weights(SimpleNamespace(action="checksum"))
+    assert rank.store(keys(0, 2))
+    assert getattr(updater, method)(SimpleNamespace(action="reset_tensors")) == "updated"
     assert (rank.hits(keys(0, 2)), rank.load(keys(0, 2)), rank.store(keys(1, 2))) == (0, 0, 0)
     rank.weight_updater = None
     with pytest.raises(ConfigError, match="cannot be attached to a running server"):
@@ -187,6 +207,10 @@ def test_another_machine_gets_the_pages_and_the_window_from_the_bucket(bucket, s
     assert serve({"directory": str(tmp_path / "receiver")}).load(sequence) == 20
 
 
+class WithScalesLeftOut(HostPool):
+    k_scale_host = SimpleNamespace(data_ptr=lambda: 1)
+
+
 class WithSideStates(HostPool):
     def get_page_buffer_meta(self, indices):
         raise NotImplementedError("it has side states")
@@ -200,6 +224,7 @@ class WithSideStates(HostPool):
         ({"arguments": {"load_format": "remote_instance"}}, "identity_text"),
         ({"arguments": {"weight_cache_mode": "client"}}, "identity_text"),
         ({"arguments": {"model_path": "/nowhere"}}, "finds none for /nowhere"),
+        ({"pools": {"kv": WithScalesLeftOut()}}, "leaves the KV's scales out"),
         ({"dcp_size": 2}, "spread over the ranks"),
         ({"pools": {"mamba": WithSideStates()}}, "pool 'mamba': it has side states"),
     ],
