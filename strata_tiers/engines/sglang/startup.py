@@ -185,6 +185,17 @@ def model_identity(storage: Any, config: Config) -> Identity:
     return Identity(weights, **json.loads(json.dumps(settings, default=_as_json)))._named(arguments["model_path"])
 
 
+def require_sound_window_attention(config: Config) -> None:
+    """Call it for a model that has a sliding window."""
+    arguments = importlib.import_module(_CONTEXT).get_context().resolved_server_args_dict()
+    backends = [arguments.get(f"{phase}attention_backend") for phase in ("", "prefill_", "decode_")]
+    if "torch_native" in backends and not config.identity_text:
+        raise ConfigError(
+            "SGLang's torch_native attention reads a restored sliding window from the wrong slots, which changes the "
+            'answer: choose another --attention-backend, or set "identity_text" if your build has mended that'
+        )
+
+
 def call_before_weight_updates(callback: Callable[[], None]) -> None:
     """SGLang tells its storage nothing of new weights, so each of the methods that load them is wrapped."""
     updater = importlib.import_module(_UPDATER).SchedulerWeightUpdaterManager

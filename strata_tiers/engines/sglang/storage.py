@@ -99,6 +99,8 @@ class StrataStorage(HiCacheStorage):
 
     def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: str) -> None:
         name = str(host_pool_name)
+        if name == "swa":
+            startup.require_sound_window_attention(self._config)
         if name != KV:
             self._pools[name] = HostPool(name, host_pool)
             if self._backend:  # Some pools come only after the start.

@@ -1,7 +1,8 @@
 """Starts SGLang's server on a CPU, with none of its compiled kernels. It takes the server's own arguments.
 
-SGLang's worker processes import this file again, and so get the same stand-ins. Those only move KV between SGLang's own
-pools. Its scheduler, its radix tree, its host pools and its calls to a storage backend are the real ones.
+SGLang's worker processes import this file again, and so get the same stand-ins. Those move KV between SGLang's own
+pools, and correct one fault of its attention. Its scheduler, its radix tree, its host pools and its calls to a storage
+backend are the real ones.
 """
 
 import os
@@ -64,6 +65,24 @@ def install_stand_ins():
     mha.transfer_kv_direct = between_layer_first_pools
     mha.transfer_kv_per_layer_direct_pf_lf = from_page_first_pool
     mha.transfer_kv_all_layer_direct_lf_pf = to_page_first_pool
+
+    from sglang.srt.layers.attention import torch_native_backend
+
+    for name in ("_run_sdpa_forward_extend", "_run_sdpa_forward_decode"):
+        read_windows_from_their_own_slots(torch_native_backend, name)
+
+
+def read_windows_from_their_own_slots(module, name):
+    """SGLang's attention for CPUs writes a sliding window's KV to the window's slots, but reads it from the numbers of
+    the full pool. The two agree only until a window is restored, from any storage backend."""
+    attend = getattr(module.TorchNativeAttnBackend, name)
+
+    def corrected(self, query, output, keys, values, slots, *arguments, **options):
+        if options.get("sliding_window_size") is not None:
+            slots = self.runner_ids.ids_in(module.IdSpaceKind.SLIDING_WINDOW, slots.flatten().long()).view(slots.shape)
+        return attend(self, query, output, keys, values, slots, *arguments, **options)
+
+    setattr(module.TorchNativeAttnBackend, name, corrected)
 
 
 def between_layer_first_pools(src_layers, dst_layers, src_indices, dst_indices, page_size):

@@ -29,6 +29,7 @@ PAGES = 37
 FLAGS = [
     "--host", "127.0.0.1", "--device", "cpu", "--attention-backend", "torch_native", "--grammar-backend", "none",
     "--skip-tokenizer-init", "--skip-server-warmup", "--disable-overlap-schedule", "--max-total-tokens", 4096,
+    "--max-running-requests", 4,
     "--mem-fraction-static", 0.5, "--page-size", PAGE, "--served-model-name", "tiny", "--enable-hierarchical-cache",
     "--hicache-io-backend", "direct", "--hicache-mem-layout", "page_first_direct", "--hicache-ratio", 2,
     "--hicache-storage-prefetch-policy", "wait_complete", "--hicache-storage-backend", "dynamic",
@@ -49,7 +50,10 @@ def save_model(folder, seed, has_window=False):
     shape |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2, "eos_token_id": None}
     window = {"head_dim": 32, "sliding_window": 64, "hidden_act": "gelu_pytorch_tanh"}
     config = transformers.Gemma2Config(**shape, **window) if has_window else transformers.LlamaConfig(**shape)
-    transformers.AutoModelForCausalLM.from_config(config).to(torch.bfloat16).save_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    if has_window:  # Gemma's output has the same weights, and large ones make it repeat its last token whatever the KV.
+        model.get_input_embeddings().weight.data /= 20
+    model.to(torch.bfloat16).save_pretrained(folder)
     return folder
 
 
@@ -175,15 +179,16 @@ def test_other_weights_and_another_layout_miss_and_the_quota_holds(sglang, tmp_p
 
 def test_a_sliding_window_through_a_kill_and_a_flipped_bit(sglang, tmp_path, directory):
     model = save_model(tmp_path / "model", 0, has_window=True)
-    server = sglang(model)
-    in_memory = first_and_second_answer(server, directory, PAGES + 4)
+    with pytest.raises(AssertionError, match="from the wrong slots"):
+        sglang(model)
+    server = sglang(model, identity_text="corrected")
     cold = server.generate(prompt(), cache_salt="cold")
+    in_memory = first_and_second_answer(server, directory, 2 * (PAGES + 4))
     server.kill()
-    server = sglang(model)
+    server = sglang(model, identity_text="corrected")
     assert server.generate(prompt()) == in_memory
-    server.kill()
     for page in pages_in(directory):
         *_, root = page.lineage()
         if root.token_ids.endswith(b"[swa]") and not page.children:
             damage(directory, page)
-    assert sglang(model).generate(prompt()) == cold
+    assert server.generate(prompt(), cache_salt="cold") == cold

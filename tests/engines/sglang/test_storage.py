@@ -225,6 +225,7 @@ class WithSideStates(HostPool):
         ({"arguments": {"weight_cache_mode": "client"}}, "identity_text"),
         ({"arguments": {"model_path": "/nowhere"}}, "finds none for /nowhere"),
         ({"pools": {"kv": WithScalesLeftOut()}}, "leaves the KV's scales out"),
+        ({"pools": {"swa": HostPool()}, "arguments": {"attention_backend": "torch_native"}}, "from the wrong slots"),
         ({"dcp_size": 2}, "spread over the ranks"),
         ({"pools": {"mamba": WithSideStates()}}, "pool 'mamba': it has side states"),
     ],
