@@ -223,14 +223,15 @@ class OurVllmTier(OurVllmTierReported):
         super().save(start, end)
         self._tier.drain_jobs()
 
-    def fetch(self) -> None:
-        """Look all chunks up and load them in one job, as vLLM does for a request."""
+    def look_up(self) -> None:
         from vllm.v1.kv_offload.base import LookupResult
 
         self._tier.on_new_request(self._request)
         while {self._tier.lookup(key, self._request) for key in self._keys} != {LookupResult.HIT}:
             self._tier.on_schedule_end(None)
             time.sleep(0.005)
+
+    def load_as_one_request(self) -> None:
         self._run(self._tier.submit_load, 0, len(self._keys), job_count=1)
 
 

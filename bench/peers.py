@@ -195,10 +195,13 @@ def vllm_from_bucket(bench: Bench, scratch: Path) -> None:
     memory = randomise(memory_at(arena.address, arena.size)).reshape(-1, BLOCK)
     checksum = zlib.crc32(memory[:, ::PAGE_BYTES].copy())
 
+    lookups_s: list[float] = []
+
     def ours() -> float:
         memory[:, ::PAGE_BYTES] = 0
         tier = OurVllmTier(scratch / "reader", memory, remote=remote.URL)
-        seconds = timed(tier.fetch)
+        lookups_s.append(timed(tier.look_up))
+        seconds = timed(tier.load_as_one_request)
         tier.close()
         assert zlib.crc32(memory[:, ::PAGE_BYTES].copy()) == checksum
         shutil.rmtree(scratch / "reader")
@@ -221,6 +224,8 @@ def vllm_from_bucket(bench: Bench, scratch: Path) -> None:
                 seconds["plain"],
                 ">= 0.8",
             )
+            bench.report("the lookup before it, s", lookups_s)
+            lookups_s.clear()
 
 
 if __name__ == "__main__":

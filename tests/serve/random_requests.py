@@ -120,6 +120,7 @@ class Totals:
     requests: int = 0
     read: int = 0
     read_by_bare: int = 0
+    more_read_at_once: int = 0  # Than by the bare engine, for requests that were sent together.
     largest_gap: float = 0.0
     events: Counter = field(default_factory=Counter)
 
@@ -346,8 +347,11 @@ class Run:
             self.revive_bare()
             theirs = [self.cold_read(call) for call in calls]
         elif counts:
+            read_by_bare = self.bare.tokens_read() - before
             self.totals.read += read
-            self.totals.read_by_bare += self.bare.tokens_read() - before
+            self.totals.read_by_bare += read_by_bare
+            if len(calls) > 1:
+                self.totals.more_read_at_once += read - read_by_bare
         self.check_privacy(calls, read)
         for call, one, other in zip(calls, ours, theirs, strict=True):
             self.compare(call, one, other)

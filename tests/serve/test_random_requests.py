@@ -17,7 +17,9 @@ SHORT_RUNS = [
 def test_serve_answers_as_the_bare_engine_does(each_version, scenario, tmp_path):
     totals = random_requests.run(each_version, scenario, 1, 60, tmp_path)
     assert totals.requests >= 60
-    assert not scenario.is_like_for_like or totals.read_ratio <= MOST_READ_RATIO
+    # Requests that are sent together may reach the two servers in different orders. Only a long run evens that out.
+    read = totals.read - totals.more_read_at_once
+    assert not scenario.is_like_for_like or read <= MOST_READ_RATIO * totals.read_by_bare
 
 
 def test_each_remedy_that_the_campaign_takes_out_is_still_there():

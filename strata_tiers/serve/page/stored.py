@@ -7,6 +7,7 @@ does it, and meanwhile the page gets the list that there is. Pinning and removin
 from __future__ import annotations
 
 import asyncio
+import gc
 import json
 import subprocess
 import sys
@@ -92,6 +93,10 @@ class StoredConversations:
             self._rests_until = time.monotonic() + _RESTS_PER_READ * (time.monotonic() - started)
 
     async def _read_apart(self) -> list[OverviewRow]:
+        if self.rows is None:
+            # Making the rows sets off full garbage collections, each of which would walk this process's whole copy of
+            # the catalog while requests wait. This exempts what is here by now.
+            gc.freeze()
         process = await _start(overview.__name__, str(self._directory))
         assert process.stdout and process.stderr
         try:
