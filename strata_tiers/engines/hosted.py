@@ -82,6 +82,7 @@ class Interface:
     package: str
     tested: Sequence[str]  # The beginnings of versions, the oldest first.
     # For each "module:name", the attributes, fields or parameters of its constructor that the adapter uses.
+    # Where it can work with either of two, they are written as "one or other".
     needs: Mapping[str, Collection[str]]
 
     def version(self) -> str:
@@ -116,7 +117,7 @@ class Interface:
                 faults.append(f"{base.__name__}.{name} now takes {inspect.signature(theirs)}")
         self._refuse(faults)
         log.warning(
-            "strata_tiers was tested with %s %s. This is %s, whose interface is the same. If it has a new setting that "
+            "strata_tiers was tested with %s %s. This is %s, which has all that it needs. If it has a new setting that "
             "changes the KV, change identity_text whenever you change that setting",
             self.engine,
             self._tested,
@@ -157,10 +158,8 @@ def _missing_of(qualified_name: str, members: Collection[str]) -> list[str]:
         found = getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError):
         return [f"{module}.{name} is missing"]
-    parameters = inspect.signature(found).parameters if members else {}
-    return [
-        f"{name}.{member} is missing" for member in members if not hasattr(found, member) and member not in parameters
-    ]
+    present = {*dir(found), *inspect.signature(found).parameters} if members else set()
+    return [f"{name}.{member} is missing" for member in members if present.isdisjoint(member.split(" or "))]
 
 
 def _takes_all_of(ours: Any, theirs: Any) -> bool:

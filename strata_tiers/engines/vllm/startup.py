@@ -33,9 +33,9 @@ INTERFACE = hosted.Interface(
             "job_id", "success", "successful_keys", "transfer_time", "transfer_bytes",
         ),
         "vllm.v1.kv_offload.tiering.base:SecondaryTierManager": (
-            "offloading_spec", "primary_kv_view", "tier_type", "on_new_request", "on_request_finished", "lookup",
-            "submit_store", "submit_load", "on_schedule_end", "get_finished_jobs", "has_pending_work", "drain_jobs",
-            "shutdown",
+            "offloading_spec", "primary_kv_view or parent_ctx", "tier_type", "on_new_request", "on_request_finished",
+            "lookup", "submit_store", "submit_load", "on_schedule_end", "get_finished_jobs", "has_pending_work",
+            "drain_jobs", "shutdown",
         ),
         # If one of these had a new name, it would drop out of the identity without a word.
         "vllm.config:ModelConfig": ("dtype", "quantization", "disable_sliding_window", "model_impl"),

@@ -86,9 +86,10 @@ class StrataTier(base.SecondaryTierManager):
         startup.INTERFACE.check_methods(StrataTier)  # Here, before Python itself refuses a new abstract method.
         return super().__new__(cls)
 
-    def __init__(self, offloading_spec: Any, primary_kv_view: memoryview, tier_type: str, **settings: Any) -> None:
+    def __init__(self, offloading_spec: Any, primary_kv_view: Any = None, tier_type: str = "", **settings: Any) -> None:
+        parent = settings.pop("parent_ctx", None)  # From 0.36 on, vLLM gives this in place of the view, which it has.
         vllms_settings = {name: settings.pop(name) for name in _VLLMS_OWN_SETTINGS if name in settings}
-        super().__init__(offloading_spec, primary_kv_view, tier_type, **vllms_settings)
+        super().__init__(offloading_spec, parent or primary_kv_view, tier_type, **vllms_settings)
         machine = settings.pop("_machine", None)
         chunk_bytes = self.block_size_bytes
         self._config = startup.tier_config(settings, chunk_bytes)
@@ -96,7 +97,8 @@ class StrataTier(base.SecondaryTierManager):
         with startup.INTERFACE.reading_config():
             identity = startup.model_identity(engine_config, offloading_spec.config, chunk_bytes, self._config)
             startup.warn_of_unstable_keys(engine_config)
-        self._memory = np.asarray(primary_kv_view)  # vLLM's primary tier, with a row for each chunk.
+        # vLLM's primary tier, with a row for each chunk.
+        self._memory = np.asarray(parent.kv_view if parent else primary_kv_view)
         require_whole_pages(chunk_bytes)  # Before the directory is touched.
         self._backend = Backend(self._config, machine=machine)
         self._chunks = self._backend.chunks(identity, chunk_bytes)
@@ -168,6 +170,11 @@ class StrataTier(base.SecondaryTierManager):
         self._new_stores.append(job_metadata)
 
     def submit_load(self, job_metadata: Any) -> None:
+        # From 0.36 on, a load gets its memory only now. If there is none, vLLM wants to hear of a success.
+        if hasattr(job_metadata, "materialize") and not job_metadata.materialize():
+            result = self._result(job_metadata.job_id, time.monotonic(), success=True, chunks=0)
+            self._running.append(self._loader.submit(lambda: [result]))
+            return
         request = self._requests.get(job_metadata.req_context.req_id)
         bucket = request.bucket if request else None
         buffers = self._buffers([job_metadata])

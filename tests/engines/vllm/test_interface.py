@@ -52,9 +52,10 @@ def plan_kv_cache(config):
     else:
         layers = [{"layer": interface.FullAttentionSpec(**shape)}]
     if importlib.util.find_spec("vllm.v1.core.kv_cache_planning"):
-        from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups, get_kv_cache_configs
+        from vllm.v1.core import kv_cache_planning as planning
 
-        return get_kv_cache_configs(config, layers, [64 << 20], get_global_kv_cache_groups(config, layers))[0]
+        plan = getattr(planning, "plan_kv_cache", None) or planning.get_kv_cache_configs
+        return plan(config, layers, [64 << 20], planning.get_global_kv_cache_groups(config, layers))[0]
     from vllm.v1.core.kv_cache_utils import get_kv_cache_configs
 
     return get_kv_cache_configs(config, layers, [64 << 20])[0]
@@ -85,7 +86,7 @@ class Request:
         self._context = base.ReqContext("request")
         self._keys = [base.make_offload_key(bytes([index]) * 32, 0) for index in range(CHUNKS)]
         for index, key in enumerate(self._keys):
-            self._context.set_offload_key_position(key, (index + 1) * CHUNK_TOKENS)
+            self._context._offload_key_positions[key] = (index + 1) * CHUNK_TOKENS
         manager.on_new_request(self._context)
 
     def _ram(self):
@@ -96,7 +97,8 @@ class Request:
 
     def _step_until(self, is_done):
         while not is_done():
-            self._manager.on_schedule_end(self._base.ScheduleEndContext((), ()))
+            context_type = self._base.ScheduleEndContext
+            self._manager.on_schedule_end(context_type(**dict.fromkeys(context_type._fields, ())))
             time.sleep(0.001)
 
     def store(self):
@@ -120,6 +122,11 @@ class Request:
         def look_up():
             found = [self._manager.lookup(key, self._context) for key in self._keys]
             hit[:] = (key for key, result in zip(self._keys, found, strict=True) if result is results.HIT)
+            if hasattr(self._manager, "commit_hits"):  # From 0.36 on, a lookup alone loads nothing.
+                there = (results.HIT, results.HIT_PENDING)
+                self._manager.commit_hits(
+                    [key for key, result in zip(self._keys, found, strict=True) if result in there], self._context
+                )
             return set(found) <= {results.HIT, results.MISS}
 
         self._step_until(look_up)

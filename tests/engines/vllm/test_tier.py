@@ -329,3 +329,10 @@ def test_stats_counts_the_tokens_that_the_tier_was_asked_for(serve, run, directo
     scheduler.tier.shutdown()
     report = run("stats", directory)
     assert (report["requests"], report["reused_tokens"], report["read_tokens"]) == (2, 3 * 16, 6 * 16)
+
+
+def test_a_load_for_which_vllm_has_no_memory_moves_nothing_and_succeeds(serve):
+    scheduler = serve()
+    scheduler.tier.submit_load(SimpleNamespace(job_id=3, materialize=lambda: False))
+    result = scheduler.finish()
+    assert (result.job_id, result.success, result.transfer_bytes) == (3, True, 0)
