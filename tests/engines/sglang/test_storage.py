@@ -1,7 +1,9 @@
 """SGLang's backend, against a small imitation of SGLang's interface. The tests beside it use the real server."""
 
 import random
+import tarfile
 from itertools import takewhile
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -205,6 +207,14 @@ def test_another_machine_gets_the_pages_and_the_window_from_the_bucket(bucket, s
     assert (rank.load(sequence), rank.load(sequence[15:18], **WINDOW)) == (20, 3)
     rank.storage.close()
     assert serve({"directory": str(tmp_path / "receiver")}).load(sequence) == 20
+
+
+def test_stored_pages_and_a_stored_pin_are_still_understood(serve, run, directory):
+    with tarfile.open(Path(__file__).parents[2] / "formats" / "2-sglang-pinned.tar.xz") as archive:
+        archive.extractall(directory, filter="data")
+    run("prune", directory, "--max-size", "0")
+    rank = serve(pools={"kv": HostPool((300, 300))})
+    assert (rank.load(keys(0, 3)), rank.load(keys(1, 2))) == (3, 0)
 
 
 class WithScalesLeftOut(HostPool):
