@@ -80,7 +80,7 @@ def test_what_is_imported_is_what_an_engine_would_have_stored(start, run, direct
     assert listing(run, target) == listing(run, directory)
     assert run("import", target, file)["written_bytes"] == 0
     with_draft = old_block == new_block
-    for ids, naming, title in {title: (ids, naming, title) for ids, naming, title in parks}.values():
+    for ids, naming, title in reversed(parks):
         assert not with_draft or not running.restore([*ids, 0], **naming).missing
         # Every key is the one that the engine derives, so it finds nothing left to write.
         assert running.park(ids, title=title, draft=with_draft, **naming).usage.written_bytes == 0
