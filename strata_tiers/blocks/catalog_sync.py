@@ -26,6 +26,8 @@ from .tree import PrefixTree
 from .user_pins import UserPin, pack_pins, unpack_pins
 
 _RETRY_S = 1.0  # After the catalog has failed, calls that need not wait leave it alone for this long.
+_COUNTERS_PATIENCE_S = 3.0
+_COUNTERS_POLL_S = 0.01
 _ENTRIES_PER_STEP = 4096  # A load checks this often whether the cache was closed.
 
 
@@ -135,6 +137,20 @@ class CatalogSync:
             self._retry_at = time.monotonic() + _RETRY_S
             self.report(error)
         return False
+
+    def try_to_push_counters(self) -> None:
+        """It waits for a commit that is under way, but not for a stalled process. They then go with a later commit."""
+        give_up_at = time.monotonic() + _COUNTERS_PATIENCE_S
+        while time.monotonic() < give_up_at:
+            try:
+                with self.in_step(wait=False):
+                    self._push_counters()
+                return
+            except LockBusy:
+                time.sleep(_COUNTERS_POLL_S)
+            except OSError as error:
+                self.report(error)
+                return
 
     def report(self, error: OSError) -> None:
         self._shared.refuse("disk", "catalog", f"cannot use the catalog in {self._store.path}: {error}")
@@ -287,7 +303,7 @@ class CatalogSync:
             self._store.commit(user_pins=packed)
             self.pull()
 
-    def push_counters(self) -> None:
+    def _push_counters(self) -> None:
         with self._shared.mutex:
             counts = +self._shared.uncommitted
         self._store.commit(counts=counts)

@@ -498,8 +498,7 @@ class BlockManager:
         shared = self._shared
         self._gate.wait_for_catalog()
         if self._sync and self._config.save != "shutdown" and shared.uncommitted[history.REQUESTS]:
-            with suppress(OSError), self._sync.in_step(wait=False):  # Otherwise they go with the next commit.
-                self._sync.push_counters()
+            self._sync.try_to_push_counters()
         with shared.mutex:
             return shared.uncommitted + (shared.store.counters if shared.store else Counter())
 

@@ -38,7 +38,7 @@ REMEDIES = [
     Remedy("abort at a prompt's end", 2, _SERVER, "return self._findings.may_have_state", "return False", 2),
     Remedy("too few cells", 2, "engines/llama/probing.py", "Window(window.tokens + 1)", "Window(window.tokens - 8)", 1),
     Remedy("emptied by other adapters", 4, _SERVER, "if adapters:  # The engine", "if False:  # The engine", 8),
-    Remedy("rows of other adapters", 2, _MODEL, "turn.owner + json.dumps(scales).encode()", "turn.owner", 8),
+    Remedy("rows of other adapters", 2, _MODEL, "salt_of(turn.owner, scales)", "turn.owner", 8),
     Remedy("another key's tokens", 4, _MODEL, "return holds_only(slot.state, turn.salt) if", "return True if", 10),
     Remedy("id_slot ignored", 2, _MODEL, "await steering.steer(slot, turn)", "pass", 5),
     Remedy("shifted rows", 4, "serve/slots/ending.py", "if context and length >= context:", "if False:", 7),

@@ -276,8 +276,8 @@ def test_after_esc_the_next_turn_needs_no_save_and_no_restore(each_version, serv
 def test_continue_and_a_prefill_hit_after_a_restart(each_version, serve):
     def read_after_restart(messages):
         proxy.stop()
-        before = proxy.start().tokens_read()
-        return proxy.chat(messages, max_tokens=100), proxy.tokens_read() - before
+        answer = proxy.start().chat(messages, max_tokens=100)
+        return answer, answer.prompt - proxy.last_reused()  # The engine's own count soon has what is read ahead too.
 
     proxy = serve("hybrid", "--metrics", idle=None, ours=())
     cut_short = proxy.chat(opening(), max_tokens=200)

@@ -124,6 +124,7 @@ def test_an_adapters_new_scale_starts_afresh(ik, serve, models):
     assert proxy.last_reused(2) == 0 and logprob_gap(first.logprobs, changed.logprobs) > ROUNDING
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scenario", random_requests.IK_SCENARIOS[2:4], ids=str)
 def test_serve_answers_as_a_cold_read_does(ik, scenario, tmp_path):
     assert random_requests.run(ik, scenario, 1, 60, tmp_path).requests >= 60

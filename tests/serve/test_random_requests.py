@@ -13,6 +13,7 @@ SHORT_RUNS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scenario", SHORT_RUNS, ids=str)
 def test_serve_answers_as_the_bare_engine_does(each_version, scenario, tmp_path):
     totals = random_requests.run(each_version, scenario, 1, 60, tmp_path)
