@@ -136,7 +136,8 @@ def test_a_park_keeps_what_fits_beside_the_pins_and_a_pinned_one_may_fill_the_qu
 
 
 def test_a_quota_that_is_lowered_under_the_pins_still_holds(start, run, directory, caplog):
-    start(disk=QUOTA).park(tokens(80 * CHUNK)).wait()
+    with start(disk=QUOTA) as engine:  # On Windows, a slab cannot shrink while it is open.
+        engine.park(tokens(80 * CHUNK))
     run("pin", directory, id_of(run, directory, 80 * CHUNK))
     start(disk=QUOTA // 4).close()
     assert run("stats", directory)["directory_bytes"] <= QUOTA // 4 and "over its whole quota" in caplog.text
