@@ -194,7 +194,7 @@ class TieredCache:
             checkpoints.unkeep(tree, path, after, parked.tokens)
 
     def _unkeep(self, tokens: Any, salt: Salt) -> None:
-        """Leave to thinning the state at the end of these tokens, if there is one."""
+        """Undo `keep` for the state at the end of these tokens, if there is one, so that it may be removed."""
         prompt = Prompt(tokens, None, salt)
         with self._gate, self._manager.transaction() as tree:
             match = self._context.find(prompt, prompt.length, False, tree.get)

@@ -169,7 +169,10 @@ class RowSize:
 
 
 def pack_row_sizes(parts: Iterable[RowSize]) -> bytes:
-    """These follow a root's facts, where earlier releases do not look. Upkeep has no layout, and needs them."""
+    """`rm` and `import` run with no model, and learn from these sizes where a chunk has each token's rows.
+
+    They are stored after a root's facts, where earlier releases do not look.
+    """
     numbers = b"".join(_ROW_SIZE.pack(part.row_bytes, part.every) for part in parts)
     return zlib.compress(numbers) if numbers else b""
 

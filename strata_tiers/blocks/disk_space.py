@@ -18,7 +18,7 @@ from .entry import Entry
 from .shared import SharedState
 from .slab_io import read_through, wipe_unused, write_out
 from .tree import PrefixTree
-from .user_pins import deepest_of
+from .walking import deepest_of
 
 Progress = Callable[[int], object]  # It is told the bytes of each step.
 

@@ -107,18 +107,22 @@ class Entry:
     def from_record(cls, record: Record, block_bytes: int) -> Entry:
         entry = cls(record.size, block_bytes)
         entry.record = record
-        entry.key = record.key
-        entry.kind = record.kind
-        entry.position = record.position
-        entry.token_ids = record.token_ids
-        entry.media_hashes = record.media_hashes
-        entry.digest = record.digest
+        entry.take_fields_of(record)
         entry.description = record.description
-        entry.flags = record.flags
         entry.parked_at = record.parked_at
         entry.used_at = record.used_at
         entry.cohort = record.cohort
         return entry
+
+    def take_fields_of(self, record: Record) -> None:
+        """Become the entry that a record describes, but with none of its title, its times or its place on disk."""
+        self.key = record.key
+        self.kind = record.kind
+        self.position = record.position
+        self.token_ids = record.token_ids
+        self.media_hashes = record.media_hashes
+        self.digest = record.digest
+        self.flags = record.flags
 
     def to_record(self, places: bytes, sequence: int = 0) -> Record:
         return Record(

@@ -21,7 +21,7 @@ import xxhash
 
 from .descriptions import title_digest, unpack_thread
 from .entry import PARTIAL, Entry
-from .keys import CHUNK, OPAQUE
+from .walking import attachments_of, is_link, is_note, links_to, root_of
 
 PINNED_SHARE = 0.5  # Of the quota. The rest is left for pinned conversations to grow, and for all the others.
 
@@ -85,25 +85,6 @@ def _session_of(entry: Entry) -> str:
     return thread.session.hex() if thread else ""
 
 
-def _is_link(entry: Entry) -> bool:
-    return entry.kind in (CHUNK, OPAQUE)
-
-
-def is_note(entry: Entry) -> bool:
-    """Whether it is a value with no tokens, which an adapter keeps beside a conversation, under the same title."""
-    return entry.kind == OPAQUE and not entry.position
-
-
-def with_ancestors(entries: Iterable[Entry]) -> set[Entry]:
-    found: set[Entry] = set()
-    for last in entries:
-        for entry in last.lineage():
-            if entry in found:
-                break
-            found.add(entry)
-    return found
-
-
 class UserPins:
     """The pins of one tree. The tree reports each description to it, so that no search need look at every entry."""
 
@@ -148,8 +129,7 @@ class UserPins:
             elif begin_alike is not None:
                 is_same_conversation = entry in begin_alike
             else:
-                *_, root = entry.lineage()
-                is_same_conversation = root.key.hex() == pin.root
+                is_same_conversation = root_of(entry).key.hex() == pin.root
             if is_same_conversation:
                 members.add(entry)
         return members
@@ -190,12 +170,12 @@ class UserPins:
     def protected(self) -> set[Entry]:
         """All that the pinned conversations need: their paths, the states on those, and adapters' notes on them."""
         # A hybrid model's rows with no state after them can never hit, so they are not worth their room.
-        return with_ancestors(entry for entry in needed_by(self.covered()) if not entry.flags & PARTIAL)
+        return links_to(entry for entry in needed_by(self.covered()) if not entry.flags & PARTIAL)
 
 
 def _latest_first(entries: Iterable[Entry]) -> list[Entry]:
     """Only the links. A park stamps its whole path, so of those with one stamp the deepest comes first."""
-    return sorted(filter(_is_link, entries), key=lambda entry: (-entry.parked_at, -entry.position))
+    return sorted(filter(is_link, entries), key=lambda entry: (-entry.parked_at, -entry.position))
 
 
 def needed_by(ends: Iterable[Entry], *, beside: Container[Entry] = ()) -> set[Entry]:
@@ -206,10 +186,5 @@ def needed_by(ends: Iterable[Entry], *, beside: Container[Entry] = ()) -> set[En
             if link in needed or link in beside:
                 break
             needed.add(link)
-            needed.update(each for child in link.children if not _is_link(child) for each in child.subtree())
+            needed.update(attachments_of(link))
     return needed
-
-
-def deepest_of(entries: set[Entry]) -> set[Entry]:
-    """A lease on these keeps all the others, which are their ancestors."""
-    return entries - {entry.parent for entry in entries}

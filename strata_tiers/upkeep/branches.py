@@ -16,13 +16,13 @@ whether the newer branch says the older one's last words again, as A's does with
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple
 
 from ..blocks.entry import Entry
-from ..blocks.keys import CHUNK, OPAQUE
-from ..blocks.user_pins import with_ancestors
+from ..blocks.keys import CHUNK
+from ..blocks.walking import attachments_of, is_link
 from ..conversations.prompt import TOKEN_BYTES, equal_tokens
 
 # A branch's ending is its last own tokens. It counts as repeated if a third of its runs of a few tokens come back.
@@ -35,28 +35,8 @@ _MOST_OWN_PER_SHARED = 8  # A branch with so many own tokens for each shared one
 _NEIGHBOURS = 8  # At a fork, a branch is compared with so many on either side. That bounds the work.
 
 
-def is_link(entry: Entry) -> bool:
-    """Whether an entry is a step of a conversation, and not something that hangs on one."""
-    return entry.kind in (CHUNK, OPAQUE)
-
-
 def links_of(entry: Entry) -> list[Entry]:
     return [child for child in entry.children if is_link(child)]
-
-
-def links_to(ends: Iterable[Entry]) -> set[Entry]:
-    """The ends themselves, and all that leads to them, with the roots."""
-    return with_ancestors(ends)
-
-
-def root_of(entry: Entry) -> Entry:
-    while entry.parent:
-        entry = entry.parent
-    return entry
-
-
-def attachments_of(link: Entry) -> list[Entry]:
-    return [each for child in link.children if not is_link(child) for each in child.subtree()]
 
 
 def _is_a_fork(link: Entry) -> bool:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 from ..blocks.entry import CACHED, PARTIAL, Entry
 from ..blocks.keys import OPAQUE
-from .branches import is_link, links_of, links_to, root_of, title_of
+from ..blocks.walking import is_link, links_to, root_of
+from .branches import links_of, title_of
 from .inventory import ListedConversation, Sharers, Sharing, conversations, find_all, roots_of
 from .place import StoredTree
 from .shared_states import hand_over

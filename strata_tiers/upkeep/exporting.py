@@ -11,12 +11,12 @@ from typing import IO
 from ..blocks.descriptions import unpack_row_sizes, unpack_thread
 from ..blocks.entry import KEPT, PARTIAL, Entry
 from ..blocks.tree import PrefixTree
-from ..blocks.user_pins import is_note
+from ..blocks.walking import deepest_of, is_link, is_note, root_of
 from ..conversations.index import start_of, state_chain
 from ..errors import StorageError
 from ..tiers.ram import memory_at
 from ..tiers.record import Record
-from .branches import is_link, root_of, title_of
+from .branches import title_of
 from .directory import DirectoryPlace, read_batches
 from .export_file import ExportWriter
 from .inventory import ListedConversation, conversations, entries_of, find_all, states_of
@@ -34,7 +34,7 @@ class _Selection:
     @property
     def ends(self) -> list[Entry]:
         """What the manager's lookup leases."""
-        return [*(self.own - {entry.parent for entry in self.own}), *self.borrowed_states]
+        return [*deepest_of(self.own), *self.borrowed_states]
 
 
 def _select(tree: PrefixTree, ids: Sequence[str]) -> _Selection:

@@ -10,6 +10,7 @@ from ..blocks.descriptions import unpack_facts
 from ..blocks.entry import Entry
 from ..blocks.keys import Space, model_of
 from ..blocks.tree import PrefixTree
+from ..blocks.walking import is_note
 from ..config.text import printable
 from .inventory import identity_of
 
@@ -98,5 +99,5 @@ def other_identities(
 
 
 def _has_conversations(root: Entry) -> bool:
-    """An adapter's notes have no tokens."""
-    return any(child.position for child in root.children)
+    """False for a root under which an adapter keeps only its notes."""
+    return not all(map(is_note, root.children))

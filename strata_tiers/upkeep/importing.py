@@ -24,7 +24,7 @@ from ..blocks.insertion import Insertion
 from ..blocks.keys import CHUNK, ROOT, model_of
 from ..blocks.manager import BlockManager
 from ..blocks.moves import Tally
-from ..blocks.user_pins import is_note
+from ..blocks.walking import deepest_of, is_note
 from ..config import Config
 from ..config.sizes import format_size
 from ..config.text import printable
@@ -209,14 +209,14 @@ class _Import:
             root.description = here.description or root.description
         else:
             self._added.append(root.key)
-        insertion.begin(root, self._placed - {entry.parent for entry in self._placed})
+        insertion.begin(root, deepest_of(self._placed))
 
     def _finish(self) -> None:
         """Entries that were here already are changed only now that the whole file has proved sound."""
         with self._manager.transaction() as tree:
             for entry, title in self._titles.items():
                 tree.describe(entry, entry.description or title)
-            tree.touch(self._placed - {entry.parent for entry in self._placed})
+            tree.touch(deepest_of(self._placed))
         self._manager.flush(list(self._placed))
         if any(entry.state is not SAVED for entry in map(_latest_form, self._placed)):
             raise StorageError(f"cannot store in {self._path}: {self._why_not()}")
@@ -235,13 +235,7 @@ def _latest_form(entry: Entry) -> Entry:
 
 def _fill(entry: Entry, incoming: FileEntry) -> None:
     record, payload = incoming
-    entry.key = record.key
-    entry.kind = record.kind
-    entry.position = record.position
-    entry.token_ids = record.token_ids
-    entry.media_hashes = record.media_hashes
-    entry.digest = record.digest
-    entry.flags = record.flags
+    entry.take_fields_of(record)
     source = np.frombuffer(payload, np.uint8).ctypes.data
     for address, count in entry.slices(0, entry.size):
         ctypes.memmove(address, source, count)

@@ -12,10 +12,11 @@ from ..blocks.descriptions import unpack_facts
 from ..blocks.entry import PARTIAL, Entry
 from ..blocks.keys import STATE, model_of
 from ..blocks.tree import PrefixTree
+from ..blocks.walking import attachments_of, is_link, links_to
 from ..config.text import printable
 from ..conversations.prompt import equal_tokens
 from ..errors import UsageError
-from .branches import attachments_of, is_link, links_of, links_to
+from .branches import links_of
 from .paths import Paths
 from .sessions import Line, sessions, title_of_lines
 

@@ -19,10 +19,11 @@ from pathlib import Path
 
 from ..blocks import keys
 from ..blocks.entry import Entry
+from ..blocks.walking import attachments_of, root_of
 from ..conversations.prompt import TOKEN_BYTES, equal_tokens
 from ..errors import StrataError
 from ..tiers.directory import CATALOG
-from .branches import attachments_of, links_of, root_of
+from .branches import links_of
 from .directory import DirectorySnapshot
 from .inventory import ListedConversation, conversations, is_state
 
@@ -62,7 +63,7 @@ class _Forks:
     """Who goes on from where, in one tree."""
 
     def __init__(self, listed: Sequence[ListedConversation]) -> None:
-        # For each link, up to two of the conversations that pass through it. One of two is always another.
+        # For each link, up to two conversations that pass through it. That is enough to name one besides any given one.
         self._users = defaultdict[Entry, list[ListedConversation]](list)
         for each in listed:
             for end in each.ends:

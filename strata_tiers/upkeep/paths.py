@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from ..blocks.entry import Entry
+from ..blocks.walking import links_to
 from ..conversations.prompt import equal_tokens, first_other_image
 from ..remote.objects import id_of
-from .branches import links_to
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,11 @@ from ..blocks.entry import Entry
 from ..blocks.manager import BlockManager
 from ..blocks.tree import PrefixTree
 from ..blocks.user_pins import PINNED_SHARE, Prefix, UserPin, needed_by
+from ..blocks.walking import root_of
 from ..config.sizes import format_size
 from ..conversations.prompt import TOKEN_BYTES
 from ..errors import UsageError
-from .branches import root_of, title_of
+from .branches import title_of
 from .directory import DirectoryPlace
 from .inventory import ListedConversation, Sharers, conversations, find_all
 
@@ -45,7 +46,7 @@ def pin(place: DirectoryPlace, ids: Sequence[str]) -> PinsReport:
             """It tries them out on the tree. After an error nothing is committed, and that tree is not used again."""
             user_pins = tree.user_pins
             ends = {end for each in named for end in each.ends}
-            # A pin that was made for one of these conversations gives way to today's description of it.
+            # If one of these conversations has a pin already, the new pin replaces it.
             kept = [each for each in user_pins.in_use() if ends.isdisjoint(each.whole.entries_below(tree.entries))]
             user_pins.replace([*kept, *new_pins])
             if not all(map(user_pins.members, new_pins)):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..blocks.policy import WORTHLESS
-from ..blocks.user_pins import deepest_of
+from ..blocks.walking import deepest_of
 from .inventory import roots_of
 from .place import StoredTree
 

@@ -22,7 +22,8 @@ from dataclasses import dataclass
 
 from ..blocks.descriptions import KINDS, MAIN, ThreadId, unpack_thread, unpack_title
 from ..blocks.entry import Entry
-from .branches import group, is_link, links_to, parked_at, title_of
+from ..blocks.walking import is_link, links_to
+from .branches import group, parked_at, title_of
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,10 @@ import xxhash
 from ..blocks.descriptions import RowSize, unpack_row_sizes
 from ..blocks.entry import Entry
 from ..blocks.keys import STATE, chunk_key, state_key
+from ..blocks.walking import root_of
 from ..conversations.prompt import TOKEN_BYTES, equal_tokens, media_before
 from ..tiers.record import Record
-from .branches import links_of, root_of
+from .branches import links_of
 from .place import EntryContent, StoredTree
 
 # Each try reads a chunk, while engines wait for the catalog. Chats that resumed from a state all have its rows.

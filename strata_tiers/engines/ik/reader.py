@@ -65,7 +65,7 @@ class IkReader:
         self.is_empty = True
 
     async def drop_unsound_rest(self, connection: Connection) -> None:
-        """Call it before a save."""
+        """Call it before a save. If the slot may have wrong rows past the tokens that we know, it cuts those off."""
         if not self._is_rest_sound and await self.read_exactly(connection, self._known, next_token=None) is None:
             await self.empty(connection)
 

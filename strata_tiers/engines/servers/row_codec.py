@@ -28,7 +28,7 @@ class ParsedFile(Protocol):
 
 @dataclass(frozen=True)
 class SlotSnapshot:
-    """A slot after some of its tokens, as the arrays of the layout."""
+    """The rows and the state that a slot file has for its first `tokens`, in the form that the cache parks."""
 
     tokens: Tokens
     kv: NamedArrays = field(default_factory=dict)
@@ -45,7 +45,10 @@ File = TypeVar("File", bound=ParsedFile)
 
 
 class RowCodec(abc.ABC, Generic[File]):
-    """Knows the files of one run of an engine. Its methods raise UnknownLayout for a file that is not like them."""
+    """Splits an engine's slot files into rows and states, and builds such files again.
+
+    It is made from a sample file of the running engine, and raises UnknownLayout for a file with another layout.
+    """
 
     layout: Layout
     has_state: bool

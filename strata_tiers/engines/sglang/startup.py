@@ -54,7 +54,7 @@ _KV_ARGUMENTS = (
     "model_impl", "model_config_parser", "rope", "loop", "engram_config", "hisparse", "indexer", "bounded_replay",
     "dllm_algorithm", "is_embedding", "enable_mis", "forward_hooks", "lora_target_modules", "outer_loras", "kt_method",
     "kt_max_deferred", "kt_num_gpu_experts",
-    # With which precision, and by which kernels.
+    # The precision in which the KV is computed, and the kernels that compute it.
     "dtype", "quant", "fp4", "int8_mamba", "tf32", "stochastic_rounding", "deterministic", "rl_on_policy", "replayssm",
     "attention_backend", "attn_backend", "prefill_backend", "decode_backend", "mamba_backend", "gemm",
     "moe_runner_backend",

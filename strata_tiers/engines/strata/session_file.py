@@ -176,7 +176,7 @@ def _bytes_around(spans: Sequence[Span], data: Array) -> bytes:
 
 
 def _skip_tokens(reader: ByteReader) -> int:
-    """Passes over the tokens and the images that a state was taken after. Returns the number of tokens."""
+    """In the file, a state begins with its prompt's token ids and images. Skips both, and returns the token count."""
     tokens = reader.number(8)
     reader.words(tokens)
     reader.take(_IMAGE_BYTES * reader.number(8))

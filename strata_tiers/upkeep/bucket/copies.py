@@ -21,8 +21,9 @@ from itertools import islice
 from ...blocks.descriptions import unpack_thread
 from ...blocks.entry import KEPT, Entry
 from ...blocks.keys import CHUNK, OPAQUE
+from ...blocks.walking import attachments_of, links_to, root_of
 from ...remote.objects import id_of
-from ..branches import attachments_of, is_dead_branch, links_to, root_of, title_of
+from ..branches import is_dead_branch, title_of
 from ..erasing import Erased, remove_conversations
 from ..inventory import ListedConversation, Sharers, Sharing, conversations
 from ..paths import Paths

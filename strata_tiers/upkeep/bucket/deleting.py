@@ -10,12 +10,13 @@ from itertools import takewhile
 
 from ...blocks.entry import CACHED, KEPT, Entry
 from ...blocks.keys import STATE
+from ...blocks.walking import root_of
 from ...conversations.index import path_to, state_chain
 from ...conversations.prompt import TOKEN_BYTES
 from ...remote.index.access import PageChain, change_page, joined_media, joined_tokens
 from ...remote.index.encoding import pack_page
 from ...remote.index.pages import Branch, ListedState, Page, chunks_per_page
-from ..branches import links_of, root_of
+from ..branches import links_of
 from ..erasing import Erased
 from ..inventory import is_state
 from ..place import Removal, Removed, StoredTree
