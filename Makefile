@@ -100,9 +100,10 @@ test-llama-4: $(VENV)/installed llama-4
 
 ik: $(IK)/bin/llama-server
 
-test-ik: $(VENV)/installed ik
+test-ik: export STRATA_TEST_IK_SERVER ?= $(IK)/bin/llama-server
+test-ik: $(VENV)/installed $(if $(STRATA_TEST_IK_SERVER),,ik)
 	$(BIN)/pytest -q -rfEs -n 2 tests/serve/test_ik.py tests/serve/test_engines.py tests/serve/test_hosts.py -k ik
-	$(BIN)/python -m tests.serve.random_requests --requests 1000 $(IK)/bin/llama-server
+	$(BIN)/python -m tests.serve.random_requests --requests 1000 "$$STRATA_TEST_IK_SERVER"
 
 # That release of the package carries llama.cpp f5e6915c2.
 $(LLAMA_4)/bin/%: | $(VENV)/installed

@@ -78,7 +78,7 @@ def version_4(version_of):
 
 @pytest.fixture
 def ik():
-    return IK_SERVER or pytest.skip("needs the server of `make ik`")
+    return IK_SERVER or pytest.skip("needs ik_llama.cpp: make test-ik")
 
 
 @pytest.fixture(params=[2, 4], ids=["version 2", "version 4"])

@@ -8,10 +8,11 @@ from contextlib import closing, suppress
 import aiohttp
 import pytest
 
+from strata_tiers.engines.ik import actions as ik_actions
 from strata_tiers.engines.ik.server import IkKind, IkServer
 from strata_tiers.engines.llama.server import LlamaKind, Version2, Version4
-from strata_tiers.engines.servers.actions import EngineChanged, SlotActions
-from strata_tiers.engines.servers.connection import Connection
+from strata_tiers.engines.servers.actions import EngineChanged, SlotActions, act
+from strata_tiers.engines.servers.connection import Connection, EngineError
 from strata_tiers.engines.servers.engine import Api, TokenEngine
 from strata_tiers.engines.servers.kind import Surroundings
 from strata_tiers.engines.servers.scratch import Scratch
@@ -199,3 +200,59 @@ def test_ik_saves_nothing_of_a_prompt_whose_client_hung_up_while_it_was_read(sub
     it.run(it.engine.after_request(it.connection, has_begun=False, is_complete=False))
     file = it.save()
     assert file is None or len(it.engine.description.rows.codec.read(file.path).tokens) < 450
+
+
+def lose_answers(monkeypatch, fault=lambda action, file: None, dropped=()):
+    """From now on ik_llama.cpp answers no slot action, and does not get the `dropped` ones. Returns those sent."""
+    sent = []
+
+    async def act_with_no_answer(connection, action, slot, file):
+        sent.append(action)
+        if action not in dropped:
+            with suppress(EngineError, TimeoutError):  # The real engine may lose this answer too.
+                await asyncio.wait_for(act(connection, action, slot, file), 0.4)
+            await ik_actions.activity_of(connection)  # It is answered once the action is done.
+            fault(action, file)
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(ik_actions, "act", act_with_no_answer)
+    return sent
+
+
+@pytest.mark.parametrize("subject", ["ik"], indirect=True)
+@pytest.mark.parametrize("model", ["dense", "hybrid"])
+def test_ik_saves_and_restores_though_it_loses_every_answer(subject, model, monkeypatch, caplog):
+    it = subject(model)
+    first = it.chat(user(400, 1))
+    sent = lose_answers(monkeypatch)
+    file = it.save()
+    it.chat(user(400, 2))
+    it.restore(file)
+    assert sent == ["save", "restore", "save"]
+    assert caplog.text.count("--threads-http") == 1
+    assert it.assert_as_if_read_cold(user(400, 1), first.message, user(20, 3)).reused >= 400
+
+
+@pytest.mark.parametrize("subject", ["ik"], indirect=True)
+def test_ik_takes_no_restore_for_done_that_left_another_chat_of_that_length_in_the_slot(subject, monkeypatch):
+    it = subject("dense")
+    it.chat(user(400, 1))
+    file = it.save()
+    it.chat(user(400, 2))
+    lose_answers(monkeypatch, dropped=["restore"])
+    with pytest.raises(EngineError, match="tries to restore"):
+        it.restore(file)
+
+
+@pytest.mark.parametrize("subject", ["ik"], indirect=True)
+@pytest.mark.parametrize("suffix", ["", ".checkpoints"])
+def test_ik_takes_no_save_for_done_that_is_cut_short(subject, suffix, monkeypatch):
+    def fill_the_disk(action, file):
+        path = file.path.with_name(file.name + suffix)
+        path.write_bytes(path.read_bytes()[:-1])
+
+    it = subject("hybrid")
+    it.chat(user(400, 1))
+    lose_answers(monkeypatch, fill_the_disk)
+    with pytest.raises(EngineError, match="tries to save"):
+        it.save()

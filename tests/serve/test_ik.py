@@ -1,5 +1,6 @@
 """ik_llama.cpp's server behind `serve`. Its own cache changes answers, so the oracle is its cold read."""
 
+import os
 import random
 
 import numpy as np
@@ -9,11 +10,12 @@ from strata_tiers.engines.ik import slot_file
 from strata_tiers.engines.ik.codec import IkCodec
 from strata_tiers.engines.servers.file_bytes import UnknownLayout
 
-from ..support import gguf_models
+from ..support import gguf_models, servers
 from ..support.servers import logprob_gap, text
 from ..test_format import unpack
 from . import random_requests
 from .chats import ROUNDING, assert_same, opening, went_on
+from .conftest import engine_arguments
 
 KINDS = ["dense", "ik hybrid"]
 
@@ -80,6 +82,17 @@ def test_a_retry_after_a_restore_does_not_start_over(ik, serve):
     answers = [proxy.start().chat(opening()), proxy.chat(opening())]
     assert_same(*answers)
     assert proxy.last_reused(2) >= answers[0].prompt - 16
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_engine_on_one_core_which_loses_most_answers_is_cached(ik, proxy, engine, models, kind):
+    core = min(os.sched_getaffinity(0))
+    arguments = engine_arguments(models(kind), "", ik)
+    served = proxy(["--", "taskset", "-c", core, *servers.command_of(ik), *arguments])
+    messages = went_on(opening(), served.chat(opening()))
+    answer = served.saved().restart().chat(messages)
+    assert served.last_reused() >= 0.9 * answer.prompt
+    assert_same(answer, cold(engine(kind), messages))
 
 
 def test_a_restart_of_an_engine_that_we_did_not_start_is_noticed(ik, engine, attach):

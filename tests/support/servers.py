@@ -21,10 +21,10 @@ from strata_tiers.serve.process import free_port
 from .waiting import LONG_S, eventually
 
 LLAMA_SERVER = os.environ.get("STRATA_TEST_LLAMA_SERVER") or shutil.which("llama-server")
-# `make llama-4` and `make ik` build these, outside the checkout so that every clone shares them.
+# `make llama-4` builds this, outside the checkout so that every clone shares it.
 _BUILT = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "strata_tiers")
 LLAMA_SERVER_4 = os.environ.get("STRATA_TEST_LLAMA_SERVER_4") or shutil.which(_BUILT / "llama-4/bin/llama-server")
-IK_SERVER = os.environ.get("STRATA_TEST_IK_SERVER") or shutil.which(str(_BUILT / "ik/bin/llama-server"))
+IK_SERVER = os.environ.get("STRATA_TEST_IK_SERVER")  # `make test-ik` sets it.
 # ik_llama.cpp loses a thread with each answer to a slot action that it loses, which for tiny files is often.
 IK_FLAGS = ["--jinja", "-t", "1", "-tb", "1", "-fa", "off", "--threads-http", "200"]
 ENGINE_FLAGS = ["--offline", "--no-ui", "--fit", "off", "-t", "1", "-tb", "1"]

@@ -1,17 +1,32 @@
-"""ik_llama.cpp's slot actions, whose answers can get lost, and whose runs look alike in /props."""
+"""ik_llama.cpp's slot actions, whose answers can get lost, and whose runs look alike in /props.
+
+The engine queues an action, and only then begins to listen for its result. If the action is done by that time, the
+request is never answered, and the engine's thread that took it waits for good. That takes an action of a millisecond or
+so, on the same core as that thread. A busy machine can lose every such answer, so it does not help to ask again.
+Instead we look at what the action has done.
+"""
 
 from __future__ import annotations
 
 import asyncio
+import filecmp
+import logging
 
 from ..servers.actions import SlotActions, act
 from ..servers.connection import Connection, EngineError, Json
 from ..servers.engine import Activity
 from ..servers.scratch import ScratchFile, with_suffix
+from . import slot_file
 from .slot_file import CHECKPOINTS_SUFFIX, TOKENS_SUFFIX
 
+log = logging.getLogger("strata_tiers")
+
 _PATIENCE_S = 0.5
-_ATTEMPTS = 10
+_ATTEMPTS = 3
+_LOST_A_THREAD = (
+    "ik_llama.cpp did not answer a slot action, and has lost one of its threads by that. "
+    "With none left it stops answering: give it --threads-http 64, or more"
+)
 
 
 async def activity_of(connection: Connection) -> Activity:
@@ -23,6 +38,7 @@ async def activity_of(connection: Connection) -> Activity:
 class IkActions(SlotActions):
     companions = (TOKENS_SUFFIX, CHECKPOINTS_SUFFIX)
     _latest_task = -1
+    _has_warned = False
 
     async def check_run(self, connection: Connection) -> None:
         """Only the number of the slot's latest request shows a restart, since it begins again."""
@@ -36,23 +52,74 @@ class IkActions(SlotActions):
         checkpoints = with_suffix(file.path, CHECKPOINTS_SUFFIX)
         return file.path.stat().st_size + (checkpoints.stat().st_size if checkpoints.exists() else 0)
 
-    async def _act(self, connection: Connection, action: str, slot: int, filename: str = "none") -> Json:
-        """The engine starts an action before it listens for the result. So it never answers one that is very quick."""
+    async def _act(self, connection: Connection, action: str, slot: int, file: ScratchFile | None = None) -> Json:
+        """An action is sent again only if its answer is lost, and nothing shows that it has succeeded."""
         for _ in range(_ATTEMPTS):
-            answer = asyncio.create_task(act(connection, action, slot, filename))
-            try:
-                if await _arrives(answer, connection):
-                    return answer.result()
-            finally:
-                answer.cancel()
+            answer = await _answer_unless_lost(connection, action, slot, file)
+            if answer is None:
+                if not self._has_warned:
+                    log.warning(_LOST_A_THREAD)
+                    self._has_warned = True
+                answer = await self._answer_from_effect(connection, action, slot, file)
+            if answer is not None:
+                return answer
         raise EngineError(f"the engine has lost the answer to {_ATTEMPTS} tries to {action} its slot")
 
+    async def _answer_from_effect(
+        self, connection: Connection, action: str, slot: int, file: ScratchFile | None
+    ) -> Json | None:
+        """What the engine would have answered, or None if we cannot see that the action has succeeded."""
+        if file is None:  # That is an erase, which cannot fail.
+            return {}
+        if action == "save":
+            if not await asyncio.to_thread(_is_complete, file):
+                return None
+            return {"n_saved": _listed_tokens(file), "n_written": self._counted_bytes(file)}
+        return {"n_restored": _listed_tokens(file)} if await self._slot_holds(connection, slot, file) else None
 
-async def _arrives(answer: asyncio.Task[Json], connection: Connection) -> bool:
-    """False if the answer is still missing a while after the engine has been seen idle."""
+    async def _slot_holds(self, connection: Connection, slot: int, file: ScratchFile) -> bool:
+        """Saves the slot, and compares. That costs little, since only a small file's answer gets lost."""
+        saved = self.new_file(self._counted_bytes(file))
+        try:
+            await self._act(connection, "save", slot, saved)
+            return await asyncio.to_thread(_has_all_of, saved, file)
+        finally:
+            saved.remove()
+
+
+async def _answer_unless_lost(connection: Connection, action: str, slot: int, file: ScratchFile | None) -> Json | None:
+    """An answer counts as lost if it is still missing a while after the engine has been seen idle."""
+    answer = asyncio.create_task(act(connection, action, slot, file))
     has_been_idle = False
-    while True:
-        await asyncio.wait([answer], timeout=_PATIENCE_S)
-        if answer.done() or has_been_idle:
-            return answer.done()
-        has_been_idle = not (await activity_of(connection)).is_busy
+    try:
+        while True:
+            await asyncio.wait([answer], timeout=_PATIENCE_S)
+            if answer.done():
+                return answer.result()
+            if has_been_idle:
+                return None
+            has_been_idle = not (await activity_of(connection)).is_busy
+    finally:
+        answer.cancel()
+
+
+def _is_complete(file: ScratchFile) -> bool:
+    try:
+        slot_file.read(file.path)
+    except (FileNotFoundError, ValueError):  # An empty file and an UnknownLayout both give a ValueError.
+        return False
+    return True
+
+
+def _listed_tokens(file: ScratchFile) -> int:
+    return len(slot_file.listed_in(file.path).tokens)
+
+
+def _has_all_of(saved: ScratchFile, restored: ScratchFile) -> bool:
+    """Whether the slot's own files are equal, and their checkpoints too if any were restored."""
+    suffixes = ["", CHECKPOINTS_SUFFIX] if with_suffix(restored.path, CHECKPOINTS_SUFFIX).exists() else [""]
+    for suffix in suffixes:
+        ours, theirs = with_suffix(restored.path, suffix), with_suffix(saved.path, suffix)
+        if not (theirs.exists() and filecmp.cmp(ours, theirs, shallow=False)):
+            return False
+    return True

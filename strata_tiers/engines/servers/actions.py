@@ -50,8 +50,8 @@ class SlotActions:
     def new_file(self, expected_bytes: int, *, spill: bool = False) -> ScratchFile:
         return self.scratch.new(expected_bytes, spill=spill, companions=self.companions)
 
-    async def _act(self, connection: Connection, action: str, slot: int, filename: str = "none") -> Json:
-        return await act(connection, action, slot, filename)
+    async def _act(self, connection: Connection, action: str, slot: int, file: ScratchFile | None = None) -> Json:
+        return await act(connection, action, slot, file)
 
     def _counted_bytes(self, file: ScratchFile) -> int:
         """What the engine should report as written."""
@@ -65,7 +65,7 @@ class SlotActions:
         """Returns the number of tokens in the file."""
         await self.check_run(connection)
         self.restores += 1
-        result = await self._act(connection, "restore", slot, file.name)
+        result = await self._act(connection, "restore", slot, file)
         try:
             await self.check_run(connection)
         except EngineChanged:  # The file may have reached the next run, which must not answer from it.
@@ -90,7 +90,7 @@ class SlotActions:
         is_kept = False
         self.saves += 1
         try:
-            result = await self._act(connection, "save", slot, file.name)
+            result = await self._act(connection, "save", slot, file)
             if not result.get("n_saved"):
                 return None
             if not file.path.exists():
@@ -109,8 +109,8 @@ class SlotActions:
                 file.remove()
 
 
-async def act(connection: Connection, action: str, slot: int, filename: str = "none") -> Json:
-    return await connection.call(f"/slots/{slot}", {"filename": filename}, action=action)
+async def act(connection: Connection, action: str, slot: int, file: ScratchFile | None = None) -> Json:
+    return await connection.call(f"/slots/{slot}", {"filename": file.name if file else "none"}, action=action)
 
 
 async def refusal_of_unknown_action(connection: Connection) -> EngineError | None:
