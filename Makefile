@@ -6,7 +6,7 @@ STANDIN_VENV := .venv-standin
 VLLM_VENV := .venv-vllm
 SGLANG_VENV := .venv-sglang
 SGLANG_RELEASE ?= 1.0.1
-VLLM_RELEASE ?= 0.35.0
+VLLM_RELEASE ?= 0.36.0
 OFFICIAL_VLLM := $(VLLM_VENV)/official-$(VLLM_RELEASE)
 # It takes minutes to build, so every clone shares one. tests/support/servers.py looks for it there.
 LLAMA_4 := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/strata_tiers/llama-4

@@ -23,8 +23,9 @@ _SETTINGS: dict[str, dict[str, object]] = {
         "hisparse_config": None,
         "indexer_decode_cp": False,
         "minimax_m3_indexer_cp": False,
+        "flashinfer_paged_backend": "trtllm-gen",
     },
-    "cache_config": {"swa_bounded_replay": True},
+    "cache_config": {"swa_bounded_replay": True, "sliding_window_cache_dtype": None},
 }
 # Environment variables, and the values that mean their default.
 _VARIABLES = {

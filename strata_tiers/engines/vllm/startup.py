@@ -22,7 +22,7 @@ log = logging.getLogger("strata_tiers")
 INTERFACE = hosted.Interface(
     engine="vLLM",
     package="vllm",
-    tested=("0.32", "0.33", "0.34", "0.35"),
+    tested=("0.32", "0.33", "0.34", "0.35", "0.36"),
     needs={
         "vllm.v1.kv_offload.base:LookupResult": ("HIT", "MISS", "RETRY"),
         "vllm.v1.kv_offload.base:Medium": ("STORAGE",),

@@ -61,6 +61,9 @@ def test_whatever_lays_the_bytes_out_differently_misses(serve, monkeypatch):
     serve().store(keys(0, 1))
     defaults = {"backend_per_kind": {}, "indexer_kv_dtype": "auto", "use_non_causal": False}
     assert serve(attention=defaults).hits(keys(0, 1)) == [True]
+    for paged_backend, hits in [("trtllm-gen", True), ("cake", False)]:
+        assert serve(attention={"flashinfer_paged_backend": paged_backend}).hits(keys(0, 1)) == [hits]
+    assert serve(cache={"sliding_window_cache_dtype": "fp8"}).hits(keys(0, 1)) == [False]
     for changed in ({"backend_per_kind": {"a": "B"}}, {"indexer_kv_dtype": "fp8"}, {"use_non_causal": True}):
         assert serve(attention=defaults | changed).hits(keys(0, 1)) == [False]
     for name, usual, other in [
