@@ -135,26 +135,28 @@ class Backend:
 
     def count_request(self, tokens: int, reused: int, reason: str, saved_s: float = 0.0, client: str = "") -> None:
         """For `strata-tiers stats`. With a `client`, which is a short name, it also counts in that client's totals."""
-        self._manager.count_request(tokens, reused, reason, saved_s, client)
+        self._manager.accounts.count_request(tokens, reused, reason, saved_s, client)
 
     def count_tokens(self, tokens: int, reused: int) -> None:
         """More tokens of a request that has been counted already."""
-        self._manager.count_tokens(tokens, reused)
+        self._manager.accounts.count_tokens(tokens, reused)
 
     def savings(self, client: str = "") -> Savings:
         """What `count_request` has counted in this directory, for one client or for all."""
-        counters = self._manager.counters()
+        counters = self._manager.accounts.counters()
         return Savings(history.totals_of(counters, client), history.totals_by_day(counters, client))
 
     def recent_refusals(self) -> list[str]:
-        return self._manager.recent_refusals()
+        return self._manager.accounts.recent_refusals()
 
     def other_identities(self, of_blobs: Identity, of_rows: Identity, layout: Layout | None) -> list[OtherIdentity]:
         """What a model has stored under other identities than these two. `layout` is None if it is not known."""
         blobs = ValueSpace(self._manager, self._config, of_blobs, chunk_bytes=0).space
         current = Context(self._manager, self._config, of_rows, layout).space if layout else blobs
         in_use = {current.digest, blobs.digest}
-        return self._manager.survey(partial(other_identities, current=current, in_use=in_use, has_layout=bool(layout)))
+        return self._manager.upkeep.survey(
+            partial(other_identities, current=current, in_use=in_use, has_layout=bool(layout))
+        )
 
     def stats(self) -> Stats:
         return self._remote.add_to_stats(self._manager.stats())

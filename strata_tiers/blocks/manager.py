@@ -18,7 +18,6 @@ import math
 import secrets
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -26,8 +25,7 @@ from typing import Protocol, TypeVar
 
 from ..config import Config
 from ..errors import ConfigError, StorageError, UsageError
-from ..results import Closed, Stats, Usage
-from ..tiers import history
+from ..results import Closed, Stats
 from ..tiers.ram import Bytes
 from ..transfer.address_table import AddressTable, LivePart
 from ..transfer.arrival import Arrival
@@ -35,12 +33,12 @@ from ..transfer.devices import Arrays, Devices
 from ..transfer.jobs import Pattern
 from ..transfer.machine import Machine
 from ..transfer.views import View, Views
+from .accounts import Accounts
 from .adaptive import Adaptive
 from .allocator import Allocator
 from .catalog_sync import CatalogSync
 from .closing import join
 from .copying import Copying
-from .disk_space import DiskSpace, Progress
 from .entry import BOOKMARK, DIRTY, Entry
 from .flusher import Flusher
 from .gate import Gate
@@ -56,8 +54,7 @@ from .promotion import Load, Loaded, Promoter
 from .shared import Lease, SharedState
 from .streamer import Streamer
 from .transaction import Transaction
-from .tree import PrefixTree
-from .user_pins import UserPin
+from .upkeep_access import UpkeepAccess
 from .warming import Warming
 
 __all__ = ["BlockManager", "Get", "Lease", "Transaction"]
@@ -79,11 +76,10 @@ class Found(Protocol):
 
 
 F = TypeVar("F", bound=Found)
-T = TypeVar("T")
 
 
 class BlockManager:
-    """A caller enters `gate` first, except for `get`, `flush`, `stats`, `drain` and `close`.
+    """A caller enters `gate` first, except for `get`, `flush`, `stats`, `accounts`, `upkeep`, `drain` and `close`.
 
     Work in the background enters no gate, so that it can go on between `drain` and `close`. It may use only `get`,
     `transaction`, `bookmarked`, `is_busy` and `copy_out`.
@@ -117,6 +113,8 @@ class BlockManager:
                 on_host=machine.host_vram,
             )
             self._gate = Gate(shared, self._devices, self._loader)
+            self._accounts = Accounts(config, shared, self._sync, self._gate)
+            self._upkeep = UpkeepAccess(shared, self._sync, self._gate, self._copier, timeout_s)
             self._transaction = Transaction(shared, self._flusher)
             self._sequences: set[PinnedBlocks] = set()
             self._may_warm = config.warm and machine.threads and shared.pool.retains
@@ -168,6 +166,14 @@ class BlockManager:
     @property
     def gate(self) -> Gate:
         return self._gate
+
+    @property
+    def accounts(self) -> Accounts:
+        return self._accounts
+
+    @property
+    def upkeep(self) -> UpkeepAccess:
+        return self._upkeep
 
     @property
     def has_disk(self) -> bool:
@@ -403,30 +409,6 @@ class BlockManager:
             remove_from_tree()
             raise StorageError(f"it is dropped in this process, but not yet from the directory: {error}") from error
 
-    def compact(
-        self, removal: Callable[[PrefixTree], object], wipe: bool, progress: Progress
-    ) -> tuple[list[Entry], int]:
-        """For upkeep, which closes the manager next. See `DiskSpace.compact`."""
-        assert self._sync
-        self._gate.wait_for_catalog()
-        space = DiskSpace(self._shared, self._sync, self._copier, self._config.io_timeout_s)
-        return space.compact(removal, wipe, progress)
-
-    def survey(self, look: Callable[[PrefixTree], T]) -> T:
-        """For upkeep: look at the whole tree under the manager's lock, and change nothing."""
-        self._gate.wait_for_catalog()
-        with self._shared.mutex:
-            return look(self._shared.tree)
-
-    def change_user_pins(self, change: Callable[[PrefixTree], Sequence[UserPin]]) -> None:
-        """For upkeep. `change` returns the directory's new pins, and no process commits anything meanwhile."""
-        assert self._sync
-        self._gate.wait_for_catalog()
-        with self._sync.in_step():
-            with self._shared.mutex:
-                pins = change(self._shared.tree)
-            self._sync.push_user_pins(pins)
-
     def come_to_rest(self) -> None:
         """For tests and benchmarks: let loading and warming end, and the flusher do all that is due."""
         self._gate.wait_for_catalog()
@@ -469,49 +451,7 @@ class BlockManager:
                 self._shared.pool.arena.release()
             return report
 
-    # Metrics.
-
-    def account(self, tally: Tally, **more: float) -> Usage:
-        """Add what a call has cost to the cache's totals, and return it."""
-        shared = self._shared
-        usage = Usage(**tally, **more)  # type: ignore[arg-type]
-        with shared.mutex:
-            shared.usage.update(vars(usage))
-            if usage.written_bytes and shared.is_over_budget:
-                shared.uncommitted[history.OVER_BUDGET] += 1
-                shared.refuse("disk", "daily_writes", "today's daily_writes are used up: parks stay in RAM")
-        return usage
-
-    def count_request(self, tokens: int, reused: int, reason: str, saved_s: float = 0.0, client: str = "") -> None:
-        """Add a request to the directory's counters. history.py explains the arguments."""
-        counts = history.counts_of_request(tokens, reused, reason, saved_s, client, self._shared.clock_ns())
-        with self._shared.mutex:
-            self._shared.uncommitted.update(counts)
-
-    def count_tokens(self, tokens: int, reused: int) -> None:
-        counts = history.counts_of_tokens(tokens, reused, self._shared.clock_ns())
-        with self._shared.mutex:
-            self._shared.uncommitted.update(counts)
-
-    def counters(self) -> Counter[str]:
-        """The directory's counters. This process's latest requests are committed first, so that `stats` agrees."""
-        shared = self._shared
-        self._gate.wait_for_catalog()
-        if self._sync and self._config.save != "shutdown" and shared.uncommitted[history.REQUESTS]:
-            self._sync.try_to_push_counters()
-        with shared.mutex:
-            return shared.uncommitted + (shared.store.counters if shared.store else Counter())
-
-    def recent_refusals(self) -> list[str]:
-        """What the tiers have lately been unable to do, in the words of the log."""
-        return [message for refusals in self._shared.refusals.values() for message in refusals.recent()]
-
-    @property
-    def is_over_budget(self) -> bool:
-        """Whether today's `daily_writes` are used up."""
-        if self._config.daily_writes is not None:
-            self._gate.wait_for_catalog()  # It has today's count.
-        return self._shared.is_over_budget
+    # About the whole cache.
 
     @property
     def secret(self) -> bytes:

@@ -159,7 +159,7 @@ class Delivery:
                 zeros += self._zeros(column, column.size(first), column.size(match.tokens))
             self._write_zeros(zeros)
         if context.counts_restores:
-            self._manager.count_request(self._prompt.length, match.tokens, match.reason)
+            self._manager.accounts.count_request(self._prompt.length, match.tokens, match.reason)
             context.trace(self._prompt)
         seconds = time.perf_counter() - self._started
         last_chunk = match.chunks[-1] if match.chunks else None
@@ -168,7 +168,7 @@ class Delivery:
             matched=match.matched,
             reason=match.reason,
             missing={column.name: first for column, first in missing.items()},
-            usage=self._manager.account(self.tally, tokens_restored=match.tokens, restore_s=seconds),
+            usage=self._manager.accounts.add_usage(self.tally, tokens_restored=match.tokens, restore_s=seconds),
             _chain=Base(self._prompt, match.tokens, context.space.digest, last_chunk, match.sides),
             _wait_for=nothing_to_wait_for(self._geometry.layout),
         )

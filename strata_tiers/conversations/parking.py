@@ -249,7 +249,7 @@ class Parking:
         last_chunk = path[-1] if path else None
         return Parked(
             tokens=finished.tokens,
-            usage=manager.account(self._tally, commit_s=time.perf_counter() - self._started),
+            usage=manager.accounts.add_usage(self._tally, commit_s=time.perf_counter() - self._started),
             _chain=Base(self._prompt, finished.tokens, self._context.space.digest, last_chunk, sides),
             _wait=wait,
         )

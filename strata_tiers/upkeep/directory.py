@@ -52,7 +52,7 @@ class DirectoryPlace:
             def remove(tree: PrefixTree) -> None:
                 removal.remove_from(self._stored(tree, manager.block_bytes))
 
-            gone, in_use = manager.compact(remove, wipe, progress)
+            gone, in_use = manager.upkeep.compact(remove, wipe, progress)
         return self._removed(gone, in_use)
 
     def open_manager(self) -> BlockManager:

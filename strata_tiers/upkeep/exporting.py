@@ -56,7 +56,7 @@ def _select(tree: PrefixTree, ids: Sequence[str]) -> _Selection:
 def open_export(place: DirectoryPlace, ids: Sequence[str]) -> Iterator[Export]:
     """Running engines go on meanwhile, but cannot evict or overwrite what is being exported."""
     with closing(place.open_manager()) as manager, manager.lease() as lease:
-        selection = manager.lookup(lambda get: manager.survey(lambda tree: _select(tree, ids)), lease)
+        selection = manager.lookup(lambda get: manager.upkeep.survey(lambda tree: _select(tree, ids)), lease)
         yield Export(place, manager.block_bytes, selection)
 
 

@@ -95,7 +95,7 @@ class _Import:
         self._reader = reader
         self._path = path
         self._added = added
-        self._roots_here = manager.survey(lambda tree: list(tree.roots))
+        self._roots_here = manager.upkeep.survey(lambda tree: list(tree.roots))
         self._new_roots: dict[bytes, Sibling] = {}
         self._recutter: Recutter | None = None
         if reader.block_bytes != manager.block_bytes:
@@ -161,14 +161,16 @@ class _Import:
         row_bytes = entries * ROW_OVERHEAD_BYTES + blocks * PLACE.size + text_bytes
         if not manager.could_fit(blocks, row_bytes, lambda get: filter(None, (get(each.key) for each in records))):
             quota = format_size(manager.stats().disk.capacity_bytes)
-            if manager.survey(lambda tree: tree.user_pins.pins):
+            if manager.upkeep.survey(lambda tree: tree.user_pins.pins):
                 quota += ", less what is pinned"
             raise StorageError(
                 f"{self._reader.name} needs {format_size(blocks * manager.block_bytes)} and room in the catalog, which "
                 f"is over the quota of {self._path} ({quota}): raise `disk` in the engine's config and start it once, "
                 "or export fewer conversations"
             )
-        return not manager.survey(lambda tree: manager.could_fit(blocks + tree.blocks, row_bytes + tree.row_bytes))
+        return not manager.upkeep.survey(
+            lambda tree: manager.could_fit(blocks + tree.blocks, row_bytes + tree.row_bytes)
+        )
 
     def _insert(self, insertion: Insertion, incoming: FileEntry) -> None:
         record = incoming.record
@@ -199,7 +201,9 @@ class _Import:
                 raise StorageError(f"cannot store in {self._path}: {self._why_not()}")
 
     def _why_not(self) -> str:
-        return "; ".join(self._manager.recent_refusals()) or "another process has removed a part of it meanwhile"
+        return (
+            "; ".join(self._manager.accounts.recent_refusals()) or "another process has removed a part of it meanwhile"
+        )
 
     def _insert_root(self, insertion: Insertion, record: Record) -> None:
         root = Entry.from_record(record._replace(used_at=0, parked_at=0), self._manager.block_bytes)

@@ -38,7 +38,7 @@ def pin(place: DirectoryPlace, ids: Sequence[str]) -> PinsReport:
     """Pins all of these conversations, or raises and pins none."""
     with closing(place.open_manager()) as manager:
         # Listing is slow in a large directory, so it comes before the lock for which engines would have to wait.
-        listed = manager.survey(conversations)
+        listed = manager.upkeep.survey(conversations)
         named = find_all(listed, ids)
         new_pins = [_pin_for(each, listed) for each in named]
 
@@ -60,24 +60,24 @@ def pin(place: DirectoryPlace, ids: Sequence[str]) -> PinsReport:
                 )
             return [*kept, *new_pins]
 
-        manager.change_user_pins(with_new_pins)
+        manager.upkeep.change_user_pins(with_new_pins)
         return _report(manager, named)
 
 
 def unpin(place: DirectoryPlace, ids: Sequence[str]) -> PinsReport:
     with closing(place.open_manager()) as manager:
-        named = find_all(manager.survey(conversations), ids)
+        named = find_all(manager.upkeep.survey(conversations), ids)
         ends = {end for each in named for end in each.ends}
 
         def other_pins(tree: PrefixTree) -> list[UserPin]:
             return [each for each in tree.user_pins.in_use() if ends.isdisjoint(tree.user_pins.members(each))]
 
-        manager.change_user_pins(other_pins)
+        manager.upkeep.change_user_pins(other_pins)
         return _report(manager, named)
 
 
 def _report(manager: BlockManager, named: Sequence[ListedConversation]) -> PinsReport:
-    user_pins = manager.survey(lambda tree: tree.user_pins)
+    user_pins = manager.upkeep.survey(lambda tree: tree.user_pins)
     pinned_bytes = sum(entry.blocks for entry in user_pins.protected()) * manager.block_bytes
     return PinsReport([each.id for each in named], pinned_bytes, user_pins.share_blocks * manager.block_bytes)
 

@@ -116,7 +116,7 @@ class BlobStore:
                         tree.mark_parked([end], insertion.stamp)
                         if description:
                             tree.describe(end, description)
-            manager.account(tally, commit_s=time.perf_counter() - started)
+            manager.accounts.add_usage(tally, commit_s=time.perf_counter() - started)
         return end
 
     def _new_entry(self, size: int, tokens: int, flags: int) -> Entry:
@@ -190,7 +190,7 @@ class BlobStore:
             if not is_here and key not in self._rejected:
                 target = memoryview(buffer).cast("B")
                 fetched = self._elsewhere.fetch_blob(self._space.entry_key(key), target, tally)
-            usage = self._manager.account(tally, restore_s=time.perf_counter() - started)
+            usage = self._manager.accounts.add_usage(tally, restore_s=time.perf_counter() - started)
         if fetched:
             with suppress(StorageError):  # The cache has logged it, and the caller has its bytes.
                 if end := self._put_here(key, buffer, fetched.position, self._space.title_to_keep(fetched.description)):
@@ -249,4 +249,4 @@ class BlobStore:
     @property
     def is_over_budget(self) -> bool:
         """Whether today's `daily_writes` are used up."""
-        return self._manager.is_over_budget
+        return self._manager.accounts.is_over_budget

@@ -78,7 +78,7 @@ class ChunkStore(KeyedStore):
                 manager.flush(leaves, until=lambda: not any(entry.borrowed for entry in borrowing))
             finally:
                 self._give_memory_back(borrowing)
-            manager.account(tally, commit_s=time.perf_counter() - started)
+            manager.accounts.add_usage(tally, commit_s=time.perf_counter() - started)
         return kept
 
     def _give_memory_back(self, entries: Iterable[Entry]) -> None:
@@ -161,7 +161,7 @@ class ChunkStore(KeyedStore):
                 require_size(key, entry.size, views[key])
             targets = {entry: self._blocks_of(views[key]) for key, entry in entries.items() if entry.record}
             loaded = manager.load(map(Move, targets), Load(tally=tally, into=targets))
-            manager.account(tally, restore_s=time.perf_counter() - started)
+            manager.accounts.add_usage(tally, restore_s=time.perf_counter() - started)
         intact = {move.entry for move in loaded.done}
         return [key for key, entry in entries.items() if entry in intact]
 
@@ -172,7 +172,7 @@ class ChunkStore(KeyedStore):
         targets = {entry_key: memoryview(buffers[key]).cast("B") for entry_key, key in engine_keys.items()}
         with self._manager.gate:
             records = self._elsewhere.fetch_chunks(targets, tally)
-            self._manager.account(tally, restore_s=time.perf_counter() - started)
+            self._manager.accounts.add_usage(tally, restore_s=time.perf_counter() - started)
         positions = {engine_keys[entry_key]: record.position for entry_key, record in records.items()}
         if positions:
             chained = {key for chain in chains for key in chain}

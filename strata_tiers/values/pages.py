@@ -154,7 +154,7 @@ class PageStore(KeyedStore):
                 with manager.transaction() as tree:
                     tree.touch(path[-1:], stamp=insertion.stamp)
                     tree.mark_parked(path[-1:], insertion.stamp)
-            manager.account(tally, commit_s=time.perf_counter() - started)
+            manager.accounts.add_usage(tally, commit_s=time.perf_counter() - started)
         return len(path)
 
     def _insert(self, insertion: Insertion, parent: Entry, pages: Pages) -> list[Entry]:
@@ -217,7 +217,7 @@ class PageStore(KeyedStore):
             intact = list(takewhile(arrived.__contains__, entries))
             with manager.transaction() as tree:
                 tree.touch(intact[-1:])
-            manager.account(tally, restore_s=time.perf_counter() - started)
+            manager.accounts.add_usage(tally, restore_s=time.perf_counter() - started)
         return len(intact)
 
     def _fetch(self, pages: Pages) -> int:
@@ -228,7 +228,7 @@ class PageStore(KeyedStore):
         targets = {self._space.entry_key(key): row.data for key, row in zip(pages.keys, staging, strict=True)}
         with self._manager.gate:
             count = len(self._elsewhere.fetch_chunks(targets, tally))
-            self._manager.account(tally, restore_s=time.perf_counter() - started)
+            self._manager.accounts.add_usage(tally, restore_s=time.perf_counter() - started)
         for row, spans in zip(staging[:count], pages.addresses.tolist(), strict=False):
             source = row.ctypes.data
             for address, size in zip(spans, self._span_bytes, strict=True):

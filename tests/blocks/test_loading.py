@@ -128,7 +128,7 @@ def test_first_calls_wait_and_see_everything(loading, start, step):
         lambda: engine.reach(CHATS[2]),
         lambda: engine.park(longer).usage.written_bytes,
         lambda: engine.stats().disk.used_bytes,
-        lambda: manager.is_over_budget,
+        lambda: manager.accounts.is_over_budget,
         lambda: len(manager.secret),
         lambda: bool(manager.transaction()),
     ]

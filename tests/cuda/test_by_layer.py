@@ -114,7 +114,7 @@ def test_a_restore_that_ctrl_c_ends_leaves_nothing_on_its_way(start, monkeypatch
     ids = tokens(4 * CHUNK)
     engine.park(ids)
     kv = engine.to_device(synthetic.blank_rows(ATTENTION, len(ids)))
-    monkeypatch.setattr(engine.manager, "count_request", lambda *arguments: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(engine.manager.accounts, "count_request", lambda *arguments: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         engine.cache.restore([*ids, 0], kv, by_layer=True)
     assert synthetic.same_bytes(engine.to_host(kv)["v"], engine.rows(ids)["v"])
