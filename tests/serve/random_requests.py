@@ -17,95 +17,19 @@ import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ..support import gguf_models, servers
-from ..support.servers import EXACT_FLAGS, IK_SERVER, TOP_LOGPROBS, likeliest_tokens, logprob_gap
+from ..support import servers
+from ..support.servers import IK_SERVER, TOP_LOGPROBS, likeliest_tokens, logprob_gap
 from ..support.waiting import eventually
-from .chats import INFILL_FLAGS, ROUNDING, TOOLS
+from .chats import ROUNDING
+from .random_chats import Call, Chat, RandomChats
+from .random_scenarios import IK_SCENARIOS, SCENARIOS, started
 
 MOST_READ_RATIO = 1.05
-# In bytes, which are tokens. Without --idle, a save is overdue only in a chat of more than 2,000.
-_LONGEST_CHAT, _LONGEST_CHAT_WITHOUT_IDLE = 1400, 2900
-_MOST_CHATS = 5
 _FAULT_IN_LOG = re.compile(r"the cache failed|cannot |did not reuse|did not take ours|we made|whole files|Traceback")
-
-
-@dataclass(frozen=True)
-class Scenario:
-    kind: str
-    slots: int = 1
-    shares_context: bool = False
-    keys: int = 1
-    restarts: bool = False
-    idle_s: float | None = 3600  # None is for the default, with chats that are long enough for it to matter.
-    drops_thinking: bool = True
-    hides_cache_reuse: bool = False  # A wrapper gives `serve`'s engine that flag. The bare one does without.
-    has_adapter: bool = False
-    shifts_context: bool = False
-    names_sessions: bool = False  # As an agent does. A first question with no tools is then a side request.
-
-    @property
-    def is_like_for_like(self):
-        """Whether the bare engine may keep all that `serve` may, so that the tokens that they read can be compared."""
-        return self.keys == 1 and not self.restarts and not self.shifts_context
-
-    def __str__(self):
-        changed = [f"{name}={value}" for name, value in vars(self).items() if value != getattr(Scenario, name, value)]
-        return " ".join([self.kind, *changed])
-
-
-SCENARIOS = [
-    Scenario("dense", hides_cache_reuse=True),
-    Scenario("window"),
-    Scenario("hybrid"),
-    Scenario("dense", slots=3, shares_context=True, idle_s=0),
-    Scenario("window", slots=2, idle_s=0, drops_thinking=False),
-    Scenario("hybrid", slots=2, idle_s=0.02),
-    Scenario("hybrid", idle_s=0, drops_thinking=False),
-    Scenario("dense", slots=2, keys=2, restarts=True, idle_s=0.02, hides_cache_reuse=True, shifts_context=True),
-    Scenario("dense", slots=2, keys=2, restarts=True, has_adapter=True),
-    Scenario("window", slots=3, shares_context=True, keys=2, restarts=True, idle_s=0.02),
-    Scenario("hybrid", slots=2, keys=3, restarts=True, idle_s=0),
-    Scenario("recurrent", keys=2, restarts=True),
-    Scenario("hybrid", idle_s=None, names_sessions=True),
-    Scenario("window", slots=2, idle_s=None),
-    Scenario("hybrid", slots=2, shares_context=True, keys=2, restarts=True, idle_s=None, names_sessions=True),
-]
-# ik_llama.cpp is cached with one slot. Its own cache changes answers, so there the bare engine reads every prompt cold.
-IK_SCENARIOS = [
-    Scenario("dense"),
-    Scenario("hybrid"),
-    Scenario("dense", keys=2, restarts=True, idle_s=0.02, shifts_context=True),
-    Scenario("hybrid", keys=2, restarts=True, idle_s=0),
-    Scenario("dense", idle_s=0, drops_thinking=False, restarts=True),
-    Scenario("hybrid", idle_s=0.02, drops_thinking=False, restarts=True),
-    Scenario("dense", idle_s=None, names_sessions=True),
-    Scenario("hybrid", idle_s=None, names_sessions=True),
-]
-
-
-@dataclass
-class Chat:
-    key: str
-    messages: list
-    has_tools: bool = False
-    is_raw: bool = False  # The client renders it itself, for /completion.
-    adapter_scale: float | None = None
-    reply: str | None = None  # To its last messages.
-    session: str = ""
-
-
-@dataclass(frozen=True)
-class Call:
-    path: str
-    body: dict
-    key: str
-    chat: Chat | None = None
-    # The same as a chat completion, for a route whose reply has no logprobs.
-    with_logprobs: dict | None = None
 
 
 @dataclass(frozen=True)
@@ -169,113 +93,13 @@ def _ask(server, call):
     return _result(call.path, response.status, response.read())
 
 
-def _rendered(chat):
-    """As a host does that has its own template. It drops the opening of the model's thinking from earlier turns."""
-    turns = "".join(f"<|im_start|>{each['role']}\n{each['content']}<|im_end|>\n" for each in chat.messages)
-    return f"{turns}<|im_start|>assistant\n<think>\n\n</think>\n\n"
-
-
 class Run:
     def __init__(self, scenario, seed, bare, proxy):
         self.scenario, self.rng, self.bare, self.proxy = scenario, random.Random(seed), bare, proxy
         self.is_ik = bare.command[0] == IK_SERVER
-        self.keys = [f"key{number}" for number in range(scenario.keys)]
-        self.systems = [self.text(length) for length in (40, 250, 600 if scenario.idle_s is not None else 1900)]
         self.seen_systems = set()  # With the key that has sent each.
-        self.chats, self.totals, self.engine_kills = [], Totals(), 0
-
-    def text(self, length):
-        return servers.text(length, self.rng.random())
-
-    def user(self):
-        return {"role": "user", "content": self.text(self.rng.choice([5, 30, 30, 120, 350]))}
-
-    # What a client can do to a chat.
-
-    def new_chat(self):
-        rng = self.rng
-        system = [{"role": "system", "content": rng.choice(self.systems)}] if rng.random() < 0.8 else []
-        chat = Chat(rng.choice(self.keys), [*system, self.user()])
-        chat.has_tools, chat.is_raw = rng.choices([(False, False), (True, False), (False, True)], [5, 3, 1])[0]
-        if self.scenario.has_adapter:
-            chat.adapter_scale = rng.choice([None, 0.0, 0.5])
-        if self.scenario.names_sessions:
-            chat.session = rng.choice("abcd")
-        self.chats = [*self.chats[-(_MOST_CHATS - 1) :], chat]
-        return chat
-
-    def go_on(self, chat):
-        if chat.messages[-1]["role"] != "assistant":
-            chat.messages.append({"role": "assistant", "content": chat.reply or "no"})
-        chat.messages.append(self.user())
-
-    def use_tool(self, chat):
-        if not chat.has_tools or chat.messages[-1]["role"] == "assistant":
-            return self.go_on(chat)
-        call = {"id": f"c{len(chat.messages)}", "type": "function", "function": {"name": "read", "arguments": "{}"}}
-        thought = {"reasoning_content": self.text(40)} if self.rng.random() < 0.7 else {}
-        chat.messages.append({"role": "assistant", "content": chat.reply or "", "tool_calls": [call], **thought})
-        chat.messages.append({"role": "tool", "tool_call_id": call["id"], "content": self.user()["content"]})
-
-    def edit(self, chat):
-        """Change the end of a user's message, or cut a piece out of its middle, and perhaps drop what follows it."""
-        places = [index for index, message in enumerate(chat.messages) if message["role"] == "user"]
-        index = self.rng.choice([places[-1], self.rng.choice(places)])
-        old = chat.messages[index]["content"]
-        start, end = sorted(self.rng.randrange(len(old)) for _ in range(2))
-        new = self.rng.choice([old[:start] + self.text(20), old[:start] + old[end:]])
-        later = chat.messages[index + 1 :] if self.rng.random() < 0.3 else []
-        chat.messages[index:] = [{"role": "user", "content": new.strip()}, *later]
-
-    def continue_reply(self, chat):
-        if chat.reply and not chat.is_raw and not chat.has_tools and chat.messages[-1]["role"] == "user":
-            chat.messages.append({"role": "assistant", "content": chat.reply})
-
-    def repeat(self, chat):
-        pass
-
-    def next_chat(self):
-        """Mostly the last one, changed in some way."""
-        if not self.chats or self.rng.random() < 0.1:
-            self.totals.events["new chat"] += 1
-            return self.new_chat()
-        chat = self.chats[-1] if self.rng.random() < 0.6 else self.rng.choice(self.chats)
-        if len(_rendered(chat)) > (_LONGEST_CHAT_WITHOUT_IDLE if self.scenario.idle_s is None else _LONGEST_CHAT):
-            self.chats.remove(chat)
-            return self.next_chat()
-        self.totals.events["switch"] += chat is not self.chats[-1]
-        self.chats.remove(chat)
-        self.chats.append(chat)
-        changes = {self.go_on: 8, self.use_tool: 8, self.edit: 4, self.repeat: 3, self.continue_reply: 1}
-        change = self.rng.choices(list(changes), list(changes.values()))[0]
-        self.totals.events[change.__name__.replace("_", " ")] += 1
-        change(chat)
-        return chat
-
-    def call_for(self, chat, tokens=None):
-        tokens = tokens or self.rng.choice([1, 1, 1, 4, 4, 4, 8, 8, 8, 8, 8, 70])
-        common = {"temperature": 0}
-        if chat.adapter_scale is not None:
-            common["lora"] = [{"id": 0, "scale": chat.adapter_scale}]
-        if chat.is_raw:
-            body = {"prompt": _rendered(chat), "n_predict": tokens, "n_probs": TOP_LOGPROBS}
-            return Call("/completion", common | body, chat.key, chat)
-        messages = list(chat.messages)
-        body = common | {"messages": messages, "max_tokens": tokens, "logprobs": True, "top_logprobs": TOP_LOGPROBS}
-        if chat.has_tools:
-            return Call("/v1/chat/completions", body | {"tools": TOOLS}, chat.key, chat)
-        path = self.rng.choice(["/v1/chat/completions", "/v1/chat/completions", "/v1/messages", "/v1/responses"])
-        if path == "/v1/messages" and chat.adapter_scale is None:
-            system = {"system": messages[0]["content"]} if messages[0]["role"] == "system" else {}
-            own = {"messages": messages[len(system) :], "max_tokens": tokens, **system}
-            return Call(path, common | own, chat.key, chat, body)
-        if path == "/v1/responses" and messages[-1]["role"] == "user":
-            items = [{"type": "message", **message} for message in messages]
-            for item in items:
-                if self.is_ik and item["role"] == "assistant":  # It takes a reply only in this form.
-                    item["content"] = [{"type": "output_text", "text": item["content"]}]
-            return Call(path, common | {"input": items, "max_output_tokens": tokens}, chat.key, chat, body)
-        return Call("/v1/chat/completions", body, chat.key, chat)
+        self.totals, self.engine_kills = Totals(), 0
+        self.chats = RandomChats(scenario, self.rng, self.totals.events, self.is_ik)
 
     # Comparing.
 
@@ -359,7 +183,7 @@ class Run:
     def check_privacy(self, calls, read):
         """A system prompt that is new to a key must be read, whichever other keys have sent it."""
         new = {(call.key, call.chat.messages[0]["content"]) for call in calls if call.chat}
-        new = {pair for pair in new - self.seen_systems if pair[1] in self.systems}
+        new = {pair for pair in new - self.seen_systems if pair[1] in self.chats.systems}
         self.seen_systems |= new
         if read < sum(len(system) - 10 for _, system in new):
             raise Mismatch("one key reused another's system prompt")
@@ -367,25 +191,27 @@ class Run:
     # The steps of a run.
 
     def one_request(self):
-        self.send([self.call_for(self.next_chat())])
+        self.send([self.chats.call_for(self.chats.next_chat())])
 
     def several_at_once(self):
-        self.send([self.call_for(self.next_chat()) for _ in range(self.rng.randint(2, 4))])
+        self.send([self.chats.call_for(self.chats.next_chat()) for _ in range(self.rng.randint(2, 4))])
 
     def same_chat_under_two_keys(self):
         """The second may even ask for the first's slot."""
-        self.systems.append(secret := self.text(300))
+        self.chats.systems.append(secret := self.chats.text(300))
         slot = self.rng.choice([{}, {"id_slot": self.rng.randrange(self.scenario.slots)}])
-        for key in self.rng.sample(self.keys, 2):
-            call = self.call_for(Chat(key, [{"role": "system", "content": secret}, {"role": "user", "content": "why"}]))
+        for key in self.rng.sample(self.chats.keys, 2):
+            call = self.chats.call_for(
+                Chat(key, [{"role": "system", "content": secret}, {"role": "user", "content": "why"}])
+            )
             self.send([replace(call, body=call.body | slot)])
-        self.systems.pop()
+        self.chats.systems.pop()
 
     def invalid_request(self):
-        chat = self.next_chat()
-        call = self.call_for(chat)
+        chat = self.chats.next_chat()
+        call = self.chats.call_for(chat)
         image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]}
-        too_long = {"role": "user", "content": self.text(11_000)}
+        too_long = {"role": "user", "content": self.chats.text(11_000)}
         bodies = [{}, {"messages": 7}, {"messages": [*chat.messages, image]}, {"messages": [*chat.messages, too_long]}]
         if self.is_ik:
             bodies.pop()  # It would cut such a prompt to fit, and answer.
@@ -394,21 +220,21 @@ class Run:
 
     def uncached_request(self):
         """One that `serve` does not park. Most can be bound to a slot, but not one for several replies."""
-        chat = self.next_chat()
-        call = self.call_for(replace(chat, is_raw=True), 4)
+        chat = self.chats.next_chat()
+        call = self.chats.call_for(replace(chat, is_raw=True), 4)
         if self.scenario.hides_cache_reuse or self.is_ik or self.rng.random() < 0.4:
             self.send([replace(call, body=call.body | {"cache_prompt": False})])
         elif self.scenario.slots > 1 and self.rng.random() < 0.5:
             body = {"messages": chat.messages, "n": 2, "max_tokens": 2, "logprobs": True, "top_logprobs": TOP_LOGPROBS}
             self.send([Call("/v1/chat/completions", body | {"temperature": 0}, chat.key, chat)])
         else:
-            body = {"input_prefix": self.text(100), "input_suffix": "", "n_predict": 2, "n_probs": TOP_LOGPROBS}
+            body = {"input_prefix": self.chats.text(100), "input_suffix": "", "n_predict": 2, "n_probs": TOP_LOGPROBS}
             self.send([Call("/infill", body | {"temperature": 0}, chat.key)])
 
     def cancel(self):
         """The client hangs up once the reply has begun."""
-        chat = self.next_chat()
-        call = self.call_for(replace(chat), 300)
+        chat = self.chats.next_chat()
+        call = self.chats.call_for(replace(chat), 300)
         path = "/v1/chat/completions" if call.with_logprobs else call.path
         body = (call.with_logprobs or call.body) | {"stream": True}
         self.seen_systems.add((chat.key, chat.messages[0]["content"]))
@@ -423,18 +249,18 @@ class Run:
 
     def hang_up_early(self):
         """The client does not wait for a word of the reply."""
-        chat = self.next_chat()
-        call = self.call_for(replace(chat), 2000)
+        chat = self.chats.next_chat()
+        call = self.chats.call_for(replace(chat), 2000)
         self.seen_systems.add((chat.key, chat.messages[0]["content"]))
         headers = {"Content-Type": "application/json"} | _headers(chat.key, chat)
         with closing(http.client.HTTPConnection("127.0.0.1", self.proxy.port)) as connection:
             connection.request("POST", call.path, json.dumps(call.body), headers)
             time.sleep(self.rng.choice([0.01, 0.05, 0.3]))
-        self.send([self.call_for(chat)], counts=False)
+        self.send([self.chats.call_for(chat)], counts=False)
 
     def overflow(self):
         """A reply that fills the context, so that the engine shifts its rows. Then a prompt of what is left there."""
-        key, head, line = self.rng.choice(self.keys), self.text(50), self.text(40)
+        key, head, line = self.rng.choice(self.chats.keys), self.chats.text(50), self.chats.text(40)
         body = {"temperature": 0, "n_probs": TOP_LOGPROBS, "n_keep": len(head), "n_discard": 400}
         prompt = head + line * ((self.context - len(head) - 4) // len(line))
         filling = Call("/completion", body | {"prompt": prompt, "n_predict": 60}, key)
@@ -521,43 +347,6 @@ class Run:
 
     def count_reading_ahead(self):
         self.totals.events["read ahead"] += self.proxy.output().count(" tokens ahead")
-
-
-@contextmanager
-def started(program, scenario, folder):
-    """The bare engine, with its own prompt cache in RAM, and the same engine behind `serve`."""
-    is_ik = program == IK_SERVER
-    state_head = gguf_models.IK_STATE_HEAD if is_ik else 32
-    model = gguf_models.language_model(folder / "model.gguf", scenario.kind, layers=2, state_head=state_head)
-    slot_context = 2560 if scenario.shifts_context else 4096
-    # A shared context has room for the longest chats that can run at once, and not for all that are idle.
-    context = 10240 if scenario.shares_context else slot_context * scenario.slots
-    keys = [f"key{number}" for number in range(scenario.keys)]
-    flags = ["-m", model, "-c", context, "-np", scenario.slots, "--metrics"]
-    if is_ik:  # It shifts its context unless it is told not to.
-        flags += [word for key in keys for word in ("--api-key", key)]
-    else:
-        flags += [*EXACT_FLAGS, "--api-key", ",".join(keys), *INFILL_FLAGS]
-        flags.append("-kvu" if scenario.shares_context else "-no-kvu")
-    if not scenario.drops_thinking:
-        (folder / "template").write_text(gguf_models.TEMPLATE_THAT_KEEPS_THINKING)
-        flags += ["--chat-template-file", folder / "template"]
-    if scenario.has_adapter:
-        flags += ["--lora", gguf_models.adapter(folder / "adapter.gguf")]
-    if scenario.shifts_context and not is_ik:
-        flags.append("--context-shift")
-    wrapper = ["env", "LLAMA_ARG_CACHE_REUSE=8"] if scenario.hides_cache_reuse else []
-    options = ["--cache-dir", folder / "kv", "--ram", "64MiB", "--disk", "1GiB"]
-    if scenario.idle_s is not None:
-        options += ["--idle", scenario.idle_s]
-    (folder / "config.json").write_text(json.dumps({"block": "64KiB"}))
-    options += ["--config", folder / "config.json", "--", *wrapper, *servers.command_of(program), *flags]
-    bare, proxy = servers.engine(flags, folder, program, key="key0"), servers.Proxy(options, folder, key="key0")
-    with ExitStack() as stack:
-        for server in (proxy, bare):
-            server.start()
-            stack.callback(server.kill)
-        yield bare, proxy
 
 
 def run(program, scenario, seed, requests, folder):

@@ -16,6 +16,7 @@ from ..test_format import unpack
 from . import random_requests
 from .chats import ROUNDING, assert_same, opening, went_on
 from .conftest import engine_arguments
+from .random_scenarios import IK_SCENARIOS
 
 KINDS = ["dense", "ik hybrid"]
 
@@ -138,7 +139,7 @@ def test_an_adapters_new_scale_starts_afresh(ik, serve, models):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scenario", random_requests.IK_SCENARIOS[2:4], ids=str)
+@pytest.mark.parametrize("scenario", IK_SCENARIOS[2:4], ids=str)
 def test_serve_answers_as_a_cold_read_does(ik, scenario, tmp_path):
     assert random_requests.run(ik, scenario, 1, 60, tmp_path).requests >= 60
 

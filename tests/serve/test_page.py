@@ -10,6 +10,7 @@ from playwright.sync_api import expect, sync_playwright
 from strata_tiers.serve.page import stored
 
 from ..support.engine import HYBRID, tokens
+from ..support.network import Network
 from ..support.servers import text
 from ..support.waiting import eventually
 from .chats import SYSTEM, endless, opening, user, went_on
@@ -121,6 +122,20 @@ def test_it_says_what_is_down_and_recovers(engine, attach, visit):
         expect(each.locator("#request-count")).to_have_text("2")
         expect(each.locator("#requests")).to_contain_text("from disk")
         expect(each.locator("#requests article")).to_have_count(1)
+
+
+def test_it_says_that_the_engine_is_loading_and_recovers(engine, proxy, visit):
+    upstream = engine()
+    with Network(upstream.port) as network:
+        served = proxy(["--upstream", network.url, "--slot-dir", upstream.slots])
+        network.fault = lambda request: 503  # llama-server answers so on every route, until its model is loaded.
+        page = visit(served)
+        expect(page.locator("#engine")).to_contain_text("The engine is loading its model")
+        network.heal()
+        expect(page.locator("#engine")).to_have_text("The engine is ready")
+        served.chat(opening())
+        expect(page.locator("#request-count")).to_have_text("1")
+        served.stop()
 
 
 def test_conversations_are_searched_sorted_paged_pinned_and_removed(serve, start, visit, run, directory):

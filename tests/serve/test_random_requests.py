@@ -3,7 +3,8 @@
 import pytest
 
 from . import random_requests, remove_each_remedy
-from .random_requests import MOST_READ_RATIO, SCENARIOS, Scenario
+from .random_requests import MOST_READ_RATIO
+from .random_scenarios import SCENARIOS, Scenario
 
 SHORT_RUNS = [
     Scenario("dense", slots=2, hides_cache_reuse=True),

@@ -1,7 +1,9 @@
 """`export` and `import`. The oracle is a directory in which an engine has parked the same conversations itself."""
 
 import hashlib
+import io
 import random
+import re
 import struct
 import subprocess
 import sys
@@ -9,6 +11,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
+from tqdm import tqdm
 
 from strata_tiers import Identity, Media
 from strata_tiers.blocks import keys
@@ -148,6 +151,22 @@ def test_both_take_a_pipe_and_a_bad_one_changes_nothing(start, run, directory, t
     assert import_through_a_pipe(target, data[:-1]).returncode == 1 and run("ls", target) == before
     assert (b"evicted" in import_through_a_pipe(target, data).stdout) == is_full
     assert start(HYBRID, directory=target).reach(tokens(300)) == 300
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_both_show_their_progress_only_on_a_terminal(start, run, directory, target, file, monkeypatch, is_terminal):
+    start(HYBRID).park(tokens(300), title="Chat").wait()
+    screen = io.StringIO()
+    screen.isatty = lambda: is_terminal
+
+    def bar_that_shows_every_step(**settings):
+        return tqdm(**settings | {"file": screen, "delay": 0, "mininterval": 0, "miniters": 1})
+
+    monkeypatch.setattr("strata_tiers.cli.common.tqdm", bar_that_shows_every_step)
+    export_all(run, directory, file)
+    run("import", target, file)
+    finished = set(re.findall(r"(\w+): 100%", screen.getvalue()))
+    assert finished == ({"exporting", "checking", "importing"} if is_terminal else set())
 
 
 def test_any_flipped_bit_or_cut_is_refused_and_changes_nothing(start, run, directory, target, file):
