@@ -36,18 +36,22 @@ class Accounts:
         return usage
 
     def count_request(self, tokens: int, reused: int, reason: str, saved_s: float = 0.0, client: str = "") -> None:
-        """Add a request to the directory's counters. history.py explains the arguments."""
+        """Add a request of so many tokens to the directory's counters. history.py explains `reason` and `client`."""
         counts = history.counts_of_request(tokens, reused, reason, saved_s, client, self._shared.clock_ns())
         with self._shared.mutex:
             self._shared.uncommitted.update(counts)
 
     def count_tokens(self, tokens: int, reused: int) -> None:
+        """Add more tokens of a request that has been counted already."""
         counts = history.counts_of_tokens(tokens, reused, self._shared.clock_ns())
         with self._shared.mutex:
             self._shared.uncommitted.update(counts)
 
     def counters(self) -> Counter[str]:
-        """The directory's counters. This process's latest requests are committed first, so that `stats` agrees."""
+        """The directory's counters, with this process's latest.
+
+        It first tries to commit those, so that `strata-tiers stats` agrees, unless the config saves only at shutdown.
+        """
         shared = self._shared
         self._gate.wait_for_catalog()
         if self._sync and self._config.save != "shutdown" and shared.uncommitted[history.REQUESTS]:

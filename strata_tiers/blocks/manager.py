@@ -1,4 +1,4 @@
-"""The block manager: all that the layers above may ask of the tiers. It alone takes their locks.
+"""The block manager: all that the layers above may ask of the tiers. Only blocks/ takes their locks.
 
 A restore is a `lookup` and a `load`:
     lookup    finds entries in the prefix tree (tree.py), and leases them (shared.py)
@@ -79,10 +79,10 @@ F = TypeVar("F", bound=Found)
 
 
 class BlockManager:
-    """A caller enters `gate` first, except for `get`, `flush`, `stats`, `accounts`, `upkeep`, `drain` and `close`.
+    """A call on an engine's behalf enters `gate` before it finds, loads or inserts anything, so `drain` waits for it.
 
-    Work in the background enters no gate, so that it can go on between `drain` and `close`. It may use only `get`,
-    `transaction`, `bookmarked`, `is_busy` and `copy_out`.
+    Work in the background enters no gate, so that it can go on between `drain` and `close`. Beside the properties, it
+    may use only `get`, `transaction`, `bookmarked` and `copy_out`.
     """
 
     def __init__(
@@ -221,6 +221,7 @@ class BlockManager:
             seen = sync.seen
         # The lease is published, so every later commit spares what was found. An earlier one may have been missed.
         missed = sync.missed(lease, seen)
+        # Such a commit may have made the match longer. That is worth the wait for a restore, but not for a park.
         could_find_more = missed.extended and not lease.writing
         if not (missed.removed or could_find_more):
             return found
@@ -270,7 +271,8 @@ class BlockManager:
         return self._promoter.load_by_layer(moves, how, arrival)
 
     def wait_at_close(self, arrival: Arrival) -> None:
-        """Have `close` wait for the arrival before it destroys the device's events, unless a load sees it end first."""
+        """Have `close` wait for these copies to the device to end, before it destroys the device's events."""
+        # `drain` waits for every unpinning that is still pending, so this registers one that has no entries.
         self._allocator.unpin([], after=[arrival])
 
     def load_zeros(self, pattern: Pattern, arrays: Arrays) -> None:
@@ -348,7 +350,8 @@ class BlockManager:
     def warm(self, is_ours: Callable[[Entry], bool] | None) -> None:
         """Start to read recent conversations into RAM, from the roots that `is_ours` accepts.
 
-        Only the first call with an `is_ours` counts. A call with None may come before it, as a guess.
+        Only the first call with an `is_ours` counts. A caller that does not know its model yet may first pass None,
+        which reads the latest conversation of any model.
         """
         earlier = self._warming
         if not self._may_warm or (earlier and not earlier.is_a_guess):
@@ -363,7 +366,7 @@ class BlockManager:
     # Making things last.
 
     def flush(self, ends: Sequence[Entry] | None = None, until: Callable[[], bool] = lambda: False) -> None:
-        """Return once these entries and their ancestors are durable, or sooner with `until`. None means all."""
+        """Return once `ends` and their ancestors are durable, or sooner with `until`. `ends` defaults to all."""
         self._gate.check_process()
         if not self._loader.is_done:  # Then no call has got through the gate, so nothing is dirty.
             self._loader.raise_if_failed()
@@ -455,7 +458,7 @@ class BlockManager:
 
     @property
     def secret(self) -> bytes:
-        """Random, and the same for all of a directory's processes."""
+        """The key of the digests in a request trace. It is random, and the same for all of a directory's processes."""
         self._gate.wait_for_catalog()
         store = self._shared.store
         if store and store.header.epoch:

@@ -1,4 +1,4 @@
-"""What upkeep/ may do beyond an engine's calls: look at the whole tree, change the pins, and compact the slabs.
+"""What upkeep needs beyond an engine's calls: look at the whole tree, change the pins, and compact the slabs.
 
 The manager gives it out as `upkeep`. Each call waits for the catalog to load.
 """
@@ -49,7 +49,7 @@ class UpkeepAccess:
     def compact(
         self, removal: Callable[[PrefixTree], object], wipe: bool, progress: Progress
     ) -> tuple[list[Entry], int]:
-        """See `DiskSpace.compact`. The caller closes the manager next."""
+        """See `DiskSpace.compact`. The tree is of no use afterwards, so the caller closes the manager next."""
         assert self._sync
         self._gate.wait_for_catalog()
         return DiskSpace(self._shared, self._sync, self._copier, self._timeout_s).compact(removal, wipe, progress)

@@ -256,3 +256,17 @@ def test_ik_takes_no_save_for_done_that_is_cut_short(subject, suffix, monkeypatc
     lose_answers(monkeypatch, fill_the_disk)
     with pytest.raises(EngineError, match="tries to save"):
         it.save()
+
+
+@pytest.mark.parametrize("subject", ["ik"], indirect=True)
+def test_ik_takes_no_save_for_done_that_had_room_only_for_its_checkpoints(subject, monkeypatch):
+    async def save_on_a_full_disk(connection, action, slot, file):
+        file.path.touch()
+        file.path.with_name(f"{file.name}.checkpoints").write_bytes(bytes(100))
+        return {"n_saved": 400, "n_written": 100}
+
+    it = subject("hybrid")
+    it.chat(user(400, 1))
+    monkeypatch.setattr(ik_actions, "act", save_on_a_full_disk)
+    with pytest.raises(EngineError, match="only part of its file"):
+        it.save()

@@ -1,9 +1,9 @@
-"""ik_llama.cpp's slot actions, whose answers can get lost, and whose runs look alike in /props.
+"""ik_llama.cpp's slot actions. Their answers can get lost, and /props does not show that the engine has restarted.
 
-The engine queues an action, and only then begins to listen for its result. If the action is done by that time, the
-request is never answered, and the engine's thread that took it waits for good. That takes an action of a millisecond or
-so, on the same core as that thread. A busy machine can lose every such answer, so it does not help to ask again.
-Instead we look at what the action has done.
+The engine's thread that takes a request queues the action, and only then begins to listen for its result. On a busy
+machine, the main thread can take over its core in between, and finish an action of a millisecond or so. The request is
+then never answered, and its thread waits for good. This can happen many times in a row, so we do not simply ask again.
+We first look at what the action has done.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ class IkActions(SlotActions):
     _has_warned = False
 
     async def check_run(self, connection: Connection) -> None:
-        """Only the number of the slot's latest request shows a restart, since it begins again."""
+        """The engine numbers its tasks from 0. So if the slot's latest has a lower number than before, it restarted."""
         task = (await activity_of(connection)).task
         assert task is not None
         self.has_ended |= task < self._latest_task
@@ -69,8 +69,9 @@ class IkActions(SlotActions):
         self, connection: Connection, action: str, slot: int, file: ScratchFile | None
     ) -> Json | None:
         """What the engine would have answered, or None if we cannot see that the action has succeeded."""
-        if file is None:  # That is an erase, which cannot fail.
+        if action == "erase":  # It cannot fail.
             return {}
+        assert file
         if action == "save":
             if not await asyncio.to_thread(_is_complete, file):
                 return None
@@ -104,6 +105,7 @@ async def _answer_unless_lost(connection: Connection, action: str, slot: int, fi
 
 
 def _is_complete(file: ScratchFile) -> bool:
+    """The engine writes the main file last. For a layout that we cannot parse, we cannot tell, and say no."""
     try:
         slot_file.read(file.path)
     except (FileNotFoundError, ValueError):  # An empty file and an UnknownLayout both give a ValueError.
@@ -116,10 +118,11 @@ def _listed_tokens(file: ScratchFile) -> int:
 
 
 def _has_all_of(saved: ScratchFile, restored: ScratchFile) -> bool:
-    """Whether the slot's own files are equal, and their checkpoints too if any were restored."""
+    """Whether the two main files are equal, and their files of checkpoints too if one was restored."""
     suffixes = ["", CHECKPOINTS_SUFFIX] if with_suffix(restored.path, CHECKPOINTS_SUFFIX).exists() else [""]
     for suffix in suffixes:
-        ours, theirs = with_suffix(restored.path, suffix), with_suffix(saved.path, suffix)
-        if not (theirs.exists() and filecmp.cmp(ours, theirs, shallow=False)):
+        expected = with_suffix(restored.path, suffix)
+        found = with_suffix(saved.path, suffix)
+        if not (found.exists() and filecmp.cmp(expected, found, shallow=False)):
             return False
     return True

@@ -1,4 +1,8 @@
-"""ik_llama.cpp's server, with one slot. reader.py has the traps of its prompts, and actions.py those of its files."""
+"""ik_llama.cpp's server, with one slot.
+
+reader.py has the traps of its prompts, and says what a *phantom* and a *sound* rest are. actions.py has the traps of
+its saves and restores.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +26,7 @@ _CHECKPOINT_OFFSET = 5  # How many tokens before a prompt's end it takes a check
 
 class IkServer(LlamaServer):
     def __init__(self, description: Description, actions: IkActions, reader: IkReader) -> None:
+        # The version only chooses among llama-server's classes, so it has no effect here.
         findings = Findings(description, version=3, media_marker=None, takes_extra_params=False, may_have_state=True)
         super().__init__(findings, actions)
         self._reader = reader
@@ -57,10 +62,10 @@ class IkServer(LlamaServer):
         return None if self._reader.is_empty else await super().save(connection, slot, expected_bytes)
 
     async def restore(self, connection: Connection, slot: int, file: ScratchFile, adapters: Adapters) -> None:
-        listed = await asyncio.to_thread(_complete_files, file)
+        listed = await asyncio.to_thread(_add_tokens_file, file)
         if not with_suffix(file.path, slot_file.CHECKPOINTS_SUFFIX).exists():
             await self.erase(connection, slot)  # The engine would keep the checkpoints of the slot's last conversation.
-        self._reader.note_restore(Tokens(), may_have_more=True)  # That stands if the restore fails.
+        self._reader.note_restore(Tokens(), may_have_more=True)  # If the restore fails, we know none of the slot.
         await self.actions.restore(connection, slot, file)
         computed = listed.tokens.cut(0, len(listed.tokens) - 1) if listed.may_have_phantom else listed.tokens
         self._reader.note_restore(computed, may_have_more=listed.may_have_phantom)
@@ -83,7 +88,7 @@ class IkServer(LlamaServer):
         return True
 
     async def prepare_rewind(self, connection: Connection, slot: int, prompt: Tokens, adapters: Adapters) -> int:
-        """Here that means to read all of the prompt but its last token, before every request."""
+        """Has the engine read all of the prompt but its last token. This engine needs that before every request."""
         self.actions.refuse_if_ended()
         context = self.description.context
         if not len(prompt) or (context and len(prompt) >= context):  # The engine will cut the prompt, or refuse it.
@@ -93,7 +98,7 @@ class IkServer(LlamaServer):
         return max(0, len(prompt) - (read_tokens or 0))
 
 
-def _complete_files(file: ScratchFile) -> slot_file.Listed:
+def _add_tokens_file(file: ScratchFile) -> slot_file.Listed:
     """Writes the file of tokens that a restore needs beside the slot's."""
     listed = slot_file.listed_in(file.path)
     slot_file.write_tokens_file(file.path, listed.tokens)

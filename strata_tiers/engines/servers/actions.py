@@ -81,6 +81,7 @@ class SlotActions:
         try:
             return await self._save_to(file, connection, slot)
         except EngineError as error:
+            # For want of room, an engine either answers 500, or answers 200 and leaves part of a file.
             if error.status not in (HTTPStatus.OK, HTTPStatus.INTERNAL_SERVER_ERROR) or not file.could_spill:
                 raise
         # The file may have been larger than expected, and than the room in RAM.
@@ -95,8 +96,9 @@ class SlotActions:
                 return None
             if not file.path.exists():
                 raise EngineError(f"its file is not in {self.scratch.directory}: give its own folder as --slot-dir")
-            # On a full disk, some builds report success for part of a file.
-            if not 0 < result.get("n_written", 0) == self._counted_bytes(file):
+            # On a full disk, some builds report success for part of a file, or for its companions alone.
+            is_whole = file.path.stat().st_size > 0 and result.get("n_written") == self._counted_bytes(file)
+            if not is_whole:
                 message = f"the engine wrote only part of its file: is {file.path.parent} full?"
                 raise EngineError(message, HTTPStatus.OK)
             with suppress(PermissionError):  # The engine runs as another user.
