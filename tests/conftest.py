@@ -22,6 +22,12 @@ from .support.network import Network
 # The same tests run on every machine, so a card is hidden from them and their children. `make test-gpu` uses it.
 if os.environ.get("STRATA_TEST_CUDA") != "real":
     os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+# Hundreds of tests start the program, and compiling the package would double each start.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.get_closest_marker("starts_first"))
 
 
 @pytest.fixture(autouse=True)

@@ -213,6 +213,7 @@ def test_a_drop_that_succeeds_late_does_not_undo_a_later_park(bucket, machine):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("STRATA_TEST_NETWORK_RUNS", 2))))
+@pytest.mark.slow
 def test_threads_and_restarts_on_a_network_that_fails_at_random(bucket, machine, monkeypatch, tmp_path, seed):
     monkeypatch.setattr(health, "FIRST_S", 0.02)
     monkeypatch.setattr(health, "LONGEST_S", 0.02)

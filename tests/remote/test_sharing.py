@@ -295,6 +295,7 @@ def test_waiting_for_no_bucket_is_refused(start):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_random_work_on_three_machines_gives_only_whole_conversations(bucket, machine, seed):
     rng = random.Random(seed)
     layout = [WITH_DRAFT, EVERYTHING][seed % 2]

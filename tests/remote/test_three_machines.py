@@ -182,6 +182,7 @@ def persist(call):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("STRATA_TEST_FLEET_RUNS", 2))))
+@pytest.mark.slow
 def test_every_acknowledged_park_can_be_restored_and_no_removed_one(bucket, s3_port, machine, run, monkeypatch, seed):
     monkeypatch.setattr(health, "FIRST_S", 0.02)
     monkeypatch.setattr(health, "LONGEST_S", 0.02)

@@ -38,6 +38,8 @@ def models(tmp_path_factory):
             return gguf_models.language_model(path, "hybrid", seed, state_head=gguf_models.IK_STATE_HEAD)
         if kind == "merging":
             return gguf_models.language_model(path, "dense", seed, merged=MERGED_PAIRS)
+        if kind == "dense":  # Most tests use it. Two layers are the fewest in which a row depends on earlier tokens.
+            return gguf_models.language_model(path, kind, seed, layers=2)
         return gguf_models.language_model(path, kind, seed)
 
     return model

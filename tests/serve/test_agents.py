@@ -223,6 +223,7 @@ def test_an_engine_that_is_never_idle_is_saved(serve_agents):
         assert any(slot["is_processing"] for slot in proxy.call("/slots"))
 
 
+@pytest.mark.slow
 def test_an_idle_engine_saves_the_rest_of_a_tool_loop(serve_agents):
     proxy = serve_agents("hybrid")
     loop(proxy, session := OpenCode(QUESTION), 2, result_tokens=300)

@@ -80,6 +80,7 @@ def test_a_bucket_that_hangs_costs_one_deadline(bucket, machine, serve):
     assert proxy.stop() == 0 and "not uploaded: they go after the next start" in proxy.output()
 
 
+@pytest.mark.slow
 def test_smollm2(bucket, program, started, tmp_path):
     from bench.serve import convert_smollm2
 

@@ -329,6 +329,7 @@ def changed_at_random(messages, answer, rng):
 
 @pytest.mark.parametrize("config", [{}, PARKING], ids=["no parking", "parking"])
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.slow
 def test_at_random_it_answers_as_bare_strata_does_and_reads_no_more(strata, attach, config, seed):
     engine, bare, rng = strata(config=config), strata(config=config), random.Random(seed)
     proxy, chats, current = attach(engine, idle=None), {}, 0

@@ -7,6 +7,8 @@ import socket
 from collections import Counter
 from contextlib import ExitStack, closing
 
+import pytest
+
 from ..support.waiting import eventually, in_background, returns
 from .chats import endless, opening, raw, user, went_on
 
@@ -94,6 +96,7 @@ def test_a_resumable_stream_outlives_its_connection(version_4, serve):
     assert "ended early" not in proxy.lines(1)[0]
 
 
+@pytest.mark.slow
 def test_700_requests_at_once_with_1024_descriptors(serve):
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     proxy = serve("dense", "-np 2", idle=3600)

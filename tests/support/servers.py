@@ -46,7 +46,6 @@ class Server:
         private = {"XDG_CACHE_HOME": str(folder), "LLAMA_CACHE": str(folder / "downloads"), "MKL_NUM_THREADS": "1"}
         quiet = {"OMP_NUM_THREADS": "1", "GGML_NO_BACKTRACE": "1"}  # An engine that aborts would start a debugger.
         self.environment = os.environ | private | quiet | (environment or {})
-        self.environment.pop("PYTHONDONTWRITEBYTECODE", None)  # Compiling the package would double each start.
         self.process, self.popen_options = None, {}
 
     def start(self, patience_s=LONG_S):

@@ -26,6 +26,7 @@ def on_standin(*arguments):
     return result.stdout
 
 
+@pytest.mark.starts_first
 def test_the_cuda_path():
     assert " passed" in on_standin("-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/cuda")
 

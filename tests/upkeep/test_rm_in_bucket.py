@@ -287,6 +287,7 @@ class RandomChat:
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow
 def test_random_chats_on_three_machines(folder, machine, run, monkeypatch, seed):
     rng = random.Random(seed)
     layout = [ATTENTION, HYBRID, WITH_DRAFT, EVERYTHING][seed % 4]
