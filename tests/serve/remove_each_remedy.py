@@ -62,7 +62,7 @@ REMEDIES = [
     ),
     Remedy(
         "a partial save", 2, "engines/servers/actions.py",
-        'if not 0 < result.get("n_written", 0) == self._counted_bytes(file):', "if False:", "test_a_full_disk",
+        "if not is_whole:", "if False:", "test_a_full_disk",
     ),
     Remedy(
         "--swa-full", 4, _MODEL, "and self.description.rewinds_past_window:", "and False:", "test_a_full_window_whose"

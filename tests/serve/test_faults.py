@@ -104,7 +104,7 @@ def test_a_disconnect_cancels_the_request_and_keeps_its_prompt(serve):
 def test_a_flipped_bit_shortens_the_hit(serve, engine, directory):
     first = (proxy := serve()).chat(opening())
     proxy.stop()
-    flip(slab_files(directory)[1], 12 * 65536 + 99)
+    flip(slab_files(directory)[1], 6 * 65536 + 99)
     answer = proxy.start().chat(messages := went_on(opening(), first))
     assert 0 < answer.reused < 500 and "damaged" in proxy.lines(1)[0]
     assert_same(answer, engine().chat(messages))
