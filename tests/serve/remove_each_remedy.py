@@ -84,8 +84,10 @@ REMEDIES = [
 
 def how_it_fails(remedy, folder):
     """A line of the failure, or None if the tests pass without the remedy."""
-    for name in ("strata_tiers", "tests", "native"):
+    for name in ("strata_tiers", "tests", "native", "docs"):  # Some tests run the docs' recipes.
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("README.md", "pyproject.toml"):
+        shutil.copy(ROOT / name, folder)
     path = folder / "strata_tiers" / remedy.file
     path.write_text(path.read_text("utf-8").replace(remedy.code, remedy.without), "utf-8")
     program = LLAMA_SERVER if remedy.version == 2 else LLAMA_SERVER_4
