@@ -36,6 +36,8 @@ def models(tmp_path_factory):
             return gguf_models.adapter(path) if kind == "adapter" else gguf_models.projector(path, seed)
         if kind == "ik hybrid":
             return gguf_models.language_model(path, "hybrid", seed, state_head=gguf_models.IK_STATE_HEAD)
+        if kind == "half characters":  # In UTF-8, these bytes only ever continue a character.
+            return gguf_models.language_model(path, "dense", seed, says=range(0x80, 0xC0))
         if kind == "merging":
             return gguf_models.language_model(path, "dense", seed, merged=MERGED_PAIRS)
         if kind == "dense":  # Most tests use it. Two layers are the fewest in which a row depends on earlier tokens.

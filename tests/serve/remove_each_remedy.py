@@ -54,7 +54,7 @@ REMEDIES = [
     ),
     Remedy(
         "half a character", 2, "engines/llama/calls.py", '"logit_bias": [["a", 1000]],', "",
-        "test_steady_prompts_get_each_client and 2",
+        "go_on_with_half_a_character",
     ),
     Remedy(
         "a truncated file", 4, "serve/stores/rows.py", "if restored.tokens == length and not restored.missing:",

@@ -270,3 +270,12 @@ def test_ik_takes_no_save_for_done_that_had_room_only_for_its_checkpoints(subjec
     monkeypatch.setattr(ik_actions, "act", save_on_a_full_disk)
     with pytest.raises(EngineError, match="only part of its file"):
         it.save()
+
+
+@pytest.mark.parametrize("subject", ["version 2"], indirect=True)
+def test_a_read_succeeds_though_the_model_would_go_on_with_half_a_character(subject):
+    it = subject("half characters")
+    for seed in range(5):
+        (prompt,) = it.run(it.engine.tokenize_chat(it.connection, {"messages": [user(100, seed)]}))
+        it.run(it.engine.read(it.connection, it.slot, prompt, [], rewinds=False))
+        assert len(it.engine.description.rows.codec.read(it.save().path).tokens) == len(prompt)

@@ -4,6 +4,7 @@ import gguf
 import numpy as np
 
 WIDTH, HEAD, HIDDEN, LAYERS, WINDOW = 128, 64, 192, 4, 96
+LETTERS = range(ord("a"), ord("z") + 1)
 CONTROL = ["<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>"]
 WORDS = ["##", "<think>", "</think>", "<tool_call>", "</tool_call>"]
 ARCHITECTURES = {"dense": "llama", "window": "gemma3", "hybrid": "qwen35", "qwen4exp": "qwen4exp", "recurrent": "mamba"}
@@ -171,11 +172,14 @@ def weights(kind, tokens, seed=0, layers=LAYERS, state_head=32):
     return settings, tensors
 
 
-def language_model(path, kind, seed=0, layers=LAYERS, state_head=32, merged=()):
-    """`merged` are pairs of letters that are one token in a prompt. The model still says them one by one."""
+def language_model(path, kind, seed=0, layers=LAYERS, state_head=32, merged=(), says=LETTERS):
+    """`says` are the bytes that it samples.
+
+    `merged` are pairs of letters that are one token in a prompt. The model still says them one by one.
+    """
     pieces = [*byte_pieces(), *CONTROL, *WORDS, *merged]
     settings, tensors = weights(kind, len(pieces), seed, layers, state_head)
-    tensors["output.weight"] *= 4 * np.array([len(piece) == 1 and "a" <= piece <= "z" for piece in pieces])[:, None]
+    tensors["output.weight"] *= 4 * np.isin(np.arange(len(pieces)), says)[:, None]
     kinds = [1] * 256 + [3] * len(CONTROL) + [1] + [4] * (len(WORDS) - 1) + [1] * len(merged)
     words = vocabulary(pieces, kinds, ["# #", *map(" ".join, merged)], "gpt-2", 257, TEMPLATE)
     return write(path, ARCHITECTURES[kind.replace("mtp", "qwen4exp")], settings, tensors, words)
