@@ -72,7 +72,10 @@ def imitation(monkeypatch):
     }
     for name, module in modules.items():
         monkeypatch.setitem(sys.modules, name, module)
-    return modules["vllm"]
+    tier = f"{engine.__name__}.tier"
+    monkeypatch.delitem(sys.modules, tier, raising=False)  # It may have been imported with the real vLLM.
+    yield modules["vllm"]
+    sys.modules.pop(tier, None)
 
 
 def keys(conversation, count, group=0):
