@@ -60,7 +60,7 @@ class Accounts:
             return shared.uncommitted + (shared.store.counters if shared.store else Counter())
 
     def recent_refusals(self) -> list[str]:
-        """What the tiers have lately been unable to do, in the words of the log."""
+        """The messages of the tiers' recent failures, such as a full disk. The status page shows them as warnings."""
         return [message for refusals in self._shared.refusals.values() for message in refusals.recent()]
 
     @property

@@ -272,7 +272,8 @@ class BlockManager:
 
     def wait_at_close(self, arrival: Arrival) -> None:
         """Have `close` wait for these copies to the device to end, before it destroys the device's events."""
-        # `drain` waits for every unpinning that is still pending, so this registers one that has no entries.
+        # The allocator lists the copies whose RAM it must unpin later, and `drain` waits for all on that list. These
+        # copies have no RAM to unpin, so they are listed with no entries.
         self._allocator.unpin([], after=[arrival])
 
     def load_zeros(self, pattern: Pattern, arrays: Arrays) -> None:

@@ -145,18 +145,22 @@ class UserPins:
 
     def core(self) -> set[Entry]:
         """For each pin, the latest of all its branches, and the latest that goes on from what was pinned."""
+        return self._core_of({pin: self.members(pin) for pin in self.pins})
+
+    def _core_of(self, members_by_pin: Mapping[UserPin, set[Entry]]) -> set[Entry]:
         ends = set()
-        for pin in self.pins:
-            for entries in (self.members(pin), pin.whole.entries_below(self._entries)):
+        for pin, members in members_by_pin.items():
+            for entries in (members, pin.whole.entries_below(self._entries)):
                 ends.update(_latest_first(entries)[:1])
         return ends
 
     def covered(self) -> set[Entry]:
         """The members that are protected now."""
-        covered = self.core()
+        members_by_pin = {pin: self.members(pin) for pin in self.pins}
+        covered = self._core_of(members_by_pin)
         counted = needed_by(covered)
         blocks = sum(entry.blocks for entry in counted)
-        members = {entry for pin in self.pins for entry in self.members(pin)}
+        members = {entry for of_one_pin in members_by_pin.values() for entry in of_one_pin}
         notes = {entry for entry in self.labelled if is_note(entry)}
         for entry in (*_latest_first(notes), *_latest_first(members)):
             more = needed_by([entry], beside=counted)

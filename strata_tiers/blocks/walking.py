@@ -43,5 +43,5 @@ def links_to(ends: Iterable[Entry]) -> set[Entry]:
 
 
 def deepest_of(entries: set[Entry]) -> set[Entry]:
-    """Those that are no other's parent. A lease on these keeps all the others, which are their ancestors."""
+    """The entries that have no child in the set. A lease keeps an entry's ancestors, so leasing these keeps all."""
     return entries - {entry.parent for entry in entries}

@@ -89,7 +89,11 @@ class IkActions(SlotActions):
 
 
 async def _answer_unless_lost(connection: Connection, action: str, slot: int, file: ScratchFile | None) -> Json | None:
-    """An answer counts as lost if it is still missing a while after the engine has been seen idle."""
+    """Sends the action, and returns its answer or None.
+
+    A large file takes long, so no timeout can tell that an answer is lost. But /slots is answered only after the
+    actions that were queued before it. If it shows an idle slot, and the answer still does not follow, that is lost.
+    """
     answer = asyncio.create_task(act(connection, action, slot, file))
     has_been_idle = False
     try:
@@ -118,7 +122,7 @@ def _listed_tokens(file: ScratchFile) -> int:
 
 
 def _has_all_of(saved: ScratchFile, restored: ScratchFile) -> bool:
-    """Whether the two main files are equal, and their files of checkpoints too if one was restored."""
+    """Whether the slot that was just saved has the restored file's bytes, and its checkpoints if it had any."""
     suffixes = ["", CHECKPOINTS_SUFFIX] if with_suffix(restored.path, CHECKPOINTS_SUFFIX).exists() else [""]
     for suffix in suffixes:
         expected = with_suffix(restored.path, suffix)

@@ -26,7 +26,7 @@ _CHECKPOINT_OFFSET = 5  # How many tokens before a prompt's end it takes a check
 
 class IkServer(LlamaServer):
     def __init__(self, description: Description, actions: IkActions, reader: IkReader) -> None:
-        # The version only chooses among llama-server's classes, so it has no effect here.
+        # Findings requires a slot file version. Only LlamaKind reads it, to choose a class, so any value does here.
         findings = Findings(description, version=3, media_marker=None, takes_extra_params=False, may_have_state=True)
         super().__init__(findings, actions)
         self._reader = reader
